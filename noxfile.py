@@ -6,6 +6,8 @@ from pathlib import Path
 
 import nox
 
+VLLM_PYTHON = ".venv/vllm/bin/python"
+
 nox.options.default_venv_backend = "none"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
@@ -28,8 +30,8 @@ def imports(session: nox.Session) -> None:
 
 @nox.session
 def tests(session: nox.Session) -> None:
-    """Everything that needs no real model, no sandbox and no package index."""
-    _in_parallel(session, "not (real_model or docker or installs)")
+    """Everything that needs no real model, no sandbox, no package index and no second rank."""
+    _in_parallel(session, "not (real_model or docker or installs or cluster or vllm)")
 
 
 @nox.session
@@ -41,6 +43,21 @@ def integration(session: nox.Session) -> None:
 @nox.session
 def real_models(session: nox.Session) -> None:
     session.run("pytest", "-q", "-m", "real_model", *session.posargs)
+
+
+@nox.session
+def cluster(session: nox.Session) -> None:
+    """Real Ray clusters and gloo ranks, in a network that leads nowhere."""
+    session.run("scripts/isolated", "pytest", "-q", "-m", "cluster and not vllm", *session.posargs, external=True)
+
+
+@nox.session
+def vllm(session: nox.Session) -> None:
+    """The engine's contract and a run on Ray, with a CPU build of vLLM in an environment of its own."""
+    session.run("scripts/setup-vllm", external=True)
+    session.run(
+        "scripts/isolated", VLLM_PYTHON, "-m", "pytest", "-q", "-m", "vllm", *session.posargs, external=True
+    )
 
 
 @nox.session(default=False)

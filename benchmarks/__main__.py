@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks import agents, learning, sft, speed
+from benchmarks import agents, growth, learning, scaling, sft, speed
 from benchmarks.measuring import Results
 
 
@@ -20,8 +20,14 @@ def _of_the_doctor(name: str, scratch: Path) -> Results:
 
 
 BENCHMARKS: dict[str, Callable[[Path], Results]] = {
-    "short": partial(speed.against_trl, "short", 4),
-    "long": partial(speed.against_trl, "long", 2),
+    **{name: partial(speed.against_trl, name) for name in ("short", "long", "tools")},
+    "race": speed.learn_against_trl,
+    "growth": growth.growth,
+    "steps": growth.many_steps,
+    "ray": scaling.ray_overhead,
+    "async": scaling.asynchronous,
+    "learn-stale": scaling.learn_stale,
+    "learn-vllm": scaling.learn_vllm,
     "rows": speed.rows,
     "startup": speed.startup,
     "learn": learning.learn,

@@ -74,20 +74,22 @@ def call(scratch: Path) -> Results:
 
 def overlap(scratch: Path) -> Results:
     """64 episodes of 3 turns on SmolLM2, each 24 sampled tokens and a call. Decode time is with instant calls."""
-    from rnowflow.runtime import start_workers
+    from rnowflow.runtime.local import start_here
 
     limits = "rollout.max_turns=3", "rollout.max_tokens=24", "rollout.ignore_eos=true", "sandbox.warm=64"
     project = _project(scratch / "overlap", 8, *limits)
 
     async def seconds() -> dict[float, list[float]]:
         times: dict[float, list[float]] = {0: [], 1: []}
-        async with start_workers(project, datetime.now(), training=False) as workers:
+        async with start_here(project, datetime.now(), training=False) as workers:
             for step, pause in enumerate([0, *[0, 1] * 3]):
 
                 def as_call(*_: Any, pause: float = pause) -> Message:
                     return {"role": "assistant", "content": "", "tool_calls": [_call(f"time.sleep({pause})")]}
 
-                vars(workers.chat)["parse"] = as_call  # whatever the model sampled, so that all do equal work
+                vars(workers.loader.chat)["parse"] = (
+                    as_call  # whatever the model sampled, so that all do equal work
+                )
                 started = time.perf_counter()
                 groups = await gather(workers.episodes.group(entry, 8, step, 1.0) for entry in project.train)
                 times[pause] += [time.perf_counter() - started] if step else []

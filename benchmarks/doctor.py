@@ -50,10 +50,6 @@ def _hotter_engine() -> AbstractContextManager[Any]:
     return patch.object(TorchSampler, "generate", hotter)
 
 
-def _frozen_engine() -> AbstractContextManager[Any]:
-    return patch.object(TorchSampler, "update")
-
-
 FAULTS = {
     "huge rate": Case("reward-collapse entropy-collapse", "trainer.learning_rate=0.1"),
     "rate that climbs too high": Case("reward-collapse", "trainer.learning_rate=0.08 trainer.warmup_steps=40"),
@@ -100,7 +96,7 @@ FAULTS = {
         "rollout-bottleneck", "trainer.max_steps=6", tool=f"time.sleep(0.08); {_HONEST}", answers="random"
     ),
     "engine at another temperature": Case("sampler-mismatch", "trainer.max_steps=10", engine_fault=_hotter_engine),
-    "engine that keeps its weights": Case("staleness", "trainer.max_steps=20", engine_fault=_frozen_engine),
+    "sampling far ahead": Case("staleness", "trainer.max_steps=20 rollout.max_staleness=8"),
 }
 HEALTHY = {
     "grpo": Case(),

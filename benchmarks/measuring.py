@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 Results = Iterator[dict[str, Any]]
@@ -23,10 +24,10 @@ class Measured:
     cpu_seconds: float
 
 
-def measure(module: str, *arguments: object) -> Measured:
+def measure(module: str, *arguments: object, python: str = sys.executable) -> Measured:
     started = time.perf_counter()
     with subprocess.Popen(
-        [sys.executable, "-m", module, *map(str, arguments)], stdout=subprocess.PIPE, text=True
+        [python, "-m", module, *map(str, arguments)], stdout=subprocess.PIPE, text=True
     ) as child:
         assert child.stdout is not None
         output = child.stdout.read()
@@ -37,10 +38,17 @@ def measure(module: str, *arguments: object) -> Measured:
     return Measured(output, time.perf_counter() - started, peak_mib, usage.ru_utime + usage.ru_stime)
 
 
-def train(project: Path, *overrides: str, run: Path | None = None) -> tuple[Measured, list[dict[str, float]]]:
+def train(
+    project: Path, *overrides: str, run: Path | None = None, python: str = sys.executable
+) -> tuple[Measured, list[dict[str, float]]]:
     run = run or project / "run"
-    measured = measure("rnowflow", "run", "-d", project, f"run.dir={run}", *overrides)
+    measured = measure("rnowflow", "run", "-d", project, f"run.dir={run}", *overrides, python=python)
     return measured, [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+
+
+def step_times(steps: list[dict[str, float]]) -> dict[str, float]:
+    """Medians, without the first step, which warms up."""
+    return {phase: median(step[f"time/{phase}"] for step in steps[1:]) for phase in ("step", "sample", "update")}
 
 
 def held_out(run: Path, key: str = "pass@1") -> dict[str, float]:

@@ -3,26 +3,52 @@
 import json
 import random
 from pathlib import Path
-from statistics import median
+from statistics import fmean, median
 
-from benchmarks.measuring import Results, max_gap, measure, train
+from benchmarks import calling
+from benchmarks.measuring import Results, held_out, max_gap, measure, step_times, train
 from benchmarks.workloads import WORKLOADS
 
+TRL_MICRO_BATCH = {"short": 4, "long": 2, "tools": 2, "learn": 4}
 
-def against_trl(name: str, trl_micro_batch: int, scratch: Path) -> Results:
+
+def against_trl(name: str, scratch: Path) -> Results:
     """The first step is warm-up for both."""
+    calling.install(scratch)
     project = WORKLOADS[name].write(scratch / name)
     ours, steps = train(project)
-    trl = measure("benchmarks.trl_baseline", project, trl_micro_batch)
-    times = {phase: median(step[f"time/{phase}"] for step in steps[1:]) for phase in ("step", "sample", "update")}
-    trl_step = median(json.loads(trl.output.splitlines()[-1])[1:])
+    trl = measure("benchmarks.trl_baseline", project, TRL_MICRO_BATCH[name])
+    theirs, times = json.loads(trl.output.splitlines()[-1]), step_times(steps)
     yield times | {
-        "trl_step": trl_step,
+        "trl_step": (trl_step := median(theirs["steps"][1:])),
         "speed_up": trl_step / times["step"],
         "peak_mib": ours.peak_mib,
         "trl_peak_mib": trl.peak_mib,
+        "tokens": tokens_a_step(project / "run"),
+        "trl_tokens": theirs["tokens"],
         **max_gap(steps),
     }
+
+
+def learn_against_trl(scratch: Path) -> Results:
+    """Each whole command, with its held-out rows scored before and after."""
+    project = WORKLOADS["learn"].write(scratch / "race")
+    runs = [project / f"run-{number}" for number in range(3)]
+    seconds = median(train(project, run=run)[0].seconds for run in runs)
+    trl = measure("benchmarks.trl_baseline", project, TRL_MICRO_BATCH["learn"])
+    yield {
+        "seconds": seconds,
+        "held_out": min(held_out(run)["after"] for run in runs),
+        "trl_seconds": trl.seconds,
+        "trl_held_out": json.loads(trl.output.splitlines()[-1])["after"],
+        "speed_up": trl.seconds / seconds,
+    }
+
+
+def tokens_a_step(run: Path) -> float:
+    """In all sequences, so a prompt counts once for each of its episodes, as TRL counts it."""
+    steps = (map(json.loads, file.read_text().splitlines()) for file in (run / "rollouts").iterdir())
+    return fmean(sum(len(part["tokens"]) for episode in step for part in episode["segments"]) for step in steps)
 
 
 def rows(scratch: Path) -> Results:

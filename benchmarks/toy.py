@@ -55,7 +55,7 @@ _SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "
 
 def write_model(folder: Path) -> Path:
     """Pretrained for some seconds: first on right answers, and then on mostly random ones."""
-    rng, chat = random.Random(0), _chat_format()
+    rng, chat = random.Random(0), chat_format()
     torch.manual_seed(0)
     ids = {"vocab_size": 264, "bos_token_id": None, "eos_token_id": 1}
     model = AutoModelForCausalLM.from_config(
@@ -115,7 +115,7 @@ def write_project(
     return folder
 
 
-def _chat_format() -> TemplateFormat:
+def chat_format() -> TemplateFormat:
     """Bytes, and a token for each long phrase of tool use."""
 
     def with_phrases(phrases: list[str]) -> TemplateFormat:

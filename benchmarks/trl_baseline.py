@@ -1,19 +1,29 @@
-"""Trains a timing workload with TRL's GRPOTrainer at its fastest CPU settings, and prints the step times.
+"""Trains a workload with TRL's GRPOTrainer at its fastest CPU settings, and prints what it measured as JSON.
 
 usage: python -m benchmarks.trl_baseline PROJECT MICRO_BATCH
 """
 
 import itertools
 import json
+import runpy
 import sys
 import time
 import zlib
+from datetime import datetime
 from importlib import import_module
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
+import torch
 from peft import LoraConfig
-from transformers import TrainerCallback
+from transformers import AutoTokenizer, TrainerCallback
+
+from benchmarks.calling import as_call
+from rnowflow.api import ChatOptions
+from rnowflow_plugins.models.causal_lm import CausalLM
+
+Conversations = list[list[dict[str, str]]]
 
 
 class Clock(TrainerCallback):
@@ -26,21 +36,20 @@ class Clock(TrainerCallback):
     on_train_begin = on_step_end
 
 
-def noise(completions: list[list[dict[str, str]]], **_: Any) -> list[float]:
-    return [zlib.crc32(reply["content"].encode()) / 2**32 for (reply,) in completions]
+def noise(completions: Conversations, **_: Any) -> list[float]:
+    return [zlib.crc32(turns[-1]["content"].encode()) / 2**32 for turns in completions]
 
 
-def step_seconds(project: Path, micro_batch: int) -> list[float]:
+def order_share(completions: Conversations, order: list[str], **_: Any) -> list[float]:
+    replies = (turns[-1]["content"].strip() for turns in completions)
+    return [len(one) / len(reply) if one in reply else 0.0 for reply, one in zip(replies, order, strict=True)]
+
+
+def train(project: Path, micro_batch: int) -> dict[str, Any]:
     trl, datasets = import_module("trl"), import_module("datasets")
     config = json.loads((project / "config.yml").read_text())
-    prompts = [
-        {"prompt": json.loads(line)["messages"]} for line in (project / "train.jsonl").read_text().splitlines()
-    ]
-    rank, group, tokens = (
-        config["model"]["qlora_rank"],
-        config["data"]["group_size"],
-        config["rollout"]["max_tokens"],
-    )
+    rank, group, rollout = config["model"]["qlora_rank"], config["data"]["group_size"], config["rollout"]
+    tokens, turns, learns = rollout["max_tokens"], rollout.get("max_turns", 1), (project / "eval.jsonl").exists()
     settings = trl.GRPOConfig(
         str(project / "trl"),
         use_cpu=True,
@@ -50,27 +59,72 @@ def step_seconds(project: Path, micro_batch: int) -> list[float]:
         num_generations=group,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=config["data"]["batch_size"] * group // micro_batch,
-        max_completion_length=tokens,
-        generation_kwargs={"min_new_tokens": tokens},
+        max_completion_length=tokens if turns == 1 else 4096,
+        max_tool_calling_iterations=turns - 1 or None,
+        generation_kwargs=None if learns else {"min_new_tokens": tokens, "max_new_tokens": tokens},
         beta=0.0,
         learning_rate=config["trainer"]["learning_rate"],
         lr_scheduler_type="constant",
         num_train_epochs=1,
+        logging_steps=1,
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
     clock = Clock()
-    trl.GRPOTrainer(
+    trainer = trl.GRPOTrainer(
         config["model"]["path"],
-        noise,
+        order_share if learns else noise,
         args=settings,
-        train_dataset=datasets.Dataset.from_list(prompts),
+        train_dataset=datasets.Dataset.from_list(_rows(project / "train.jsonl")),
         peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
         callbacks=[clock],
-    ).train()
-    return [end - start for start, end in itertools.pairwise(clock.ticks)]
+        **(_with_tools(project, config["model"]["path"]) if turns > 1 else {}),
+    )
+    before = _exact_match(trainer, project, tokens) if learns else None
+    trainer.train()
+    logs = [log for log in trainer.state.log_history if "reward" in log]
+    return {
+        "steps": [end - start for start, end in itertools.pairwise(clock.ticks)],
+        "tokens": logs[-1]["num_tokens"] / len(logs),
+        "rewards": [log["reward"] for log in logs],
+        "before": before,
+        "after": _exact_match(trainer, project, tokens) if learns else None,
+    }
+
+
+def _rows(file: Path) -> list[dict[str, Any]]:
+    return [
+        {"prompt": row["messages"], **row["metadata"]} for row in map(json.loads, file.read_text().splitlines())
+    ]
+
+
+def _with_tools(project: Path, model: str) -> dict[str, Any]:
+    """TRL's own tool loop, with the chat template that rnowflow uses and every reply read as a call."""
+    CausalLM().load_format(model, ChatOptions(now=datetime.now())).save(project / "tokenizer")
+    tokenizer: Any = AutoTokenizer.from_pretrained(project / "tokenizer", padding_side="left")
+    tokenizer.response_template = {}
+    vars(import_module("trl.trainer.grpo_trainer"))["parse_response"] = lambda _, ids, **__: as_call(
+        tokenizer.decode(ids), {"order": "12345"}
+    )
+    functions = runpy.run_path(str(project / "tools.py"))
+    return {
+        "processing_class": tokenizer,
+        "tools": [one for name, one in functions.items() if "_" in name.strip("_")],
+    }
+
+
+@torch.no_grad()
+def _exact_match(trainer: Any, project: Path, tokens: int) -> float:
+    rows, tokenizer = _rows(project / "eval.jsonl"), trainer.processing_class
+    tokenizer.padding_side = "left"
+    prompts = tokenizer.apply_chat_template(
+        [row["prompt"] for row in rows], add_generation_prompt=True, padding=True, return_tensors="pt"
+    )
+    written = trainer.model.eval().generate(**prompts, max_new_tokens=tokens, do_sample=False)
+    replies = tokenizer.batch_decode(written[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
+    return fmean(reply.strip() == row["order"] for reply, row in zip(replies, rows, strict=True))
 
 
 if __name__ == "__main__":
-    print(json.dumps(step_seconds(Path(sys.argv[1]), int(sys.argv[2]))))
+    print(json.dumps(train(Path(sys.argv[1]), int(sys.argv[2]))))

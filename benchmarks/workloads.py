@@ -1,9 +1,10 @@
-"""The yardstick projects: SmolLM2-135M-Instruct, LoRA rank 16, 4 prompts of 8 rollouts a step."""
+"""The yardstick projects: SmolLM2-135M-Instruct, LoRA rank 16, and 8 rollouts of each prompt."""
 
 import json
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 _ITEMS = ("kettle", "lamp", "backpack", "keyboard", "jacket", "blender", "monitor", "chair")
 _FAULTS = ("arrived broken", "never arrived", "is the wrong colour", "stopped working", "came late")
@@ -27,6 +28,25 @@ def score(args, messages):
 # A checksum differs between any two replies, so no group can be skipped for having no spread.
 _NOISE = "zlib.crc32(reply.encode()) / 2**32"
 _ORDER_SHARE = "len(order) / len(reply.strip()) if order in reply else 0.0"
+_TOOL = '''
+@tool
+def {name}(order: str) -> str:
+    """{purpose} Use it only when the customer has given an order number.
+
+    Args:
+        order: The five digits of the order, as the customer wrote them.
+    """
+    time.sleep(float(os.environ.get("TOOL_SECONDS", 0)))
+    return f"Order {{order}} left the warehouse on Monday."
+'''
+_TOOLS = {
+    "find_order": "Look up where an order is now.",
+    "list_items": "List the items that an order holds.",
+    "refund_order": "Pay the price of an order back.",
+    "cancel_order": "Cancel an order that has not been sent.",
+    "resend_order": "Send the same items again, free of charge.",
+    "escalate_order": "Hand the case to a person.",
+}
 
 
 @dataclass(frozen=True)
@@ -34,23 +54,37 @@ class Workload:
     prompt: str
     other_tickets: int = 0
     learnable: bool = False
+    turns: int = 1
+    """Above 1 there are tools, which need `benchmarks.calling`."""
+
+    @property
+    def prompts(self) -> int:
+        """In a step."""
+        return 4 if self.turns == 1 else 2
 
     def write(self, folder: Path, seed: int = 0) -> Path:
         folder.mkdir(parents=True)
         rng = random.Random(seed)
-        for name, rows in ({"train": 120, "eval": 64} if self.learnable else {"train": 16}).items():
+        for name, rows in ({"train": 120, "eval": 64} if self.learnable else {"train": 4 * self.prompts}).items():
             (folder / f"{name}.jsonl").write_text("".join(self.row(rng) for _ in range(rows)))
         (folder / "rewards.py").write_text(_REWARD.format(_ORDER_SHARE if self.learnable else _NOISE))
-        config = {
+        config: dict[str, Any] = {
             "dataset_type": "rl",
             "seed": seed,
-            "data": {"batch_size": 4, "group_size": 8},
+            "data": {"batch_size": self.prompts, "group_size": 8},
             "model": {"path": "HuggingFaceTB/SmolLM2-135M-Instruct", "qlora_rank": 16, "dtype": "float32"},
             "algorithm": {"kl_penalty_coef": 0},
             "rollout": {"max_tokens": 16} if self.learnable else {"max_tokens": 64, "ignore_eos": True},
             "trainer": {"num_epochs": 1, "learning_rate": 3e-4 if self.learnable else 1e-5},
             "runtime": {"device": "cpu"},
         }
+        if self.turns > 1:
+            config["model"]["family"] = "calling"
+            config["rollout"] |= {"max_turns": self.turns, "max_tokens": 24}
+            tools = (_TOOL.format(name=name, purpose=purpose) for name, purpose in _TOOLS.items())
+            (folder / "tools.py").write_text(
+                "import os\nimport time\n\nfrom rnowflow import tool\n" + "".join(tools)
+            )
         (folder / "config.yml").write_text(json.dumps(config, indent=2))
         return folder
 
@@ -78,4 +112,5 @@ WORKLOADS = {
     "short": Workload("Answer this customer: {}"),
     "long": Workload("Summarise these tickets:\n{}", other_tickets=14),
     "learn": Workload("{}\n\nWhat is the order number? Reply with the number only.", learnable=True),
+    "tools": Workload("Answer this customer: {}", turns=4),
 }

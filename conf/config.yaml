@@ -47,7 +47,7 @@ algorithm:
   name: null  # the dataset_type's own, and grpo for rl
 
 rollout:
-  engine: torch
+  engine: null  # vllm on GPUs if it is installed, and otherwise torch
   max_tokens: null
   temperature: 1.0
   ignore_eos: false
@@ -93,10 +93,18 @@ sandbox:
   max_boxes: 64
 
 runtime:
-  name: local
+  name: auto
   device: auto
   threads: null
   price_per_hour: null
+  address: null
+  gpus: null
+  learner: {replicas: null, cpus: null, resources: null}
+  sampler: {replicas: null, cpus: null, resources: null, shared: null}
+  teacher: {replicas: null, cpus: null, resources: null, shared: null}
+  rollouts: {replicas: null, cpus: null, resources: null}
+  stall_minutes: 30
+  max_restarts: 3
 
 tracker:
   name: mlflow
@@ -108,6 +116,8 @@ run:
 teacher:
   path: null
   agentic: false
+  engine: null
+  tensor_parallel: 1
 
 doctor:
   live: true

@@ -42,6 +42,10 @@ class Unavailable(Exception):
     """
 
 
+class LearnerLost(Exception):
+    """The process that held the weights has died, so the run must go back to its last checkpoint."""
+
+
 class SettingError(Exception):
     """Raised by a part's `__post_init__`. The core adds the file and line that set `key`."""
 

@@ -107,7 +107,7 @@ class Episode:
     """One attempt at an entry. With an `error` it has no reward, and is left out of training.
 
     It `ended` by: stop, length (a reply was cut off), context (no room for another turn), max_turns; or, with an
-    error, timeout, unavailable or bad_prompt.
+    error, timeout, unavailable, bad_prompt or stale.
     """
 
     segments: list[Segment]

@@ -10,6 +10,7 @@ import pytest
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="", HF_HUB_DISABLE_TELEMETRY="1")
 
 from agents import play  # noqa: F401
+from clusters import cluster  # noqa: F401
 from projects import write_project
 from rnowflow import cli, redaction
 from sandboxes import browser_settings, bubblewrap, docker_image  # noqa: F401
@@ -22,7 +23,8 @@ def isolated(tmp_path, monkeypatch):
     """Each test has its own rnowflow folder, working folder, environment and secrets."""
     saved = dict(os.environ)
     os.environ["RNOWFLOW_HOME"] = str(tmp_path / "home")
-    os.environ.pop("MLFLOW_TRACKING_URI", None)
+    for name in ("MLFLOW_TRACKING_URI", "RAY_ADDRESS"):
+        os.environ.pop(name, None)
     monkeypatch.setattr(redaction, "_names_by_value", {})
     monkeypatch.chdir(tmp_path)
     yield

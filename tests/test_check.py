@@ -22,9 +22,7 @@ def test_the_demo_is_a_good_project(rnowflow):
 def test_every_problem_is_reported_at_once(rnowflow, tmp_path):
     write_project(
         tmp_path,
-        config=CONFIG.replace("group_size", "grup_size")
-        .replace("max_tokens", "max_staleness")
-        .replace("0.02", "fast"),
+        config=CONFIG.replace("group_size", "grup_size").replace("max_tokens", "top_k").replace("0.02", "fast"),
         rewards=f"import not_installed\n{REWARDS}",
         files={
             "train.jsonl": jsonl([row(), row(rewards=["leters"])]) + "{oops\n",

@@ -195,17 +195,12 @@ def test_a_bad_key_is_named_with_its_line_and_a_fix(old, new, line, cause, fix, 
     assert fix in problem.fix
 
 
-def test_a_key_whose_feature_is_missing_is_refused_by_name(settings):
-    (problem,) = problems(settings, "rollout.max_staleness=1")
-    assert "rollout.max_staleness is not supported yet" in problem.cause
-
-
 @pytest.mark.parametrize(
     ("override", "fix"),
     [
         ("algo=grop", "'grpo'"),
         ("model=qwen3-8", "'qwen3-8b'"),
-        ("runtime=ray", "local"),
+        ("runtime=slurm", "local"),
         ("trainer.learning_rat=1", "'trainer.learning_rate'"),
         ("trainr.learning_rate=1", "'trainer"),
         ("lr=1", "'trainer.learning_rate'"),

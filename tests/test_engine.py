@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from rnowflow.api import Failed, Request
-from rnowflow_plugins.engines.torch import TorchEngine, generation
-from rnowflow_plugins.engines.torch.generation import Generation, draw
+from rnowflow_plugins.engines import generation
+from rnowflow_plugins.engines.generation import Generation
+from rnowflow_plugins.engines.torch import TorchEngine
+from rnowflow_plugins.engines.torch.drawing import draw
 from tiny import PLAIN, SHARING, VOCABULARY, make_policy, plain_logprobs
 
 
@@ -73,6 +75,27 @@ def test_tempered_logprobs_match_plain_transformers(kind):
     asked = requests(temperature=0.5)
     for request, completion in zip(asked, generate(policy, asked), strict=True):
         assert (len(completion.tokens), completion.ended) == (request.max_tokens, "length")
+        assert_matches(plain, request, completion)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
+@pytest.mark.parametrize("saved_in", [torch.bfloat16, torch.float32], ids=str)
+def test_weights_are_halved_only_where_that_loses_nothing(kind, saved_in):
+    policy, plain = make_policy(kind)
+    for name, weight in policy.model.named_parameters():
+        if "lora" not in name:
+            plain.get_parameter(name).data.copy_(weight.data.copy_(weight.to(saved_in)))
+    sampler, asked = start(policy), [*requests(), Request(prompt=(3, 4) * 100, max_tokens=3, seed=0)]
+    halves = saved_in == torch.bfloat16 and torch.backends.quantized.engine in ("x86", "fbgemm")
+    assert {one._halved is not None for one in sampler._merged._products} == {halves}
+    for name, weight in policy.adapter_weights().items():
+        plain.get_parameter(name).data = weight.data.mul_(-2)
+
+    async def scenario():
+        await sampler.update(policy.adapter_weights(), 1)
+        return await generate_all(sampler, asked)
+
+    for request, completion in zip(asked, asyncio.run(scenario()), strict=True):
         assert_matches(plain, request, completion)
 
 

@@ -132,7 +132,7 @@ def test_graphs_follow_a_changing_batch_a_moving_cache_and_new_weights(settings)
     asked = [replace(one, seed=one.seed + twin) for one in requests(longest=200) for twin in range(4)]
 
     async def scenario():
-        for version in range(2):
+        for version in range(3):  # the cache grows in the first, which makes the second record again
             seen.clear()
             completions = await generate_all(sampler, asked)
             assert gaps(exact, zip(asked, completions, strict=True)).max() < 0.15

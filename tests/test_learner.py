@@ -10,6 +10,7 @@ from episodes import ALGORITHMS, episode, group
 from rnowflow.api import Failed, Group, PolicyGradient
 from rnowflow.modeling import Policy
 from rnowflow.modeling.full import FullWeights
+from rnowflow.modeling import GatedLayer
 from rnowflow.training import microbatches
 from rnowflow.training.batch import make_batch
 from rnowflow.training.learner import Learner
@@ -39,7 +40,8 @@ def groups(seed=0):
 
 def step(learner, groups, arrange=lambda batch: batch):
     async def run():
-        annotated = [Group(one.entry, await learner.annotate(one.episodes)) for one in groups]
+        together = iter(await learner.annotate([episode for one in groups for episode in one.episodes]))
+        annotated = [Group(one.entry, [next(together) for _ in one.episodes]) for one in groups]
         return await learner.update(arrange(make_batch(learner._algorithm, annotated)))
 
     return asyncio.run(run())
@@ -142,22 +144,27 @@ def test_a_non_finite_update_is_never_applied(caplog):
     assert "not finite" in caplog.text
 
 
+def layers_run(policy, monkeypatch):
+    passes, layers, begin = [], list(policy.model.model.layers), GatedLayer.into_attention
+    monkeypatch.setattr(GatedLayer, "into_attention", lambda self, rows: passes.append(layers.index(self.layer)) or begin(self, rows))
+    return passes
+
+
 def test_a_micro_batch_too_large_for_memory_recomputes_its_activations(monkeypatch):
     algorithm = GRPO(kl_penalty_coef=0)
     played = groups()
     expected = update(algorithm, played)[1]
     monkeypatch.setattr(microbatches.Capacity, "tokens", lambda self: 10)
-    policy, passes = make_policy()[0], []
-    policy.model.model.layers[0].self_attn.register_forward_hook(lambda *_: passes.append(1))
+    policy = make_policy()[0]
+    passes = layers_run(policy, monkeypatch)
     torch.testing.assert_close(update(algorithm, played, policy, micro_batch_tokens=1000)[1], expected)
-    assert len(passes) == 2
+    assert passes == [0, 1, 1, 0]
 
 
 def test_only_as_many_layers_as_needed_recompute_their_activations(monkeypatch):
-    algorithm, policy, passes = GRPO(kl_penalty_coef=0), make_policy()[0], []
+    algorithm, policy = GRPO(kl_penalty_coef=0), make_policy()[0]
     monkeypatch.setattr(microbatches.Capacity, "tokens", lambda self: 80)
-    for index, layer in enumerate(policy.model.model.layers):
-        layer.self_attn.register_forward_hook(lambda *_, index=index: passes.append(index))
+    passes = layers_run(policy, monkeypatch)
     update(algorithm, groups(), policy, micro_batch_tokens=1000)
     assert passes == [0, 1, 0]
 
@@ -167,7 +174,7 @@ def test_the_keys_that_each_branch_copies_count_against_memory(monkeypatch):
     (piece,) = microbatches.split(batch, 1000, shared=True, stretch=False)
     monkeypatch.setattr(microbatches.Capacity, "tokens", lambda self: 200)
     assert piece.tokens < 200
-    assert microbatches.Capacity(make_policy()[0]).overflow(piece) > 0.5
+    assert microbatches.Capacity(make_policy("mistral")[0]).overflow(piece) > 0.5
 
 
 def exhaust_memory_above(policy, tokens):
@@ -286,7 +293,12 @@ def test_a_cancellation_never_falls_between_a_steps_updates():
             asyncio.get_running_loop(),
             iter(range(1, 99)),
         )
-        task = asyncio.create_task(learner.update(make_batch(algorithm, groups())))
+        returned = []
+
+        async def step_and_go_on():
+            returned.append(await learner.update(make_batch(algorithm, groups())))
+
+        task = asyncio.create_task(step_and_go_on())
 
         def interrupt(*_):
             if next(count) == passes:
@@ -294,7 +306,7 @@ def test_a_cancellation_never_falls_between_a_steps_updates():
 
         policy.model.register_forward_pre_hook(interrupt)
         await asyncio.wait([task])
-        return task.cancelled(), snapshot(policy)
+        return not returned, snapshot(policy)
 
     for passes in (1, 2, 3, 5):
         cancelled, weights = asyncio.run(cancelled_after(passes))

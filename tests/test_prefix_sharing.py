@@ -1,15 +1,18 @@
 """The learner's fast path against plain transformers, one sequence at a time."""
 
+import copy
 import random
 
 import pytest
 import torch
+from peft import LoraConfig
 
-from rnowflow.modeling import attention, causal_attention, common_prefix, head
+from rnowflow.modeling import Policy, attention, causal_attention, common_prefix, gated, head, products, tiles
+from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.norms import fuse_norms
 from rnowflow.modeling.tree import PrefixTree
 from rnowflow.types import Segment
-from tiny import PLAIN, SHARING, VOCABULARY, make_policy, plain_logprobs
+from tiny import PLAIN, SHARING, VOCABULARY, make_model, make_policy, plain_logprobs
 
 
 def forest(seed):
@@ -69,13 +72,73 @@ def test_a_rotary_embedding_that_depends_on_length_is_not_shared():
     assert not policy.shares_prefixes
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", ["llama", "mistral", "granite"])
 def test_small_chunks_and_recomputed_activations_change_nothing(kind, monkeypatch):
     monkeypatch.setitem(head._CHUNK_ROWS, "cpu", 7)
+    monkeypatch.setattr(head, "_STREAMED", (7, 64))
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 3)
     policy, plain = make_policy(kind)
     with policy.recomputing_activations():
         assert_equals_plain(policy, plain, forest(2), temperature=1.0)
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_either_library_gives_the_same_products(onednn, monkeypatch):
+    monkeypatch.setattr(products, "_prefers_onednn", lambda: onednn)
+    assert_equals_plain(*make_policy("qwen2"), forest(3), temperature=1.0)
+
+
+@pytest.mark.parametrize("kind", SHARING)
+def test_only_llamas_layer_is_fused(kind):
+    assert make_policy(kind)[0].is_fused == (kind in ("llama", "mistral", "qwen2", "qwen3"))
+
+
+def test_a_layer_that_only_looks_like_llamas_is_left_alone(monkeypatch):
+    monkeypatch.setattr(gated, "_CLASSES", {"GraniteDecoderLayer"})
+    policy, plain = make_policy("granite", residual_multiplier=0.5)
+    assert not policy.is_fused
+    assert_equals_plain(policy, plain, forest(0), temperature=1.0)
+
+
+def test_an_adapter_on_some_layers_only_is_fused_too():
+    model = make_model().requires_grad_(False)
+    Adapter(model, LoraConfig(r=2, target_modules=["v_proj", "up_proj"], init_lora_weights=False))
+    plain = copy.deepcopy(model)
+    policy = Policy(model)
+    assert policy.is_fused
+    assert_equals_plain(policy, plain, forest(0), temperature=1.0)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_tiles_add_up_to_attention_over_each_tokens_ancestors(seed, monkeypatch):
+    rng = random.Random(seed)
+    for name, choices in {"_RUN": (1, 4, 9), "_APART": (1, 5, 99), "_SQUARE": (6, 99)}.items():
+        monkeypatch.setattr(tiles, name, rng.choice(choices))
+    tree = PrefixTree([one.tokens for one in forest(seed)])
+    seen = torch.zeros(rows := len(tree.tokens), rows, dtype=torch.bool)
+    for path in map(torch.tensor, tree.paths):
+        seen[path[:, None], path] = seen.new_ones(len(path), len(path)).tril()
+    torch.manual_seed(seed)
+    grad, *inputs = (torch.randn(1, heads, rows, 8, requires_grad=True) for heads in (6, 6, 2, 2))
+    expected = torch.nn.functional.scaled_dot_product_attention(*inputs, seen, scale=0.3, enable_gqa=True)
+    actual = tree.attend(*inputs, 0.3, None)
+    torch.testing.assert_close(*((one, *torch.autograd.grad(one, inputs, grad)) for one in (actual, expected)))
+
+
+def test_the_masks_grow_with_the_tree_and_not_with_its_square():
+    prompt = tuple(range(1400))
+    own, _ = PrefixTree([(*prompt, first, *[0] * 30) for first in range(200)])._tiles
+    assert sum(one.mask.numel() for one in own if one.mask is not None) < 200 * (1400 + 200 * 31)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_decoding_step_never_reads_a_value_back_which_would_break_a_cuda_graph(kind):
+    policy, _ = make_policy(kind)
+    with torch.no_grad(), torch.profiler.profile() as profile:
+        policy.text_logits(*torch.tensor([[2, 5], [0, 1], [0, 1]]), causal_attention)
+    assert not {"aten::item", "aten::is_nonzero"} & {
+        event.name for event in profile.events() if not event.cpu_parent
+    }
 
 
 def test_without_onednn_the_result_is_the_same(monkeypatch):
@@ -107,8 +170,7 @@ def test_the_model_sees_each_prefix_once_and_the_head_only_sampled_rows():
         return lambda module, inputs, output: rows.update({part: rows[part] + output[..., 0].numel()})
 
     policy.model.get_input_embeddings().register_forward_hook(count("body"))
-    policy.model.get_output_embeddings().register_forward_hook(count("head"))
-    policy.logprobs(segments, 1.0).sum().backward()
+    rows["head"] = len(policy.states(segments))
     assert rows["body"] == len({one.tokens[:end] for one in segments for end in range(1, len(one.tokens))})
     assert rows["head"] == sum(len(one.sampled) for one in segments)
 

@@ -5,11 +5,14 @@ import pytest
 from projects import CONFIG, weights, write_project
 from rnowflow import cli
 from rnowflow.cli import sweep
+from rnowflow.cli.sweep_jobs import Results
 
 
 @pytest.fixture(autouse=True)
 def jobs_in_this_process(monkeypatch):
-    monkeypatch.setattr(sweep, "_run_job", lambda arguments, *_: cli.run(["run", *arguments]))
+    monkeypatch.setattr(
+        sweep, "run_jobs", lambda jobs: Results([cli.run(["run", *job.arguments]) for job in jobs])
+    )
 
 
 def test_a_list_of_models_is_one_run_each_and_one_failure_spares_the_rest(rnowflow, tmp_path, tiny_model):

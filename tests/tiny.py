@@ -26,9 +26,12 @@ _SHAPE = {
     "head_dim": 8,
     "max_position_embeddings": 2048,
 }
+WIDE_HEADS = {"head_dim": 32}
+"""The narrowest that vLLM's kernels take."""
 _MOE = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 SHARING = {
     "llama": _SHAPE | {"attention_dropout": 0.5},
+    "qwen2": _SHAPE,
     "qwen3": _SHAPE,
     "qwen3_moe": _SHAPE | _MOE | {"num_experts": 4},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
@@ -62,6 +65,8 @@ def make_policy(kind="llama", dtype=torch.float32, **changes):
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.1)
+        elif kind == "qwen2" and weight.ndim == 1:  # biases and norms, which start as 0 and 1
+            weight.data += 0.2 * torch.randn_like(weight)
     plain = copy.deepcopy(model).eval()
     return Policy(model), plain
 

@@ -8,19 +8,12 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
+from rnowflow import privacy
 from rnowflow.errors import Failed, Refused
-
-# Set before the libraries are imported. Only the hub and hosts that the user named may be contacted.
-_PRIVACY = {
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_UPDATE_DOWNLOAD_COUNTS": "0",
-    "DISABLE_SAFETENSORS_CONVERSION": "1",
-    "DO_NOT_TRACK": "1",
-}
 
 
 def main() -> NoReturn:
-    os.environ.update(_PRIVACY)
+    os.environ.update(privacy.ENVIRONMENT)
     gc.set_threshold(50_000)  # imports make millions of objects that last, and the default rescans them often
     status = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):

@@ -38,7 +38,7 @@ def dispatch(arguments: list[str]) -> int:
 
         return completing.complete(everything, " ".join(arguments[1:]))
     elif {"-h", "--help"} & set(arguments):
-        return _help(summaries())
+        return _help({name: command.help or "" for name, command in commands.items()})
     elif first == "--version":
         terminal.say(f"rnowflow {__version__}")
         return 0
@@ -62,8 +62,6 @@ def _no_such_command(arguments: list[str], names: list[str]) -> Refused:
     first = arguments[0]
     if family := [name for name in names if name.startswith(f"{first} ")]:
         return Refused(f"there is no command {' '.join(arguments[:2])!r}", f"use one of: {', '.join(family)}")
-    if first in ("login", "logout", "orgs"):
-        return Refused(f"there is no command {first!r}: runs train on this machine", "leave it out")
     fix = f"to train that folder: rnowflow run -d {first}" if Path(first).is_dir() else suggest(first, names)
     return Refused(f"there is no command {first!r}", fix)
 

@@ -18,9 +18,7 @@ log = logging.getLogger(__name__)
 
 
 def download(name: str, output: Path, step: int | None, *, merge: bool, dtype: str | None) -> int:
-    run, output = RunFolder.find(name), output.resolve()
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
-        raise Refused("is not an empty folder", "choose another --output", shown(output))
+    run, output = RunFolder.find(name), vacant(output)
     if dtype and not merge:
         raise Refused("--dtype is for a merged model; an adapter is always float32", "add --merge, or remove it")
     settings = load_settings(Path(run.record()["project"]), [], run.config_file)
@@ -44,6 +42,12 @@ def download(name: str, output: Path, step: int | None, *, merge: bool, dtype: s
         f"Wrote the {'adapter' if source.adapter and not merge else 'model'} of step {step} to {shown(output)}"
     )
     return 0
+
+
+def vacant(output: Path) -> Path:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise Refused("is not an empty folder", "choose another --output", shown(output))
+    return output.resolve()
 
 
 def _copy_weights(run: RunFolder, step: int | None, folder: Path) -> int:

@@ -54,6 +54,10 @@ _RESUMABLE = (
     "rollout.mcp_url",
     "rollout.max_sequences",
     "rollout.cache_gib",
+    "rollout.tensor_parallel",
+    "rollout.gpu_share",
+    "rollout.eager",
+    "teacher.tensor_parallel",
 )
 _HEADLINES = {
     "pass@1": ("accuracy", "greedy pass@1", ".1%"),

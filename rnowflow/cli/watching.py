@@ -7,7 +7,9 @@ from contextlib import suppress
 from typing import Any
 
 from rnowflow.cli import terminal
-from rnowflow.errors import Refused
+from rnowflow.cli.remotely import list_runs
+from rnowflow.errors import Failed, Refused
+from rnowflow.remote.accounts import selected_account
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import RunFolder, known_runs
 from rnowflow.textfiles import shown
@@ -24,6 +26,12 @@ def status(as_json: bool) -> int:
             runs.append(_facts(run))
         except Refused as refusal:
             log.warning("%s", refusal)
+    if account := selected_account():
+        runs = [run | {"cluster": None} for run in runs]
+        try:
+            runs += list_runs(account)
+        except (Failed, Refused) as fault:
+            log.warning("The runs on %s are not listed: %s", account.name, fault)
     runs.sort(key=lambda run: run["created"])
     return terminal.say_rows(runs if as_json else list(map(_readable, runs)), as_json, "No runs yet.")
 
@@ -124,7 +132,7 @@ def _readable(facts: dict[str, Any]) -> dict[str, Any]:
         "loss": facts["loss"] if facts["reward"] is None else None,
         "duration": terminal.duration(facts["seconds"]),
         "cost": None if facts["cost"] is None else _dollars(facts["cost"]),
-    }
+    } | {key: facts[key] for key in facts.keys() & {"cluster"}}
 
 
 def _dollars(cost: float) -> str:

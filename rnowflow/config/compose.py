@@ -13,6 +13,7 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rnowflow.config.groups import BUILT_IN, config_groups
+from rnowflow.config.implied import fill_in
 from rnowflow.config.layer import Layer
 from rnowflow.config.overrides import COMMAND_LINE, assignment, parse, quoted
 from rnowflow.config.schema import SECTIONS, Config
@@ -78,21 +79,8 @@ def compose(layer: Layer, arguments: Sequence[str], problems: Problems) -> Compo
     chosen = {f"{kind.section}.{kind.selector}" for kind in KINDS.values() if kind.group in keys}
     chosen |= {"model.path"} if "model" in keys else set()
     result = Composed(values, layer, {key for key in keys if key not in groups} | chosen)
-    _pair_algorithm_and_data(result)
+    fill_in(result)
     return result
-
-
-def _pair_algorithm_and_data(composed: Composed) -> None:
-    """A dataset_type implies its algorithm, and an algorithm on the command line its dataset_type."""
-    algorithms, name = registry().offers["algorithm"], composed.get("algorithm.name")
-    if name is None and isinstance(composed.get("algorithm"), dict):
-        composed.values["algorithm"]["name"] = (
-            composed.dataset_type if composed.dataset_type in algorithms else "grpo"
-        )
-    elif (
-        composed.overridden & {"algorithm.name", "dataset_type"} == {"algorithm.name"} and str(name) in algorithms
-    ):
-        composed.values["dataset_type"] = algorithms[name].part.dataset_type
 
 
 def _for_hydra(override: Override) -> str:

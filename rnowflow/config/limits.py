@@ -6,9 +6,9 @@ from importlib.util import find_spec
 from rnowflow.config.compose import Composed
 from rnowflow.config.groups import BUILT_IN
 from rnowflow.config.layer import read_layer
-from rnowflow.config.schema import SUPERVISED, Config, Doctor, Rollout
+from rnowflow.config.schema import SUPERVISED, Config, Doctor, Rollout, Runtime
 from rnowflow.errors import suggest
-from rnowflow.parts import Algorithm
+from rnowflow.parts import Algorithm, Engine, StandaloneEngine
 from rnowflow.registry import registry
 
 _FORMATTING = ("max_context_window", "reasoning_mode", "tool_format")
@@ -37,9 +37,6 @@ def refusals(composed: Composed, algorithm: Algorithm | None) -> Iterator[tuple[
         yield "model.tuning", "qlora needs bitsandbytes, which is not installed", "pip install bitsandbytes"
     if kind in SUPERVISED and number("rollout.max_context_window") == 1:
         yield "rollout.max_context_window", "rollout.max_context_window leaves no token to learn", "raise it"
-    if (number("rollout.max_staleness") or 0) > 0:
-        cause = "rollout.max_staleness is not supported yet: this release has no asynchronous training"
-        yield "rollout.max_staleness", cause, "set it to 0"
 
     if number("trainer.save_step") == 0:
         yield (
@@ -57,6 +54,56 @@ def refusals(composed: Composed, algorithm: Algorithm | None) -> Iterator[tuple[
             "data.val_split and data.eval_file both name held-out rows",
             "keep one of them",
         )
+
+
+def placement_keys(runtime: Runtime) -> list[str]:
+    """Those that are set and that only Ray can honour."""
+    keys = [key for key in ("address", "gpus") if getattr(runtime, key)]
+    for name, role in runtime.roles.items():
+        keys += [
+            f"{name}.{key}" for key, value in role if value not in (None, {}) and (key, value) != ("replicas", 1)
+        ]
+    return [f"runtime.{key}" for key in keys]
+
+
+def runtime_refusals(config: Config, engine: Engine | None) -> Iterator[tuple[str, str, str]]:
+    runtime, teacher = config.runtime, config.teacher
+    if runtime.name == "local":
+        for key in placement_keys(runtime):
+            yield key, f"{key} needs Ray, but runtime.name is local", "use runtime=ray, or remove it"
+    elif runtime.device.startswith("cuda:") and (runtime.name == "ray" or placement_keys(runtime)):
+        yield (
+            "runtime.device",
+            "Ray chooses each worker's GPU",
+            "use runtime.device=cuda, and CUDA_VISIBLE_DEVICES",
+        )
+    if "://" in (runtime.address or ""):
+        fix = "give the head's HOST:PORT, or `auto` on one of its nodes; for a Jobs URL, use `rnowflow login`"
+        yield "runtime.address", "runtime.address can't be a URL", fix
+    standalone = isinstance(engine, StandaloneEngine)
+    if standalone and config.model.tuning == "qlora":
+        cause = f"{config.rollout.engine} can't sample from the 4-bit weights that qlora trains"
+        yield "model.tuning", cause, "use rollout=torch, or model.tuning=lora"
+    if standalone and runtime.device.startswith("cuda:"):
+        yield (
+            "runtime.device",
+            f"{config.rollout.engine} takes the first GPUs",
+            "choose them with CUDA_VISIBLE_DEVICES",
+        )
+    if teacher.engine == "vllm" or teacher.tensor_parallel > 1:
+        key = "teacher.engine" if teacher.engine == "vllm" else "teacher.tensor_parallel"
+        if engine and (not standalone or teacher.engine == "torch"):
+            yield (
+                key,
+                f"{key} needs vLLM to sample and to score",
+                "add rollout=vllm teacher.engine=vllm, or remove it",
+            )
+        elif config.rollout.temperature != 1:
+            yield (
+                key,
+                "vLLM scores a teacher's tokens at temperature 1 only",
+                f"set rollout.temperature=1, or remove {key}",
+            )
 
 
 def doctor_refusals(doctor: Doctor) -> Iterator[tuple[str, str, str]]:
@@ -83,6 +130,13 @@ def notices(composed: Composed, config: Config, algorithm: Algorithm) -> Iterato
         idle |= dict.fromkeys(
             ("teacher.path", "teacher.agentic"), f"{name} has no teacher; only `rnowflow generate` uses it"
         )
+        idle |= dict.fromkeys(
+            ("teacher.engine", "teacher.tensor_parallel", "runtime.teacher"), f"{name} has no teacher"
+        )
+    if config.runtime.name == "local":
+        idle |= dict.fromkeys(("runtime.stall_minutes", "runtime.max_restarts"), "runtime=local has no actors")
+    if config.rollout.max_staleness and config.samples and not getattr(algorithm, "mismatch_cap", None):
+        yield "Stale tokens are not corrected, since algorithm.mismatch_cap is not set."
     if "critic" not in algorithm.needs:
         idle["trainer.critic_learning_rate"] = f"{name} has no critic"
     if not config.doctor.rollback_on:
@@ -92,12 +146,15 @@ def notices(composed: Composed, config: Config, algorithm: Algorithm) -> Iterato
         idle |= dict.fromkeys(("model.qlora_rank", "model.qlora_alpha"), "full fine-tuning has no adapter")
     if config.dataset_type in SUPERVISED:
         sampling = [f"rollout.{key}" for key in Rollout.model_fields if key not in _FORMATTING]
-        idle |= dict.fromkeys((*sampling, "data.group_size", "reward.name"), f"{name} samples nothing")
-    idle = {
-        key: reason for key, reason in idle.items() if key in composed.layer.lines or key in composed.overridden
-    }
+        idle |= dict.fromkeys(
+            (*sampling, "data.group_size", "reward.name", "runtime.sampler", "runtime.rollouts"),
+            f"{name} samples nothing",
+        )
+        del idle["rollout.engine"]  # its evals may sample
+    given = {".".join(key.split(".")[:2]) for key in (*composed.layer.lines, *composed.overridden)}
+    idle = {key: reason for key, reason in idle.items() if key in given}
     defaults = read_layer(BUILT_IN / "config.yaml").values if idle else {}
     for key, reason in idle.items():
         section, field = key.split(".")
-        if getattr(getattr(config, section), field) != defaults[section][field]:
+        if getattr(config, section).model_dump()[field] != defaults[section][field]:
             yield f"{key} has no effect on training: {reason}."

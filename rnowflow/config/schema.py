@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 Value = TypeVar("Value")
 
 SUPERVISED = ("sft", "midtrain")
+ROLES = ("learner", "sampler", "teacher", "rollouts")
 
 
 def _not_boolean(value: Any) -> Any:
@@ -117,16 +118,45 @@ class Sandbox(Named):
     max_boxes: Count
 
 
+class Role(Section):
+    """One kind of Ray actor. `cpus` and `resources` are each replica's."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    replicas: Count | None = None
+    cpus: Positive | None = None
+    resources: dict[Text, Positive] | None = None
+
+
+class GuestRole(Role):
+    shared: bool | None = None
+    """Whether it runs on the learners' devices."""
+
+
 class Runtime(Section):
-    name: Literal["local"]
+    name: Word[Literal["auto", "local", "ray"]]
     device: Word[Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]]
     threads: Count | None
     price_per_hour: Positive | None
+    address: Text | None
+    gpus: Count | None
+    learner: Role
+    sampler: GuestRole
+    teacher: GuestRole
+    rollouts: Role
+    stall_minutes: Positive
+    max_restarts: Tally
+
+    @property
+    def roles(self) -> dict[str, Role]:
+        return {name: getattr(self, name) for name in ROLES}
 
 
 class Teacher(Section):
     path: Text | None
     agentic: bool
+    engine: Word[Literal["torch", "vllm"]] | None
+    tensor_parallel: Count
 
 
 class Run(Section):
@@ -179,6 +209,10 @@ class Config(Section):
     teacher: Teacher
     doctor: Doctor
     evals: list[Eval]
+
+    @property
+    def samples(self) -> bool:
+        return self.dataset_type not in SUPERVISED
 
 
 SECTIONS: dict[str, type[Section]] = {

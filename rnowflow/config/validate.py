@@ -10,9 +10,9 @@ from pydantic_core import ErrorDetails
 
 from rnowflow import parts
 from rnowflow.config.compose import Composed, unknown_key_fix
-from rnowflow.config.limits import doctor_refusals, notices, refusals
+from rnowflow.config.limits import doctor_refusals, notices, refusals, runtime_refusals
 from rnowflow.config.overrides import COMMAND_LINE
-from rnowflow.config.schema import SECTIONS, SUPERVISED, Config, Eval
+from rnowflow.config.schema import ROLES, SECTIONS, SUPERVISED, Config, Eval, GuestRole
 from rnowflow.errors import Problems, SettingError, closest, suggest
 from rnowflow.registry import KINDS, Kind, registry
 
@@ -35,6 +35,15 @@ class Settings:
     reward: parts.Reward | None
     tracker: parts.Tracker
     notices: list[str]
+
+    def teacher_engine(self, *, alone: bool) -> parts.StandaloneEngine | None:
+        """None means transformers, which unlike a second engine gives its memory back between steps."""
+        teacher = self.config.teacher
+        wanted = teacher.engine == "vllm" or teacher.tensor_parallel > 1
+        suits = teacher.engine is None and alone and self.config.rollout.temperature == 1
+        if isinstance(self.engine, parts.StandaloneEngine) and (wanted or suits):
+            return self.engine.for_teacher(teacher.tensor_parallel)
+        return None
 
     def resolved(self) -> dict[str, Any]:
         """Every key with its value, the parts' defaults included."""
@@ -78,6 +87,7 @@ def validate(composed: Composed, problems: Problems) -> Settings | None:
     for key, cause, fix in (
         *refusals(composed, chosen["algorithm"]),
         *(doctor_refusals(config.doctor) if config else ()),
+        *(runtime_refusals(config, chosen["engine"]) if config else ()),
     ):
         report(key, cause, fix)
 
@@ -140,7 +150,9 @@ def _build_part(kind: Kind, composed: Composed) -> tuple[Any, dict[str, tuple[st
                 "remove it; lower rollout.temperature instead",
             )
         elif value is not None or dotted not in composed.overridden:
-            faults[dotted] = f"unknown key {dotted}", unknown_key_fix(dotted, fields)
+            owners = [other for other, offer in offers.items() if key in offer.part.__dataclass_fields__]
+            elsewhere = f"it is for {kind.group}={owners[0]}" if kind.name == "engine" and owners else None
+            faults[dotted] = f"unknown key {dotted}", elsewhere or unknown_key_fix(dotted, fields)
     try:
         return (TypeAdapter(part).validate_python(settings) if part else None), faults
     except ValidationError as error:
@@ -161,7 +173,8 @@ def _explain(error: ValidationError, prefix: str) -> dict[str, tuple[str, str]]:
     explained: dict[str, tuple[str, str]] = {}
     for detail in error.errors():
         location = [*prefix.split(".")[:-1], *map(str, detail["loc"])]
-        key = ".".join(location[: 3 if location[0] == "evals" else 2 if location[0] in SECTIONS else 1])
+        nested = location[0] == "evals" or (location[0] == "runtime" and location[1:2] in ([one] for one in ROLES))
+        key = ".".join(location[: 3 if nested else 2 if location[0] in SECTIONS else 1])
         explained.setdefault(key, _cause_and_fix(key, detail))
     return explained
 
@@ -173,7 +186,8 @@ def _cause_and_fix(key: str, detail: ErrorDetails) -> tuple[str, str]:
             f"set it{f', for example to {_EXAMPLES[key]}' if key in _EXAMPLES else ''}",
         )
     if detail["type"] == "extra_forbidden":
-        return f"unknown key {key}", suggest(key.rpartition(".")[2], Eval.model_fields)
+        name, fields = key.rpartition(".")[2], (Eval if key.startswith("evals.") else GuestRole).model_fields
+        return f"unknown key {key}", suggest(name, fields.keys() - {name})
     given = detail["input"]
     wanted = detail["msg"].removeprefix("Value error, ").split(", unable to parse")[0]
     wanted = "should" + wanted.partition("should")[2] if "should" in wanted else wanted

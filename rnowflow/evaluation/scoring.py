@@ -16,8 +16,8 @@ from rnowflow.evaluation.plan import Plan
 from rnowflow.evaluation.results import Result, keyed, summarise
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
-from rnowflow.rollouts.groups import Rollouts
 from rnowflow.rollouts.records import storable
+from rnowflow.runtime.workers import Episodes
 from rnowflow.sdk import get_response, text_of
 from rnowflow.tasks import for_each, gather
 from rnowflow.types import Entry, Episode
@@ -34,7 +34,7 @@ def has_rewards(project: Project, data: Dataset) -> bool:
 
 
 async def evaluate(
-    rollouts: Rollouts, data: Dataset, plan: Plan, advance: Callable[[], None], seconds: float = math.inf
+    rollouts: Episodes, data: Dataset, plan: Plan, advance: Callable[[], None], seconds: float = math.inf
 ) -> Result:
     """Episodes that can't be scored are counted and left out, as is an entry from a k that it has too few for."""
     tally: Counter[str] = Counter()

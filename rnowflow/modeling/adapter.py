@@ -47,7 +47,8 @@ class Adapter:
                 "merge it into its base model, and name that",
                 str(folder),
             )
-        adapter.load(folder)
+        if model.device.type != "meta":
+            adapter.load(folder)
         return adapter
 
     def merge(self) -> None:

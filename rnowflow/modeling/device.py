@@ -1,23 +1,23 @@
 """The device: how much of it there is, and the one thread that computes on it."""
 
 import asyncio
-import math
-import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
 from typing import ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import psutil
 import torch
+
+from rnowflow.machine import CGROUP, usable_cores
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 # Every thread that runs torch gets an OpenMP team of its own, and two teams fight over the cores.
 _THREAD = ThreadPoolExecutor(1, thread_name_prefix="rnowflow-compute")
-_CGROUP = Path("/sys/fs/cgroup")
+_TURNS: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
 
 async def compute(
@@ -27,11 +27,9 @@ async def compute(
     return await asyncio.wrap_future(_THREAD.submit(function, *args, **kwargs))
 
 
-def compute_now(
-    function: Callable[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs
-) -> Result:
-    """Like `compute`, but blocking, so that no cancellation can come between the work and its result."""
-    return _THREAD.submit(function, *args, **kwargs).result()
+def turn_to_compute() -> asyncio.Lock:
+    """A sampler holds it while it has work, or a learner's long passes would come between all its tokens."""
+    return _TURNS.setdefault(asyncio.get_running_loop(), asyncio.Lock())
 
 
 def prepare_gpu(device: torch.device) -> None:
@@ -44,13 +42,13 @@ def prepare_gpu(device: torch.device) -> None:
 
 def usable_threads() -> int:
     """torch's own choice, lowered to this process's share of the machine."""
-    threads = torch.get_num_threads()
-    if hasattr(os, "sched_getaffinity"):
-        threads = min(threads, len(os.sched_getaffinity(0)))
-    with suppress(OSError, ValueError):
-        quota, period = map(int, (_CGROUP / "cpu.max").read_text().split())
-        threads = min(threads, math.ceil(quota / period))
-    return threads
+    return usable_cores(torch.get_num_threads())
+
+
+def release_memory() -> None:
+    """Give back what torch has cached, for a process or an engine that shares the GPU."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
 
 
 def total_memory(device: torch.device) -> int:
@@ -59,7 +57,7 @@ def total_memory(device: torch.device) -> int:
     total: int = psutil.virtual_memory().total
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
-            total = min(total, int((_CGROUP / limit).read_text()))
+            total = min(total, int((CGROUP / limit).read_text()))
     return total
 
 

@@ -6,7 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from rnowflow.modeling.products import product
+
 _CHUNK_ROWS = {"cpu": 128, "cuda": 512}
+_STREAMED = 768, 1536  # rows, and tokens of the vocabulary: logits that stay in a CPU's cache
 
 
 def token_logprobs(
@@ -39,8 +42,39 @@ def token_logprobs(
         del excess  # or it would outlive the next chunk's logits
     if not slopes:
         return torch.cat(values)[:, 0]
-    linear = (hidden.float() * torch.cat(slopes)).sum(-1) / -temperature
-    return torch.cat(values)[:, 0] + (linear - linear.detach())
+    return _with_slopes(torch.cat(values)[:, 0], hidden, torch.cat(slopes), temperature)
+
+
+def streamed_logprobs(
+    weight: Tensor, bias: Tensor | None, hidden: Tensor, targets: Tensor, temperature: float
+) -> Tensor:
+    """`token_logprobs` of a linear head, going through the vocabulary as flash attention does through keys."""
+    values, slopes = [], []
+    pieces = -(-len(hidden) // _STREAMED[0])
+    with torch.no_grad():
+        for rows, chosen in zip((hidden / temperature).chunk(pieces), targets.chunk(pieces), strict=True):
+            peak, total = rows.new_full((len(rows), 1), -torch.inf), rows.new_zeros(len(rows), 1)
+            picked, expected = torch.empty_like(total), torch.zeros_like(rows)
+            for start in range(0, len(weight), _STREAMED[1]):
+                part = slice(start, start + _STREAMED[1])
+                logits = product(rows, weight[part], None if bias is None else bias[part] / temperature)
+                places = (chosen - start)[:, None]
+                picked = logits.gather(1, places.clamp(0, logits.shape[1] - 1)).where(places >= 0, picked)
+                before, peak = peak, peak.maximum(logits.amax(1, keepdim=True))
+                shares, fading = logits.sub_(peak).exp_(), (before - peak).exp_()
+                total.mul_(fading).add_(shares.sum(1, keepdim=True))
+                if hidden.requires_grad:
+                    product(shares, weight[part].T, onto=expected.mul_(fading))
+            values.append((picked - peak - total.log())[:, 0])
+            slopes.append(expected.div_(total).sub_(weight[chosen]))
+    found = torch.cat(values)
+    return _with_slopes(found, hidden, torch.cat(slopes), temperature) if hidden.requires_grad else found
+
+
+def _with_slopes(values: Tensor, hidden: Tensor, slopes: Tensor, temperature: float) -> Tensor:
+    """The values, with a gradient in `hidden` of the slopes over -temperature."""
+    linear = (hidden.float() * slopes).sum(-1) / -temperature
+    return values + (linear - linear.detach())
 
 
 def token_logprobs_and_entropy(

@@ -2,18 +2,14 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
-from torch.nn.functional import linear
 
-
-def has_onednn(weight: Tensor) -> bool:
-    """Whether oneDNN can multiply by `weight`. torch's default library is slower, most of all on AMD."""
-    return weight.is_cpu and weight.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+from rnowflow.modeling.products import Factors, adapters_of, has_onednn, project, project_back
 
 
 def has_tensor_cores(weight: Tensor) -> bool:
@@ -27,11 +23,18 @@ def has_tensor_cores(weight: Tensor) -> bool:
 
 def plain_lora_layers(model: nn.Module) -> list[lora.Linear]:
     """The layers that compute exactly `base(x) + scale * B(A(x))`."""
-    return [
-        layer
-        for layer in model.modules()
-        if type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values())
-    ]
+    return [layer for layer in model.modules() if _is_plain_lora(layer)]
+
+
+def factors_of(layer: Any) -> Factors | None:
+    """Of a linear layer, with or without a plain adapter. None for any other."""
+    if type(layer) is nn.Linear:
+        return Factors(layer.weight, layer.bias)
+    return Factors(*lora_factors(layer)) if _is_plain_lora(layer) else None
+
+
+def _is_plain_lora(layer: nn.Module) -> TypeGuard[lora.Linear]:
+    return type(layer) is lora.Linear and not layer.lora_variant and not any(layer.lora_bias.values())
 
 
 def lora_factors(layer: Any) -> tuple[Tensor, Tensor | None, Tensor, Tensor, float]:
@@ -46,7 +49,7 @@ def fuse_linear_layers(model: Any) -> None:
     """Replace the forward pass of the LoRA layers and the head. Their weights and names stay as they are."""
     for layer in plain_lora_layers(model):
         if has_onednn(layer.weight):
-            vars(layer)["forward"] = partial(_lora_forward, layer)
+            vars(layer)["forward"] = partial(_frozen_forward, layer)
         elif has_tensor_cores(layer.weight):
             vars(layer)["forward"] = partial(_mixed_forward, layer)
     head = model.get_output_embeddings()
@@ -58,12 +61,11 @@ def fuse_linear_layers(model: Any) -> None:
         vars(head)["forward"] = partial(_wide_forward, head)
 
 
-def _lora_forward(layer: lora.Linear, inputs: Tensor) -> Tensor:
-    return _apply(inputs, *lora_factors(layer))
-
-
-def _frozen_forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    return _apply(inputs, layer.weight, layer.bias, None, None, 0.0)
+def _frozen_forward(layer: nn.Module, inputs: Tensor) -> Tensor:
+    factors = factors_of(layer)
+    assert factors is not None
+    output = _apply(inputs.flatten(0, -2).contiguous(), factors, *adapters_of([factors]))
+    return output.view(*inputs.shape[:-1], output.shape[-1])
 
 
 def _mixed_forward(layer: lora.Linear, inputs: Tensor) -> Tensor:
@@ -80,41 +82,18 @@ class _Linear(torch.autograd.Function):
     """A frozen weight plus an optional low-rank update, added in place instead of through temporaries."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        inputs: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        a: Tensor | None,
-        b: Tensor,
-        scale: float,
-    ) -> Tensor:
-        inputs = inputs.contiguous()
-        outputs = _product(inputs, weight, bias)
-        if a is None:
-            ctx.save_for_backward(weight)
-            return outputs
-        rows = inputs.flatten(0, -2)
-        low = (rows @ a.T).mul_(scale)
-        outputs.flatten(0, -2).addmm_(low, b.T)
-        ctx.scale = scale
-        ctx.save_for_backward(weight, rows, low, a, b)
-        return outputs
+    def forward(ctx: Any, rows: Tensor, layer: Factors, *_: Tensor) -> Tensor:
+        (output,), low = project(rows, [layer])
+        ctx.layer = layer
+        ctx.save_for_backward(rows[:0] if low is None else rows, low)
+        return output
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, *update = ctx.saved_tensors
-        grad = grad.contiguous()
-        grad_inputs = _product(grad, weight.T, None) if ctx.needs_input_grad[0] else None
-        if not update:
-            return grad_inputs, None, None, None, None, None
-        rows, low, a, b = update
-        grad_rows = grad.flatten(0, -2)
-        grad_low = (grad_rows @ b).mul_(ctx.scale)
-        if grad_inputs is not None:
-            grad_inputs.flatten(0, -2).addmm_(grad_low, a)
-        return grad_inputs, None, None, grad_low.T @ rows, (low.T @ grad_rows).T, None
+        rows, low = ctx.saved_tensors
+        grad_rows, of_adapter = project_back([grad], rows, low, [ctx.layer], to_rows=ctx.needs_input_grad[0])
+        return grad_rows, None, *of_adapter
 
 
 class _MixedLinear(torch.autograd.Function):
@@ -170,9 +149,3 @@ def _wide_product(left: Tensor, right: Tensor) -> Tensor:
     if not left.numel():
         return (left @ right).float()
     return torch.mm(left, right, out_dtype=torch.float32)
-
-
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    if not inputs.numel():
-        return linear(inputs, weight, bias)
-    return torch.ops.mkldnn._linear_pointwise.default(inputs, weight, bias, "none", [], "")  # type: ignore[no-any-return]

@@ -29,11 +29,11 @@ def _forward(norm: Any, inputs: Tensor, *others: Any, **options: Any) -> Tensor:
 
 @torch.no_grad()
 def _is_textbook(norm: Any) -> bool:
-    twin, noise = copy.deepcopy(norm).to("cpu", torch.float32), torch.Generator().manual_seed(0)
-    twin.weight.normal_(generator=noise)
+    twin, noise = copy.copy(norm), torch.Generator().manual_seed(0)
+    twin._parameters = norm._parameters | {"weight": torch.randn(norm.weight.shape, generator=noise)}
     inputs = torch.randn(2, *twin.weight.shape, generator=noise)
     inputs[1] *= twin.variance_epsilon**0.5  # small enough to show where the epsilon goes
     try:
-        return torch.allclose(twin(inputs), _forward(twin, inputs), rtol=1e-4, atol=1e-6)
+        return torch.allclose(twin.forward(inputs), _forward(twin, inputs), rtol=1e-4, atol=1e-6)
     except (TypeError, RuntimeError):  # it wants other arguments, or another shape
         return False

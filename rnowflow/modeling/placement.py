@@ -32,12 +32,13 @@ def check_fit(
     *,
     copies: int = 0,
     trained: int = 1,
+    devices: int = 1,
 ) -> None:
     """`tuning` is None for a model that is not trained. In full, it has frozen `copies` and `trained` ones."""
 
     def per_parameter(itemsize: int, tuning: str | None = tuning) -> float:
         full = (trained + copies) * itemsize + trained * _OPTIMIZED_BYTES
-        return _OVERHEAD * {"full": full, "qlora": _QUANTIZED_BYTES}.get(tuning or "", itemsize)
+        return _OVERHEAD / devices * {"full": full, "qlora": _QUANTIZED_BYTES}.get(tuning or "", itemsize)
 
     def needed(itemsize: int, tuning: str | None = tuning) -> float:
         return parameters * per_parameter(itemsize, tuning) + _FLOOR
@@ -51,10 +52,11 @@ def check_fit(
         options.append("model.dtype=bfloat16")
     lighter = [one for one in ("lora", "qlora") if tuning and needed(dtype.itemsize, one) <= free]
     options += [f"model.tuning={one}" for one in lighter[:1]]
-    options.append(f"a GPU with at least {needed(2) / _GIB:.0f} GiB")
+    options.append(f"a GPU with at least {needed(2) / _GIB:.0f} GiB, or several")
     raise Refused(
         f"{name} has {parameters / 1e9:.1f} B parameters and needs about {needed(dtype.itemsize) / _GIB:.1f} GiB "
-        f"of memory in {dtype_name(dtype)}, but {free / _GIB:.1f} GiB is free on {device}",
+        f"of memory{f' on each of {devices} devices' * (devices > 1)} in {dtype_name(dtype)}, "
+        f"but {free / _GIB:.1f} GiB is free on {device}",
         f"try {', or '.join(options)}",
     )
 

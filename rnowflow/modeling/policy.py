@@ -4,7 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, Self
 
@@ -18,9 +18,11 @@ from rnowflow.modeling import flash
 from rnowflow.modeling.attention import Attend, causal_attention
 from rnowflow.modeling.device import prepare_gpu
 from rnowflow.modeling.flash_tree import FlashTree
-from rnowflow.modeling.head import token_logprobs, token_logprobs_and_entropy
-from rnowflow.modeling.linear import fuse_linear_layers, has_tensor_cores
+from rnowflow.modeling.gated import fuse_gated_layers
+from rnowflow.modeling.head import streamed_logprobs, token_logprobs, token_logprobs_and_entropy
+from rnowflow.modeling.linear import factors_of, fuse_linear_layers, has_tensor_cores
 from rnowflow.modeling.norms import fuse_norms
+from rnowflow.modeling.ranks import ALONE, Ranks
 from rnowflow.modeling.sharing import enable_sharing
 from rnowflow.modeling.tree import PrefixTree
 from rnowflow.types import Segment
@@ -33,12 +35,17 @@ ImageInputs = Callable[[PreTrainedModel, Sequence[int], Sequence[int]], dict[str
 class Policy:
     """The model stays in eval mode for good: dropout would make the learner disagree with the sampler."""
 
-    def __init__(self, model: PreTrainedModel, image_inputs: ImageInputs | None = None) -> None:
-        self.model = model.eval()
+    def __init__(
+        self, model: PreTrainedModel, image_inputs: ImageInputs | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        self.model, self.ranks = model.eval(), ranks
         self.device = model.device
+        self._trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._image_inputs = image_inputs
         if self.device.type == "cuda":
             prepare_gpu(self.device)
+        # There is never any padding, and looking for it would make a GPU wait.
+        vars(model.base_model)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         obstacle = enable_sharing(model)
         self.shares_prefixes = obstacle is None
         if obstacle:
@@ -47,23 +54,24 @@ class Policy:
         if self.device.type == "cuda":
             fuse_norms(model)
         self.uses_flash = self.shares_prefixes and self._flash_takes_every_layer()
-        self._adapter_names = [name for name, weight in model.named_parameters() if weight.requires_grad]
-        self._head_is_linear = True
-        with torch.no_grad():
-            hidden = self._hidden(input_ids=self._row([0]), **self._lone_sequence())
-            self._head_is_linear = torch.equal(self._head(hidden), self._stock_head(hidden))
+        self.is_fused = self.shares_prefixes and fuse_gated_layers(layers_of(model.get_decoder()), self._trial)
+        self._body_output: Any = None
+        self._head_is_linear = self._probe_head()
 
     @property
     def context_limit(self) -> int | None:
-        return getattr(self.model.config.get_text_config(), "max_position_embeddings", None)
+        return context_limit(self.model)
 
     @property
     def vocabulary_size(self) -> int:
-        return int(self.model.get_output_embeddings().weight.shape[0])
+        return vocabulary_size(self.model)
 
     def adapter_weights(self) -> dict[str, Tensor]:
         """The weights that are trained. In full fine-tuning, that is all of the language model's."""
-        return {name: self.model.get_parameter(name) for name in self._adapter_names}
+        return dict(self._trained)
+
+    def settle(self) -> None:
+        """Leave the model holding this policy's weights as they are stored, before they are saved or loaded."""
 
     @torch.no_grad()
     def load_adapter_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -97,7 +105,10 @@ class Policy:
             return self.logprobs_and_entropy(segments, temperature)[0]
         # Copied before the model runs, since a copy to a GPU waits for all the work that is queued there.
         targets = self._targets(segments)
-        return token_logprobs(self._head, self.states(segments), targets, temperature, self._head_weight)
+        states, head = self.states(segments), factors_of(self._head_module)
+        if self._head_is_linear and head and head.a is None and states.is_cpu and states.dtype == torch.float32:
+            return streamed_logprobs(head.weight, head.bias, states, targets, temperature)
+        return token_logprobs(self._head, states, targets, temperature, self._head_weight)
 
     def logprobs_and_entropy(self, segments: Sequence[Segment], temperature: float) -> tuple[Tensor, Tensor]:
         """With the entropy of each token's distribution. Its backward pass computes the logits again."""
@@ -124,16 +135,15 @@ class Policy:
     @contextmanager
     def recomputing_activations(self, share: float = 1.0) -> Iterator[None]:
         """Activation checkpointing, for a `share` of the layers. transformers' own would turn dropout on."""
-        text_layers = _layers(self.model.get_decoder())
+        text_layers = layers_of(self.model.get_decoder())
         spared = text_layers[math.ceil(share * len(text_layers)) :]
-        layers = [layer for layer in _layers(self.model) if layer not in spared]
-        for layer in layers:
-            vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
-        try:
-            yield
-        finally:
+        layers = [layer for layer in layers_of(self.model) if layer not in spared]
+        with ExitStack() as stack:
             for layer in layers:
-                del vars(layer)["forward"]
+                stack.enter_context(
+                    _forward_replaced(layer, partial(checkpoint, layer.forward, use_reentrant=False))
+                )
+            yield
 
     def _targets(self, segments: Sequence[Segment]) -> Tensor:
         return self._row([segment.tokens[at] for segment in segments for at in segment.sampled])[0]
@@ -147,6 +157,10 @@ class Policy:
         with self._head_input(lambda hidden: hidden[:, rows]):
             logits: Tensor = self.model(**inputs, use_cache=False, rnowflow_attend=attend).logits
         return logits[0]
+
+    @torch.no_grad()
+    def _trial(self, attend: Attend) -> Tensor:
+        return self._hidden(input_ids=self._row([3, 1, 4]), rnowflow_attend=attend)
 
     @torch.no_grad()
     def _flash_takes_every_layer(self) -> bool:
@@ -176,10 +190,21 @@ class Policy:
         return self._head_module(hidden) if self._head_is_linear else self._stock_head(hidden)
 
     def _stock_head(self, hidden: Tensor) -> Tensor:
-        """The head with whatever scaling or capping follows it, reached by running one dummy token."""
-        with self._head_input(lambda _: hidden[None]):
-            logits: Tensor = self.model(input_ids=self._row([0]), use_cache=False, **self._lone_sequence()).logits
+        """The head with whatever scaling or capping follows it, reached by a pass that skips the model's body."""
+        skipping = _forward_replaced(self.model.base_model, lambda *_, **__: self._body_output)
+        with skipping, self._head_input(lambda _: hidden[None]):
+            logits: Tensor = self.model.forward(input_ids=self._row([0]), use_cache=False).logits
         return logits[0]
+
+    @torch.no_grad()
+    def _probe_head(self) -> bool:
+        """Whether the head's output is the logits."""
+        seen: list[Any] = []
+        inputs = {"input_ids": self._row([0]), **self._lone_sequence()}
+        with self.model.base_model.register_forward_hook(lambda _, __, output: seen.append(output)):
+            logits = self.model(**inputs, use_cache=False).logits[0]
+        self._body_output = next(iter(seen), None)
+        return torch.equal(self._head_module(self._hidden(**inputs)), logits)
 
     @property
     def _head_module(self) -> nn.Module:
@@ -204,5 +229,23 @@ class Policy:
         return torch.tensor([values], device=self.device)
 
 
-def _layers(model: nn.Module) -> list[GradientCheckpointingLayer]:
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    before, vars(module)["forward"] = vars(module).get("forward"), forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        vars(module).update({"forward": before} if before else {})
+
+
+def context_limit(model: PreTrainedModel) -> int | None:
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None)
+
+
+def vocabulary_size(model: PreTrainedModel) -> int:
+    return int(model.get_output_embeddings().weight.shape[0])
+
+
+def layers_of(model: nn.Module) -> list[GradientCheckpointingLayer]:
     return [layer for layer in model.modules() if isinstance(layer, GradientCheckpointingLayer)]

@@ -1,12 +1,14 @@
 """Sequences packed as a prefix tree: one row of tokens, each shared prefix in it once, and no padding."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from rnowflow.modeling.attention import causal_attention
+from rnowflow.modeling.tiles import Tile, tile, tiled_attention
 from rnowflow.types import Patch
 
 
@@ -54,6 +56,9 @@ class PrefixTree:
                 self._lengths.append(len(branch))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
+        plain = window is None or window >= max(map(len, self.paths))
+        if plain and query.is_cpu and query.dtype == torch.float32 and key.shape == value.shape:
+            return tiled_attention(query, key, value, self._tiles, scale)
         # One split, not a slice per branch: each slice's gradient would be as large as the whole row.
         branches = zip(self._depths, *(x.split(self._lengths, dim=2) for x in (query, key, value)), strict=True)
         outputs = []
@@ -62,3 +67,7 @@ class PrefixTree:
             value = torch.cat([value[:, :, :depth], values], dim=2) if depth else values
             outputs.append(causal_attention(queries, key, value, scale, window).transpose(1, 2))
         return torch.cat(outputs, dim=1).transpose(1, 2)
+
+    @cached_property
+    def _tiles(self) -> tuple[list[Tile], list[Tile]]:
+        return tile(self._lengths, self._depths)

@@ -5,7 +5,17 @@ settings without starting it. Parts import heavy libraries inside their methods,
 """
 
 from rnowflow.parts.algorithm import Algorithm
-from rnowflow.parts.engine import ChatRequest, Endpoint, Engine, RemoteEngine, Reply, Sampler
+from rnowflow.parts.engine import (
+    ChatRequest,
+    Endpoint,
+    Engine,
+    RemoteEngine,
+    Reply,
+    Sampler,
+    ServedModel,
+    Sharing,
+    StandaloneEngine,
+)
 from rnowflow.parts.model import ChatFormat, ChatOptions, ModelFamily
 from rnowflow.parts.reward import Reward
 from rnowflow.parts.rule import Cause, Check, Rule, Source, Symptom
@@ -33,7 +43,10 @@ __all__ = [
     "RunInfo",
     "Sampler",
     "Sandbox",
+    "ServedModel",
+    "Sharing",
     "Source",
+    "StandaloneEngine",
     "Symptom",
     "Tracker",
     "TrackerRun",

@@ -5,13 +5,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, Self
 
 from rnowflow.errors import Refused
-from rnowflow.types import Completion, Message, Request, ToolSchema
+from rnowflow.parts.model import ChatFormat
+from rnowflow.types import Completion, Message, Request, Segment, ToolSchema
 
 if TYPE_CHECKING:
     import torch
+    from transformers import PreTrainedModel
 
     from rnowflow.modeling import Policy
 
@@ -25,7 +28,17 @@ class Sampler(ABC):
 
     @abstractmethod
     async def update(self, weights: Mapping[str, torch.Tensor], version: int) -> None:
-        """Finish the requests in flight, adopt these adapter weights, and drop every cached prefix."""
+        """Finish the requests in flight, adopt these adapter weights, and drop every cached prefix.
+
+        Requests that come meanwhile wait for the new weights.
+        """
+
+    async def sleep(self) -> None:  # noqa: B027
+        """Nothing will be asked until the next `update`, so the device's memory may be given up."""
+
+    async def score(self, segment: Segment) -> list[float]:
+        """The log-probability of each sampled token at temperature 1. Only a teacher's engine needs it."""
+        raise NotImplementedError(f"{type(self).__name__} can't score a teacher's tokens")
 
     @abstractmethod
     async def close(self) -> None: ...
@@ -35,6 +48,48 @@ class Engine(ABC):
     @abstractmethod
     def start(self, policy: Policy, decode: Callable[[Sequence[int]], str]) -> Sampler:
         """A sampler holding the policy's present weights, as version 0."""
+
+
+Sharing = Literal["alone", "in_turn", "at_once"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    path: str
+    """The base model: a Hub id or a folder."""
+    adapter: Path | None
+    """A saved adapter to serve. A model that is trained has none, and gets its weights by `Sampler.update`."""
+    skeleton: PreTrainedModel
+    """The model on the meta device, with any adapter. What `update` will bring requires a gradient."""
+    chat: ChatFormat
+    device: torch.device
+    context: int
+    sharing: Sharing = "alone"
+    """Whether other models use its GPUs: never, while it sleeps, or at any time."""
+    scores: bool = False
+    """It is a teacher, and will only be asked to `score`."""
+
+
+class StandaloneEngine(Engine):
+    """An engine that loads the model by itself, instead of running the learner's."""
+
+    @property
+    def gpus(self) -> int:
+        """How many a sampler takes."""
+        return 1
+
+    def check_installed(self) -> None:
+        """Raises Refused if it can't run here. It is called before a private Ray is started, so it is quick."""
+
+    def for_teacher(self, gpus: int) -> Self:
+        """The same engine, for another model on this many GPUs."""
+        return self
+
+    @abstractmethod
+    def launch(self, model: ServedModel) -> Sampler: ...
+
+    def start(self, policy: Policy, decode: Callable[[Sequence[int]], str]) -> Sampler:
+        raise TypeError(f"{type(self).__name__} loads the model by itself: call `launch`")
 
 
 @dataclass(frozen=True, kw_only=True)

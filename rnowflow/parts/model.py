@@ -99,6 +99,12 @@ class ModelFamily(ABC):
     ) -> PreTrainedModel:
         """`quantized` asks for linear layers of 4 bits, as QLoRA trains on."""
 
+    def load_skeleton(self, path: str, dtype: torch.dtype) -> PreTrainedModel:
+        """The same model on the meta device, which holds no weights."""
+        import torch
+
+        return self.load_model(path, torch.device("meta"), dtype)
+
     @abstractmethod
     def load_format(self, path: str, options: ChatOptions) -> ChatFormat: ...
 

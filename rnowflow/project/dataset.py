@@ -9,6 +9,7 @@ import tempfile
 import weakref
 from array import array
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,8 +34,9 @@ class Dataset:
         self.sandbox_user_rows: dict[str, int] = {}
         self.offers_all_tools = self.has_unused_image = False
         self._dataset_type = rules.dataset_type
-        self._spool = _Spool()
-        self._lines = array("Q")
+        spool, lines = _Spool(), array("Q")
+        self._spool: _Spool | dict[int, bytes] = spool
+        self._lines: array[int] | dict[int, int] = lines
         digest, problems_before = hashlib.sha256(), len(problems)
         for row in read_rows(path, problems):
             if faults := list(rules.faults(row.value)):
@@ -43,8 +45,8 @@ class Dataset:
                 continue
             encoded = row.text.encode()
             digest.update(encoded)
-            self._spool.append(encoded)
-            self._lines.append(row.line)
+            spool.append(encoded)
+            lines.append(row.line)
             if rules.dataset_type not in SUPERVISED:
                 self._note_uses(row, rules)
         if not self._lines and len(problems) == problems_before:
@@ -74,16 +76,26 @@ class Dataset:
 
     def row(self, index: int) -> Entry:
         """By its index in the file, whichever side of a split it is on."""
-        return to_entry(json.loads(self._spool.read(index)), index, self._lines[index], self._dataset_type)
+        return to_entry(json.loads(self._spool[index]), index, self._lines[index], self._dataset_type)
 
     def __iter__(self) -> Iterator[Entry]:
         return (self[position] for position in range(len(self)))
 
     def as_written(self) -> Iterator[Any]:
-        return (json.loads(self._spool.read(index)) for index in self._indices)
+        return (json.loads(self._spool[index]) for index in self._indices)
 
     def at_most(self, count: int, seed: int) -> Self:
         return self if len(self) <= count else self.split(count, seed)[1]
+
+    def excerpt(self, count: int) -> Self:
+        """One that can be pickled: the first rows, and those that it notes as the first to use something."""
+        short = copy.copy(self)
+        short._indices, short.image_rows = self._indices[:count], dict(islice(self.image_rows.items(), count))
+        noted = short.image_rows, self.tool_rows, self.sandbox_user_rows
+        kept = {*short._indices, *(index for rows in noted for index in rows.values())}
+        short._spool = {index: self._spool[index] for index in kept}
+        short._lines = {index: self._lines[index] for index in kept}
+        return short
 
     def split(self, held_out: int, seed: int) -> tuple[Self, Self]:
         """The rows to train on, and `held_out` others chosen at random."""
@@ -110,7 +122,7 @@ class _Spool:
     def append(self, record: bytes) -> None:
         self._offsets.append(self._offsets[-1] + self._file.write(record))
 
-    def read(self, index: int) -> bytes:
+    def __getitem__(self, index: int) -> bytes:
         self._file.flush()
         start, end = self._offsets[index : index + 2]
         return os.pread(self._file.fileno(), end - start, start)

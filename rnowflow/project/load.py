@@ -72,6 +72,9 @@ class Project:
         rollout = self.settings.config.rollout
         return ChatOptions(reasoning_mode=rollout.reasoning_mode, tool_format=rollout.tool_format, now=now)
 
+    def context(self, model_limit: int | None) -> int:
+        return min(filter(None, (self.settings.config.rollout.max_context_window, model_limit)))
+
     def config_to_store(self, run_dir: str | None) -> dict[str, Any]:
         """Every key, with models named so that they resolve from any folder. It is not yet redacted."""
         resolved = self.settings.resolved()

@@ -4,12 +4,13 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from rnowflow.clock import Clock, OutOfTime
 from rnowflow.config.schema import Rollout
-from rnowflow.parts import ChatFormat, ChatRequest, Endpoint, Reply, Sampler
+from rnowflow.parts import ChatFormat, ChatRequest, Endpoint, Reply
 from rnowflow.sdk import text_of
-from rnowflow.types import Message, Request, Segment, ToolSchema
+from rnowflow.types import Completion, Message, Request, Segment, ToolSchema
 
 _CHARACTERS_PER_TOKEN = 4
 _TOO_LONG = re.compile(r"context.(?:length|window|size)|too (?:long|many tokens)|max_model_len", re.IGNORECASE)
@@ -53,11 +54,15 @@ class Speaker(ABC):
         """Raises ValueError if the model can't read it."""
 
 
+class _Generates(Protocol):
+    async def generate(self, request: Request) -> Completion: ...
+
+
 @dataclass(frozen=True)
 class TokenSpeaker(Speaker):
     config: Rollout
     chat: ChatFormat
-    sampler: Sampler
+    sampler: _Generates
     context: int
 
     def open(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Dialogue:

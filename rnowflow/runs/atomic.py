@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
-def write_text(path: Path, text: str) -> None:
-    write_lines(path, [text])
+def write_text(path: Path, text: str, mode: int = 0o666) -> None:
+    write_lines(path, [text], mode)
 
 
-def write_lines(path: Path, lines: Iterable[str]) -> None:
+def write_lines(path: Path, lines: Iterable[str], mode: int = 0o666) -> None:
     partial = _beside(path, "partial")
     try:
+        partial.unlink(missing_ok=True)
+        partial.touch(mode)
         with partial.open("w", encoding="utf-8") as file:
             file.writelines(lines)
         sync(partial)

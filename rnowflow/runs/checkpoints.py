@@ -4,12 +4,12 @@ import json
 import logging
 import shutil
 import zlib
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from rnowflow.errors import Failed
+from rnowflow.errors import Failed, LearnerLost
 from rnowflow.runs import atomic
 
 log = logging.getLogger(__name__)
@@ -42,11 +42,11 @@ class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
-    def save(
+    async def save(
         self,
         progress: Progress,
         seed: int,
-        write: Callable[[Path], None],
+        write: Callable[[Path], Awaitable[None]],
         *,
         permanent: bool,
         kept: int = RECOVERY_KEPT,
@@ -54,11 +54,13 @@ class Checkpoints:
         path = self._folder / f"step-{progress.step:06d}"
         try:
             with atomic.folder(path) as partial:
-                write(partial)
+                await write(partial)
                 written = (file for file in sorted(partial.rglob("*")) if file.is_file())
                 files = {str(file.relative_to(partial)): _checksum(file) for file in written}
                 state = {**asdict(progress), "seed": seed, "permanent": permanent, "files": files}
                 (partial / _STATE).write_text(json.dumps(state, indent=2))
+        except (Failed, LearnerLost):
+            raise
         except Exception as error:  # torch and safetensors each wrap a full disk in an error of their own
             raise Failed(
                 f"The checkpoint {path} could not be written: {error}\n"

@@ -4,6 +4,7 @@ import fcntl
 import json
 import logging
 import math
+import os
 import re
 import secrets
 import threading
@@ -27,11 +28,15 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 LAST = "last"
+GIVEN_ID = "RNOWFLOW_RUN_ID"
+"""A submitted run has the id that its submitter was told."""
 
 _LOCK_TRIES = 10
 
 
 def new_run_id(project: str) -> str:
+    if given := os.environ.pop(GIVEN_ID, None):
+        return given
     slug = re.sub(r"[^a-z0-9]+", "-", project.lower())[:32].strip("-") or "run"
     return f"{slug}-{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
@@ -75,13 +80,16 @@ class RunFolder:
     @classmethod
     def find(cls, run: str) -> Self:
         """By folder or by id. `last` is the one that was started or resumed last."""
-        for path in (Path(run).expanduser(), Path("runs") / run, home() / "runs" / run):
-            if is_run(path):
-                found = cls(path.resolve())
-                found.record()
-                return found
+        if path := cls.locate(run):
+            (found := cls(path)).record()
+            return found
         near = closest(run, known_runs())
         raise Refused(f"there is no run {run!r}", f"did you mean '{near}'?" if near else "see `rnowflow status`")
+
+    @staticmethod
+    def locate(run: str) -> Path | None:
+        paths = Path(run).expanduser(), Path("runs") / run, home() / "runs" / run
+        return next((path.resolve() for path in paths if is_run(path)), None)
 
     @contextmanager
     def writing(self) -> Iterator[None]:

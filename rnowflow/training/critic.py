@@ -31,24 +31,27 @@ class Critic:
         self._weight, self._bias = (
             torch.zeros(size, device=policy.device, requires_grad=True) for size in (width, 1)
         )
-        self.optimizer = Optimizer([*adapter, self._weight, self._bias], learning_rate, max_grad_norm)
+        self.optimizer = Optimizer(
+            [*adapter, self._weight, self._bias], learning_rate, max_grad_norm, policy.ranks
+        )
         self.passes = Passes(self._body, micro_batch_tokens, recompute=recompute)
 
     def values(self, segments: Sequence[Segment]) -> Tensor:
         """Before each sampled token. The states are normalised, since their scale differs between models."""
         return layer_norm(self._body.states(segments).float(), self._weight.shape) @ self._weight + self._bias
 
-    def accumulate(self, algorithm: Algorithm, share: float, losses: list[float], examples: Batch) -> None:
-        """Add the gradient of `share` times the examples' summed loss."""
+    def accumulate(self, algorithm: Algorithm, examples: Batch) -> float:
+        """Add the gradient of the examples' weighted loss, and return that loss."""
         rows = zip(examples, self.values(segments_of(examples)).split(lengths_of(examples)), strict=True)
         summed = [
-            algorithm.value_loss(
+            example.weight
+            * algorithm.value_loss(
                 values, values.new_tensor(example.values), values.new_tensor(example.returns)
             ).sum()
             for example, values in rows
         ]
-        self.optimizer.accumulate(loss := share * torch.stack(summed).sum())
-        losses.append(loss.item())
+        self.optimizer.accumulate(loss := torch.stack(summed).sum())
+        return loss.item()
 
 
 def critic_metrics(batch: Batch) -> dict[str, float]:

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from datetime import datetime
 
 from rnowflow.errors import Failed
 from rnowflow.evaluation.periodic import Periodic
@@ -12,7 +11,7 @@ from rnowflow.evaluation.plan import Plan
 from rnowflow.evaluation.results import Result, measures
 from rnowflow.project.load import Project
 from rnowflow.runs.folder import RunFolder
-from rnowflow.runtime import Workers, borrow_workers
+from rnowflow.runtime import Workers
 from rnowflow.tracking import Tracking
 from rnowflow.training.held_out import measure_held_out
 from rnowflow.training.recorder import Display
@@ -36,6 +35,7 @@ class Examiner:
         if data is None:
             return None
         if (result := self.run.load_eval(step)) is None:
+            await self.workers.published()
             data = data.at_most(config.data.eval_rows, config.seed)
             try:
                 with self.display.counting(label, len(data)) if label else nullcontext(lambda: None) as advance:
@@ -57,9 +57,10 @@ class Examiner:
 
     async def _saved(self, wanted: Periodic, step: int) -> None:
         if (result := self.run.load_eval(step, wanted.name)) is None:
-            project, now = wanted.project, datetime.fromisoformat(self.run.record()["created"])
+            await self.workers.published()
+            project = wanted.project
             try:
-                async with borrow_workers(self.workers, self.project, project, now) as workers:
+                async with self.workers.lent_to(project) as workers:
                     with self.display.counting(wanted.name, len(project.train)) as advance:
                         result = await measure_held_out(project, workers, project.train, wanted.plan, advance)
             except Failed as failure:

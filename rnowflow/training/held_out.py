@@ -12,10 +12,8 @@ from rnowflow.evaluation.results import Result, keyed, summarise
 from rnowflow.evaluation.scoring import evaluate, has_rewards
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
-from rnowflow.rollouts.groups import Rollouts
 from rnowflow.runtime import Workers
 from rnowflow.tasks import gather
-from rnowflow.training.passes import Passes
 from rnowflow.training.summaries import reverse_kl
 from rnowflow.types import Entry, Episode
 
@@ -35,7 +33,7 @@ async def measure_held_out(
         takewhile(lambda _: seconds_left() > 0, data),
         partial(_per_token, project, workers, data.file),
     )
-    if not isinstance(workers.episodes, Rollouts):
+    if project.supervised:
         return await per_token("loss", entries, advance)
     if workers.teacher and not has_rewards(project, data):
         return await per_token("teacher/kl", entries, advance)
@@ -51,13 +49,11 @@ async def _per_token(
 ) -> Result:
     """For the KL, replies are sampled as in training: greedy ones would not estimate it."""
     config = project.settings.config
-    passes = Passes(workers.policy, config.trainer.micro_batch_tokens)
 
     async def terms_of(episodes: list[Episode]) -> list[list[float]]:
         if workers.teacher:
             return list(map(reverse_kl, await workers.teacher.annotate(episodes)))
-        read = partial(workers.policy.logprobs, temperature=1.0)
-        rows = await passes.measure((one.segments for one in episodes), read)
+        rows = await workers.learner.logprobs([one.segments for one in episodes])
         return [[-logprob for logprob in row] for row in rows]
 
     remaining, per_entry, total, tokens, errors = keyed(entries), dict[str, dict[str, float]](), 0.0, 0, []

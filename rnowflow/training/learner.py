@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from rnowflow.modeling import Policy, compute
-from rnowflow.modeling.device import compute_now
 from rnowflow.objectives import kl_estimate
 from rnowflow.parts import Algorithm
+from rnowflow.tasks import finishing
 from rnowflow.training.batch import minibatches
 from rnowflow.training.critic import Critic, critic_metrics
 from rnowflow.training.optimizer import Optimizer
@@ -41,6 +41,17 @@ class _Tally:
     clipped: float = 0.0
     tokens: int = 0
 
+    @classmethod
+    def of_all(cls, tallies: Sequence["_Tally"]) -> Self:
+        return cls(
+            losses=[loss for one in tallies for loss in one.losses],
+            critic_losses=[loss for one in tallies for loss in one.critic_losses],
+            norms=tallies[0].norms,
+            max_gap=max((one.max_gap for one in tallies if one.max_gap is not None), default=None),
+            max_log_ratio=max(one.max_log_ratio for one in tallies),
+            **{name: sum(getattr(one, name) for one in tallies) for name in ("kl", "gaps", "clipped", "tokens")},
+        )
+
 
 class Learner:
     def __init__(
@@ -61,7 +72,7 @@ class Learner:
         """False from a step's first update to its last. Weights of that time must not be saved."""
         self._algorithm, self._temperature = algorithm, temperature
         self._passes = Passes(policy, micro_batch_tokens, recompute=recompute)
-        self._optimizer = Optimizer(policy.adapter_weights().values(), learning_rate, max_grad_norm)
+        self._optimizer = Optimizer(policy.adapter_weights().values(), learning_rate, max_grad_norm, policy.ranks)
         self._reference = policy.frozen_copy() if "reference" in algorithm.needs else None
         self._critic = None
         if "critic" in algorithm.needs:
@@ -95,7 +106,15 @@ class Learner:
         return annotated
 
     async def update(self, batch: Batch, pace: float = 1.0) -> dict[str, float]:
-        """One step at `pace` times the learning rate. If it is cancelled, the weights have not changed."""
+        """One step at `pace` times the learning rate.
+
+        A cancellation either leaves the weights as they were, or waits for the step and comes after it.
+        """
+        metrics = await finishing(self._update(batch, pace), unless=lambda: self.between_steps)
+        self.between_steps = True
+        return metrics
+
+    async def _update(self, batch: Batch, pace: float) -> dict[str, float]:
         epochs, count = self._algorithm.passes
         updates, tally = (
             minibatches(await self._with_old_logprobs(batch) if epochs * count > 1 else batch, count) * epochs,
@@ -103,12 +122,11 @@ class Learner:
         )
         for minibatch in updates:
             await self._update_once(minibatch, pace, tally)
-        self.between_steps = True
 
         trained = sum(lengths_of(self._useful(batch)))
         if not trained:  # one episode is still compared with the sampler
-            for piece in self._passes.split(batch[:1]):
-                await compute(torch.no_grad()(self._passes.run), piece, partial(self._accumulate, tally))
+            await self._run(self._passes, batch[:1], torch.no_grad()(self._accumulate), tally)
+        tally = _Tally.of_all(await compute(self.policy.ranks.collect, tally))
         metrics = {
             "loss": math.fsum(tally.losses) / len(updates) if trained else 0.0,
             "grad_norm": fmean(tally.norms or [0.0]),
@@ -150,24 +168,27 @@ class Learner:
     async def _update_once(self, minibatch: Batch, pace: float, tally: _Tally) -> None:
         useful = self._useful(minibatch)
         self._optimizer.zero_grad()
-        await self._run(self._passes, useful, partial(self._accumulate, tally))
+        await self._run(self._passes, useful, self._accumulate, tally)
         if self._critic:
             self._critic.optimizer.zero_grad()
             share = 1 / sum(lengths_of(minibatch))
-            work = partial(self._critic.accumulate, self._algorithm, share, tally.critic_losses)
-            await self._run(self._critic.passes, minibatch, work)
+            evenly = [replace(example, weight=share) for example in minibatch]
+            await self._run(self._critic.passes, evenly, self._accumulate_critic, tally)
             self.between_steps = False
-            compute_now(self._critic.optimizer.step, pace)
+            await compute(self._critic.optimizer.step, pace)
         if useful:
             self.between_steps = False
-            tally.norms.append(compute_now(self._optimizer.step, pace))
+            tally.norms.append(await compute(self._optimizer.step, pace))
 
-    async def _run(self, passes: Passes, examples: Batch, work: Callable[[Batch], None]) -> None:
-        for piece in passes.split(examples):
-            if self.between_steps:
-                await compute(passes.run, piece, work)
-            else:  # blocking, so that no cancellation comes between a step's updates
-                compute_now(passes.run, piece, work)
+    async def _run(
+        self, passes: Passes, examples: Batch, work: Callable[[_Tally, Batch], None], tally: _Tally
+    ) -> None:
+        for piece in await compute(passes.split, examples):
+            await passes.run(piece, partial(work, _Tally() if piece.filler else tally))
+
+    def _accumulate_critic(self, tally: _Tally, examples: Batch) -> None:
+        assert self._critic is not None
+        tally.critic_losses.append(self._critic.accumulate(self._algorithm, examples))
 
     def _accumulate(self, tally: _Tally, examples: Batch) -> None:
         segments, entropy = segments_of(examples), None

@@ -2,13 +2,14 @@
 
 import math
 import sys
-from dataclasses import dataclass, field
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
 
 import torch
 
 from rnowflow.modeling import Policy, common_prefix, free_memory
 from rnowflow.modeling.device import total_memory
-from rnowflow.types import Batch, Segment
+from rnowflow.types import Batch, Example, Segment
 
 _TARGET_TOKENS = {"cpu": 1024, "cuda": 16384}  # enough rows for matrix products to reach full speed
 _STRETCH = 4
@@ -17,12 +18,14 @@ _RECOMPUTING_SHARE = 0.15  # of a piece's activations: the layers' inputs, and t
 _PROBE_TOKENS = 128
 
 
-@dataclass
+@dataclass(eq=False)
 class MicroBatch:
     examples: Batch = field(default_factory=list)
     tokens: int = 0
     prefixes: int = 0
     """The summed lengths of the paths above its branches."""
+    filler: bool = False
+    """It only keeps a rank in step with the others, and its examples weigh nothing."""
 
 
 def split(batch: Batch, limit: int, *, shared: bool, stretch: bool) -> list[MicroBatch]:
@@ -33,13 +36,13 @@ def split(batch: Batch, limit: int, *, shared: bool, stretch: bool) -> list[Micr
     """
     pieces: list[MicroBatch] = []
     previous: tuple[int, ...] = ()
-    for example in sorted(batch, key=lambda example: example.segments[0].tokens):
-        first = example.segments[0].tokens
-        size = sum(len(segment.tokens) for segment in example.segments)
+    for example in sorted(batch, key=_first_tokens):
+        first, size = _first_tokens(example), _size(example)
         prefix = common_prefix(previous, first) if shared else 0
         room = max(limit, _STRETCH * prefix) if stretch else limit
-        if shared and prefix < example.segments[0].sampled[0] and pieces and 2 * pieces[-1].tokens >= limit:
-            room = 0  # between two prompts a cut repeats the least
+        new_prompt = shared and prefix < example.segments[0].sampled[0]
+        if new_prompt and pieces and 2 * pieces[-1].tokens >= limit > _STRETCH * prefix * stretch:
+            room = 0  # a cut here repeats the least, unless the prompts start with a long one of the system's
         if not pieces or pieces[-1].tokens + size - prefix > room:
             pieces.append(MicroBatch())
             prefix = 0
@@ -52,8 +55,57 @@ def split(batch: Batch, limit: int, *, shared: bool, stretch: bool) -> list[Micr
 
 def halve(piece: MicroBatch, *, shared: bool) -> list[MicroBatch]:
     middle = len(piece.examples) // 2
-    halves = piece.examples[:middle], piece.examples[middle:]
-    return [part for half in halves for part in split(half, piece.tokens, shared=shared, stretch=False)]
+    return [_whole(half, shared=shared) for half in (piece.examples[:middle], piece.examples[middle:])]
+
+
+def deal(batch: Batch, ranks: int, *, shared: bool) -> list[Batch]:
+    """A stretch of the prefix tree for each rank, such that the largest has as few tokens as it can."""
+    if ranks == 1:
+        return [batch]
+    ordered = sorted(batch, key=_first_tokens)
+    firsts, sizes = list(map(_first_tokens, ordered)), list(map(_size, ordered))
+    prefixes = list(map(common_prefix, [(), *firsts], firsts)) if shared else [0] * len(batch)
+
+    def hands(most: int) -> list[Batch]:
+        dealt: list[Batch] = []
+        held = 0
+        for example, size, prefix in zip(ordered, sizes, prefixes, strict=True):
+            if not dealt or held + size - prefix > most:
+                dealt.append([])
+                held, prefix = 0, 0
+            dealt[-1].append(example)
+            held += size - prefix
+        return dealt
+
+    dealt = hands(bisect_left(range(sum(sizes) + 1), True, key=lambda most: len(hands(most)) <= ranks))
+    return dealt + [[] for _ in range(ranks - len(dealt))]
+
+
+def evened(pieces: list[MicroBatch], count: int, batch: Batch, *, shared: bool) -> list[MicroBatch]:
+    """`count` pieces, since ranks wait for each other at every pass: the largest are halved, or fillers added."""
+    pieces = list(pieces)
+    while len(pieces) < count and (divisible := [one for one in pieces if len(one.examples) > 1]):
+        at = pieces.index(max(divisible, key=lambda one: one.tokens))
+        pieces[at : at + 1] = halve(pieces[at], shared=shared)
+    if len(pieces) < count:
+        smallest = min(batch, key=_size)
+        pieces += [MicroBatch([replace(smallest, weight=0.0)], _size(smallest), filler=True)] * (
+            count - len(pieces)
+        )
+    return pieces
+
+
+def _whole(examples: Batch, *, shared: bool) -> MicroBatch:
+    (piece,) = split(examples, sys.maxsize, shared=shared, stretch=False)
+    return piece
+
+
+def _first_tokens(example: Example) -> tuple[int, ...]:
+    return example.segments[0].tokens
+
+
+def _size(example: Example) -> int:
+    return sum(len(segment.tokens) for segment in example.segments)
 
 
 class Capacity:
@@ -62,15 +114,16 @@ class Capacity:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._on_gpu = policy.device.type == "cuda"
-        self._per_token = _measured_bytes(policy) if self._on_gpu else _estimated_bytes(policy)
+        measurable = self._on_gpu and policy.ranks.size == 1  # FSDP expects a backward pass to follow
+        self._per_token = _measured_bytes(policy) if measurable else _estimated_bytes(policy)
         self._ceiling = math.inf
 
     def tokens(self) -> int:
         if self._on_gpu:
             room = _GPU_SHARE * free_memory(self._policy.device)
         else:  # not free memory, so that a resumed run cuts its batches the same way
-            weights = sum(weight.nbytes for weight in self._policy.model.parameters())
-            room = (total_memory(self._policy.device) - weights) / 2
+            weights = sum(weight.numel() * weight.itemsize for weight in self._policy.model.parameters())
+            room = (total_memory(self._policy.device) - weights) / 2 / self._policy.ranks.size
         return max(1, int(min(self._ceiling, room / self._per_token)))
 
     def default_limit(self) -> int:
@@ -78,7 +131,7 @@ class Capacity:
 
     def overflow(self, piece: MicroBatch) -> float:
         """The share of the piece's activations that don't fit, and must be computed twice instead."""
-        copies = 0 if self._policy.uses_flash else piece.prefixes * _key_value_bytes(self._policy)
+        copies = piece.prefixes * _key_value_bytes(self._policy)
         fitting = self.tokens() / (piece.tokens + copies / self._per_token)
         return 0.0 if fitting >= 1 else min(1.0, 1 - fitting + _RECOMPUTING_SHARE)
 
@@ -108,10 +161,13 @@ def _estimated_bytes(policy: Policy) -> float:
     config = policy.model.config.get_text_config()
     width = config.hidden_size
     inner = getattr(config, "intermediate_size", None) or 4 * width
-    return float(config.num_hidden_layers * (14 * width + 4 * inner) * 4)
+    kept = 8 * width + 2 * inner if policy.is_fused else 14 * width + 4 * inner
+    return float(config.num_hidden_layers * kept * policy.model.dtype.itemsize)
 
 
 def _key_value_bytes(policy: Policy) -> float:
-    """Roughly. Without flash attention, each branch keeps this much for every token above it."""
+    """Roughly. On the slowest path of attention, each branch keeps this much for every token above it."""
     config = policy.model.config.get_text_config()
+    if policy.uses_flash or (policy.is_fused and not getattr(config, "sliding_window", None)):
+        return 0.0
     return float(config.num_hidden_layers * 2 * config.hidden_size * policy.model.dtype.itemsize)

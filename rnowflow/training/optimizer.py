@@ -1,25 +1,36 @@
-"""AdamW with gradient clipping, in float32 whatever the weights' precision."""
+"""AdamW with gradient clipping, in float32 whatever the weights' precision, on this rank's part of the weights."""
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from rnowflow.modeling.ranks import ALONE, Ranks, is_sharded, local
 
 log = logging.getLogger(__name__)
 
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
 
 class Optimizer:
-    """bfloat16 would round most updates away, so such weights follow a float32 copy."""
+    """bfloat16 would round most updates away, so such weights follow a float32 copy.
 
-    def __init__(self, weights: Iterable[Tensor], learning_rate: float, max_grad_norm: float) -> None:
+    Its file holds whole tensors, so any number of ranks can load it.
+    """
+
+    def __init__(
+        self, weights: Iterable[Tensor], learning_rate: float, max_grad_norm: float, ranks: Ranks = ALONE
+    ) -> None:
         self.weights = list(weights)
-        self.learning_rate, self._max_grad_norm = learning_rate, max_grad_norm
-        self._exact = [one if one.dtype == torch.float32 else one.detach().float() for one in self.weights]
+        self.learning_rate, self._max_grad_norm, self._ranks = learning_rate, max_grad_norm, ranks
+        self._own = list(map(local, self.weights))
+        self._exact = [one if one.dtype == torch.float32 else one.detach().float() for one in self._own]
         self._copies = [
-            (one, exact) for one, exact in zip(self.weights, self._exact, strict=True) if one is not exact
+            (one, exact) for one, exact in zip(self._own, self._exact, strict=True) if one is not exact
         ]
         self._adam = torch.optim.AdamW(self._exact, lr=learning_rate, weight_decay=0.0, fused=True)
 
@@ -28,10 +39,9 @@ class Optimizer:
 
     def accumulate(self, loss: Tensor) -> None:
         """Add the loss's gradient. Nothing changes until all is allocated, so a failed attempt leaves no trace."""
-        found = torch.autograd.grad(loss, self.weights, allow_unused=True)
         gradients = [
             (exact, gradient.float().contiguous() if exact.grad is None else gradient)
-            for exact, gradient in zip(self._exact, found, strict=True)
+            for exact, gradient in zip(self._exact, self._gradients(loss), strict=True)
             if gradient is not None
         ]
         for exact, gradient in gradients:
@@ -40,10 +50,11 @@ class Optimizer:
     @torch.no_grad()
     def step(self, pace: float) -> float:
         """Update at `pace` times the learning rate, and return the gradient's norm before clipping."""
-        norm = torch.nn.utils.clip_grad_norm_(self._exact, self._max_grad_norm).item()
+        norm = self._combine_gradients()
         if not math.isfinite(norm):
             log.warning("The gradient is not finite, so the update was skipped. Try a lower learning rate.")
             return norm
+        clip_grads_with_norm_(self._exact, self._max_grad_norm, torch.tensor(norm))
         self._adam.param_groups[0]["lr"] = pace * self.learning_rate
         self._adam.step()
         for weight, exact in self._copies:
@@ -52,12 +63,52 @@ class Optimizer:
 
     def save(self, file: Path, *, with_weights: bool = False) -> None:
         """Without `with_weights`, only those are saved that the model's own files would round."""
-        weights = self._exact if with_weights or self._copies else []
-        torch.save(self._adam.state_dict() | {"weights": [one.detach() for one in weights]}, file)
+        whole, saved = self._ranks.assembled, self._adam.state_dict()
+        saved["state"] = {
+            at: state | {name: whole(state[name], self.weights[at]) for name in _MOMENTS}
+            for at, state in saved["state"].items()
+        }
+        saved["weights"] = list(map(whole, self._exact, self.weights)) if with_weights or self._copies else []
+        if self._ranks.leads:
+            torch.save(saved, file)
 
     @torch.no_grad()
     def load(self, file: Path) -> None:
-        state = torch.load(file, map_location="cpu", weights_only=True)
-        for weight, exact, saved in zip(self.weights, self._exact, state.pop("weights"), strict=False):
-            weight.copy_(exact.copy_(saved))
-        self._adam.load_state_dict(state)
+        part, saved = self._ranks.own_part, torch.load(file, map_location="cpu", weights_only=True, mmap=True)
+        for weight, own, exact, whole in zip(
+            self.weights, self._own, self._exact, saved.pop("weights"), strict=False
+        ):
+            own.copy_(exact.copy_(part(whole, weight)))
+        saved["state"] = {
+            at: {
+                name: (part(one, self.weights[at]) if name in _MOMENTS else one).clone()
+                for name, one in state.items()
+            }
+            for at, state in saved["state"].items()
+        }
+        self._adam.load_state_dict(saved)
+
+    def _gradients(self, loss: Tensor) -> Sequence[Tensor | None]:
+        if not any(map(is_sharded, self.weights)):
+            return torch.autograd.grad(loss, self.weights, allow_unused=True)
+        loss.backward()
+        found = []
+        for weight in self.weights:
+            gradient, weight.grad = weight.grad, None
+            # FSDP averages over the ranks, and the examples' weights already hold all the averaging.
+            averaged = gradient is not None and is_sharded(weight)
+            found.append(local(gradient).float() * self._ranks.size if averaged else gradient)
+        return found
+
+    def _combine_gradients(self) -> float:
+        """Sum over the ranks what FSDP has not, and return the whole gradient's norm."""
+        spread: list[Tensor] = []
+        repeated: list[Tensor] = []
+        for weight, exact in zip(self.weights, self._exact, strict=True):
+            if exact.grad is None and self._ranks.size > 1:  # another rank may have one
+                exact.grad = torch.zeros_like(exact)
+            if exact.grad is not None:
+                (spread if is_sharded(weight) else repeated).append(exact.grad)
+        self._ranks.add_up(repeated)
+        parts = self._ranks.collect(get_total_norm(spread).item()) if spread else []
+        return math.hypot(get_total_norm(repeated).item(), *parts)

@@ -8,8 +8,9 @@ from contextlib import nullcontext, suppress
 import torch
 from torch import Tensor
 
+from rnowflow import progress
 from rnowflow.errors import Failed
-from rnowflow.modeling import Policy, compute
+from rnowflow.modeling import Policy, compute, turn_to_compute
 from rnowflow.training import microbatches
 from rnowflow.training.microbatches import Capacity, MicroBatch
 from rnowflow.types import Batch, Example, Segment
@@ -32,33 +33,51 @@ class Passes:
         self._capacity = Capacity(policy)
 
     def split(self, batch: Batch) -> list[MicroBatch]:
-        limit = self._micro_batch_tokens or self._capacity.default_limit()
-        shared, stretch = self._policy.shares_prefixes, self._micro_batch_tokens is None
-        return microbatches.split(batch, limit, shared=shared, stretch=stretch)
+        """This rank's pieces. Every rank gets as many, since a sharded model's pass needs them all."""
+        ranks, shared = self._policy.ranks, self._policy.shares_prefixes
+        limit, stretch = (
+            self._micro_batch_tokens or self._capacity.default_limit(),
+            self._micro_batch_tokens is None,
+        )
+        own = microbatches.deal(batch, ranks.size, shared=shared)[ranks.rank]
+        pieces = microbatches.split(own, limit, shared=shared, stretch=stretch)
+        return microbatches.evened(pieces, max(ranks.collect(len(pieces))), batch, shared=shared)
 
     async def measure(
         self, episodes: Iterable[Sequence[Segment]], read: Callable[[list[Segment]], Tensor]
     ) -> list[list[float]]:
         """For each episode, what `read` gives for each of its sampled tokens. No gradient is taken."""
         batch = [Example(list(segments), [], 0.0) for segments in episodes]
+        places = {id(example.segments): at for at, example in enumerate(batch)}
         rows: dict[int, list[float]] = {}
 
         @torch.no_grad()
         def work(examples: Batch) -> None:
             found = read(segments_of(examples)).cpu().split(lengths_of(examples))
-            rows.update({id(example): row.tolist() for example, row in zip(examples, found, strict=True)})
+            rows.update({places[id(one.segments)]: row.tolist() for one, row in zip(examples, found, strict=True)})
 
-        for piece in self.split(batch):
-            await compute(self.run, piece, work)
-        return [rows[id(example)] for example in batch]
+        for piece in await compute(self.split, batch):
+            await self.run(piece, work)
+        found = {at: row for some in await compute(self._policy.ranks.collect, rows) for at, row in some.items()}
+        return [found[at] for at in range(len(batch))]
 
-    def run(self, piece: MicroBatch, work: Callable[[Batch], None]) -> None:
+    async def run(self, piece: MicroBatch, work: Callable[[Batch], None]) -> None:
+        async with turn_to_compute():
+            await compute(self._run, piece, work)
+        progress.note()
+
+    def _run(self, piece: MicroBatch, work: Callable[[Batch], None]) -> None:
         """If memory runs out, halve the piece. One that is large from its prefix first recomputes every layer."""
         overflow, alone = 1.0 if self._recompute else self._capacity.overflow(piece), len(piece.examples) == 1
         for recomputed in sorted({overflow, 1.0}) if overflow or alone else [0.0]:
             recomputing = self._policy.recomputing_activations(recomputed) if recomputed else nullcontext()
             with suppress(torch.OutOfMemoryError), recomputing:
                 return work(piece.examples)
+            if self._policy.ranks.size > 1:  # the others are in mid-pass, so none can start again
+                raise Failed(
+                    f"a learner ran out of memory on a micro-batch of {piece.tokens:,} tokens\n  fix: set "
+                    "trainer.micro_batch_tokens below that, or trainer.activation_checkpointing=always"
+                )
             gc.collect()
             log.debug("A micro-batch of %d tokens ran out of memory.", piece.tokens)
             if not recomputed:
@@ -70,5 +89,5 @@ class Passes:
                 "rollout.cache_gib, or use a smaller model"
             )
         for half in microbatches.halve(piece, shared=self._policy.shares_prefixes):
-            self.run(half, work)
+            self._run(half, work)
         return None

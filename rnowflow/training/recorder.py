@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
@@ -46,8 +46,7 @@ class Recorder:
         run: RunFolder,
         tracking: Tracking,
         display: Display,
-        write_checkpoint: Callable[[Path], None],
-        start: Progress,
+        write_checkpoint: Callable[[Path], Awaitable[None]],
     ) -> None:
         self._config, self._data_file, self._schedule = project.settings.config, project.train.file, schedule
         self._supervised, self._compares_groups = project.supervised, project.settings.algorithm.min_group_size > 1
@@ -58,7 +57,7 @@ class Recorder:
         self._held_out = {task_key(project, entry) for entry in scored}
         self._run, self._tracking, self._display = run, tracking, display
         self._write_checkpoint = write_checkpoint
-        self._recorded = self._saved = start
+        self._recorded = self._saved = Progress()
         self._saved_at = time.monotonic()
         self._warnings: dict[str, int] = {}
 
@@ -117,22 +116,23 @@ class Recorder:
         self._display.step(metrics, last_step)
         if self._compares_groups and metrics["groups/no_spread"] == len(groups) and "reward/mean" in metrics:
             self._warn("no_spread", _why_nothing_was_learned(step, metrics))
-
-        doctor, minutes = self._config.doctor, (time.monotonic() - self._saved_at) / 60
-        for_guard = doctor.rollback_on and step % doctor.checkpoint_step == 0
-        if self._is_permanent(step) or for_guard or minutes >= self._config.trainer.checkpoint_minutes:
-            self.checkpoint(progress)
         return metrics
 
-    def go_back_to(self, progress: Progress) -> None:
+    async def checkpoint_if_due(self, progress: Progress) -> None:
+        step, doctor, minutes = progress.step, self._config.doctor, (time.monotonic() - self._saved_at) / 60
+        for_guard = doctor.rollback_on and step % doctor.checkpoint_step == 0
+        if self._is_permanent(step) or for_guard or minutes >= self._config.trainer.checkpoint_minutes:
+            await self.checkpoint(progress)
+
+    def go_on_from(self, progress: Progress) -> None:
         self._recorded = self._saved = progress
 
-    def checkpoint(self, progress: Progress) -> None:
+    async def checkpoint(self, progress: Progress) -> None:
         """Does nothing for a step that is saved already, or whose metrics could not be written."""
         if progress == self._recorded != self._saved:
             permanent = self._is_permanent(progress.step)
             kept = _KEPT_FOR_GUARDS if self._config.doctor.rollback_on else RECOVERY_KEPT
-            self._run.checkpoints.save(
+            await self._run.checkpoints.save(
                 progress, self._config.seed, self._write_checkpoint, permanent=permanent, kept=kept
             )
             self._saved, self._saved_at = progress, time.monotonic()

@@ -1,40 +1,39 @@
 """One step of training that changes and saves nothing, to see what a run would have to work with."""
 
-import resource
-import sys
 import time
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from statistics import fmean
-from typing import Any
+from typing import Any, Protocol, cast
 
-import torch
-
-from rnowflow.modeling.device import compute_now
 from rnowflow.project.load import Project
-from rnowflow.rollouts.groups import Rollouts
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runtime import start_workers
 from rnowflow.sdk import get_response
 from rnowflow.tasks import gather
 from rnowflow.training.batch import accepted, make_batch
-from rnowflow.training.learner import Learner
 from rnowflow.training.loop import annotated
 from rnowflow.training.schedule import Schedule
 from rnowflow.training.summaries import demonstration_metrics, rollout_metrics
 from rnowflow.types import Entry, Group
+from rnowflow.usercode.scorer import Verdict
 
 _FEWEST_GROUPS = 8
 _CONSTANTS_TRIED_ON = 32
+
+
+class _Scores(Protocol):
+    async def score_reply(self, entry: Entry, reply: str) -> Verdict: ...
 
 
 async def rehearse(project: Project) -> dict[str, Any]:
     config, algorithm = project.settings.config, project.settings.algorithm
     schedule, size = Schedule(project.train, config), config.data.batch_size
     async with start_workers(project, datetime.now().astimezone(), training=True) as workers:
-        learner = compute_now(Learner.for_config, workers.policy, algorithm, config, supervised=project.supervised)
+        await workers.publish(0)
+        await workers.published()
         groups: list[Group] = []
         while len(groups) < min(len(project.train), 1 if project.supervised else _FEWEST_GROUPS):
             started, entries = time.perf_counter(), schedule.draw(len(groups), size)
@@ -48,13 +47,15 @@ async def rehearse(project: Project) -> dict[str, Any]:
             groups += some
 
         started = time.perf_counter()
-        batch = make_batch(algorithm, accepted(algorithm, await annotated(timed, workers, learner)))
+        await workers.make_room()
+        batch = make_batch(algorithm, accepted(algorithm, await annotated(timed, workers)))
         # As if every group had spread, which is what a run that learns has to pay for.
-        await learner.update([replace(one, advantages=[1.0] * len(one.advantages)) for one in batch], pace=0)
+        await workers.learner.update([replace(one, advantages=[1.0] * len(one.advantages)) for one in batch], 0, 0)
         seconds = sampling + time.perf_counter() - started
         constants = (
-            await _constants(project, workers.episodes, groups) if isinstance(workers.episodes, Rollouts) else []
+            [] if project.supervised else await _constants(project, cast(_Scores, workers.episodes), groups)
         )
+        peak = await workers.learner.peak_memory()
 
     steps, price = schedule.last_step(Progress()), config.runtime.price_per_hour
     return {
@@ -66,11 +67,11 @@ async def rehearse(project: Project) -> dict[str, Any]:
         "step_seconds": seconds,
         "seconds": steps * seconds,
         "cost": price and price * steps * seconds / 3600,
-        "peak_gib": _peak_memory(workers.policy.device) / 2**30,
+        "peak_gib": peak / 2**30,
     }
 
 
-async def _constants(project: Project, rollouts: Rollouts, groups: Sequence[Group]) -> list[dict[str, Any]]:
+async def _constants(project: Project, rollouts: _Scores, groups: Sequence[Group]) -> list[dict[str, Any]]:
     """What the same reply to every prompt earns: none, an evasion, and the commonest answer and reply."""
     entries: list[Entry] = list(project.train.at_most(_CONSTANTS_TRIED_ON, project.settings.config.seed))
     answers = Counter(str(one.metadata["answer"]) for one in entries if "answer" in one.metadata)
@@ -83,9 +84,3 @@ async def _constants(project: Project, rollouts: Rollouts, groups: Sequence[Grou
             passed = fmean(min(one.scores.values()) >= 1 for one in scored)
             results.append({"reply": reply, "reward": fmean(one.total for one in scored), "passed": passed})
     return results
-
-
-def _peak_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.max_memory_reserved(device)
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

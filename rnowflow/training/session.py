@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from rnowflow.config.layer import to_yaml
 from rnowflow.doctor.diagnosis import Finding
 from rnowflow.doctor.watch import Tripped, Watch
-from rnowflow.errors import Failed, Refused
+from rnowflow.errors import Failed, LearnerLost, Refused
 from rnowflow.evaluation.periodic import Periodic
 from rnowflow.home import home
 from rnowflow.logs import logging_to
-from rnowflow.modeling.device import compute_now
 from rnowflow.parts import RunInfo
 from rnowflow.project.load import Project
 from rnowflow.redaction import redact
@@ -26,9 +26,9 @@ from rnowflow.runs.checkpoints import Progress
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.meter import Meter
 from rnowflow.runtime import Workers, start_workers
+from rnowflow.tasks import finishing
 from rnowflow.tracking import State, Tracking, flatten
 from rnowflow.training.examiner import Examiner
-from rnowflow.training.learner import Learner
 from rnowflow.training.loop import Loop
 from rnowflow.training.recorder import Display, Recorder
 from rnowflow.training.schedule import Schedule
@@ -57,19 +57,33 @@ async def train(
             if new:
                 run.create(to_yaml(redact(resolved)), **new, state="running")
                 if project.model.adapter:  # the original may be pruned or trained on before this run resumes
-                    _save_model(workers, run.start_folder)
+                    await _save_model(workers, run.start_folder)
             else:
                 atomic.write_text(run.config_file, to_yaml(redact(resolved)))
             run.add_to_index()
             with logging_to(run.log_file):
-                return await _Session(project, periodic, run, workers, display, resolved).run(meter)
+                start = await _restore(run, workers)
+                return await _Session(project, periodic, run, workers, display, resolved, start).run(meter)
 
 
-def _save_model(workers: Workers, path: Path) -> None:
-    assert workers.weights is not None
+async def _save_model(workers: Workers, path: Path) -> None:
     with atomic.folder(path) as folder:
-        compute_now(workers.weights.save, folder)
-        workers.chat.save(folder)
+        await workers.learner.save(folder, with_optimizer=False)
+
+
+async def _restore(run: RunFolder, workers: Workers) -> Progress:
+    """Go to the newest checkpoint. Without one, the learner must hold the weights that the run began with."""
+    checkpoint = run.checkpoints.latest()
+    progress = checkpoint.progress if checkpoint else Progress()
+    if checkpoint is None and run.model_folder.is_dir() and run.record().get("model_step") != 0:
+        fix = f"restore its checkpoints, or start a new run from it: rnowflow run --model {run.path}"
+        raise Refused("has a trained model but no whole checkpoint to go on from", fix, str(run.path))
+    if checkpoint:
+        log.info("Resuming after step %d.", progress.step)
+        await workers.learner.load(checkpoint.path)
+    run.rewind(progress.step)
+    run.update_record(state="running", project=str(workers.project.folder))
+    return progress
 
 
 class _Session:
@@ -81,19 +95,17 @@ class _Session:
         workers: Workers,
         display: Display,
         resolved: dict[str, Any],
+        start: Progress,
     ) -> None:
-        assert workers.weights is not None
         self._project, self._run, self._workers, self._display = project, run, workers, display
-        self._weights = workers.weights
         config, algorithm = project.settings.config, project.settings.algorithm
-        self._learner = compute_now(
-            Learner.for_config, workers.policy, algorithm, config, supervised=project.supervised
-        )
-        start = self._restore()
+        self._write_checkpoint = partial(workers.learner.save, with_optimizer=True)
+        self._replaced_before: list[str] = run.record().get("replaced", [])
         self._tracking = self._start_tracking(resolved)
         schedule = Schedule(project.train, config)
-        self._recorder = Recorder(project, schedule, run, self._tracking, display, self._write_checkpoint, start)
-        self._loop = Loop(config, algorithm, schedule, workers, self._learner, self._recorder, start)
+        self._recorder = Recorder(project, schedule, run, self._tracking, display, self._write_checkpoint)
+        self._recorder.go_on_from(start)
+        self._loop = Loop(config, algorithm, schedule, workers, self._recorder, start)
         self._loop.rate_factor = math.prod(action.get("factor", 1) for action in self._actions)
         self._examiner = Examiner(project, periodic, workers, run, self._tracking, display)
         self._watch = Watch(config.doctor, resolved, run, self._tracking)
@@ -101,38 +113,47 @@ class _Session:
     async def run(self, meter: Meter) -> Outcome:
         state: State = "failed"
         stopper = Stopper(self._run, meter, self._loop.config.trainer.max_billing)
-        work = asyncio.create_task(self._work())
+        work = asyncio.create_task(self._work_through_losses())
         try:
             with stopper.watching(work):
                 try:
                     await work
                 except asyncio.CancelledError:
-                    self._recorder.checkpoint(self._loop.progress)
-                    if stopper.reason == "budget":
-                        self._save_model()
+                    await self._save_before_stopping(with_model=stopper.reason == "budget")
                     state = "stopped"
                 except Tripped as tripped:
-                    self._recorder.checkpoint(self._loop.progress)
+                    await self._save_before_stopping()
                     self._record_action(tripped.finding, "stop", "Stopped.")
                     state, stopper.reason = "stopped", "guard"
                 except Exception:
                     log.debug("The run failed.", exc_info=True)
                     with suppress(Failed):
-                        if self._learner.between_steps:
-                            self._recorder.checkpoint(self._loop.progress)
+                        await self._save_before_stopping()
                     raise
                 else:
                     state = "finished"
         finally:
             with suppress(OSError):  # on a full disk; an unlocked run that says "running" reads as failed
                 self._run.update_record(state=state, **meter.reading())
+                if self._workers.replaced:
+                    self._run.update_record(replaced=self._replaced_before + self._workers.replaced)
             log.debug("The run has %s, after step %d.", state, self._loop.progress.step)
             self._tracking.close(state)
         tracked = self._tracking.run is not None and not self._tracking.failing
         return Outcome(self._loop.progress.step, stopper.reason if state == "stopped" else None, tracked)
 
-    async def _work(self) -> None:
-        loop = self._loop
+    async def _save_before_stopping(self, *, with_model: bool = False) -> None:
+        try:
+            if not self._workers.learner.between_steps:
+                raise LearnerLost("its update broke off")
+            await self._recorder.checkpoint(self._loop.progress)
+            if with_model:
+                await self._save_model()
+        except LearnerLost as lost:
+            raise Failed(f"The steps since the last checkpoint could not be saved: {lost}.") from lost
+
+    async def _work_through_losses(self) -> None:
+        loop, lost = self._loop, False
         last_step = loop.schedule.last_step(loop.progress)
         if (wanted := loop.config.trainer.max_steps) and wanted > last_step:
             log.warning(
@@ -141,15 +162,26 @@ class _Session:
         log.info("Run %s: %d steps, in %s", self._run.record()["id"], last_step, self._run.path)
         self._run.update_record(steps=last_step)
         self._display.started(self._run.path)
+        if loop.config.trainer.eval_step and self._project.held_out is None:
+            log.warning("trainer.eval_step has no effect: there are no held-out rows. Set data.val_split.")
+        while True:
+            with suppress(LearnerLost):
+                if lost:
+                    await self._workers.learner.recover()
+                    await finishing(self._go_back())
+                return await self._work()
+            lost = True
+
+    async def _work(self) -> None:
+        loop = self._loop
+        await self._workers.publish(loop.progress.step)
         if loop.progress.step == 0:
             await self._examiner.held_out(0, "Held-out, before training")
         await self._examiner.whatever_is_due(loop.progress.step)
-        if loop.config.trainer.eval_step and self._project.held_out is None:
-            log.warning("trainer.eval_step has no effect: there are no held-out rows. Set data.val_split.")
-        with self._display.training(loop.progress.step, last_step):
+        with self._display.training(loop.progress.step, loop.schedule.last_step(loop.progress)):
             await self._train_guarded()
-        self._recorder.checkpoint(loop.progress)
-        self._save_model()
+        await self._recorder.checkpoint(loop.progress)
+        await self._save_model()
         await self._examiner.held_out(loop.progress.step, "Held-out, after training")
 
     async def _train_guarded(self) -> None:
@@ -159,15 +191,16 @@ class _Session:
 
         config, checkpoints = self._loop.config, self._run.checkpoints
         if config.doctor.rollback_on and not checkpoints.steps():
-            checkpoints.save(self._loop.progress, config.seed, self._write_checkpoint, permanent=True)
+            await checkpoints.save(self._loop.progress, config.seed, self._write_checkpoint, permanent=True)
         while True:
             try:
                 return await self._loop.run(after_step)
             except Tripped as tripped:
-                if not self._roll_back(tripped.finding):
+                if not await self._roll_back(tripped.finding):
                     raise
+                await self._workers.publish(self._loop.progress.step)
 
-    def _roll_back(self, finding: Finding) -> bool:
+    async def _roll_back(self, finding: Finding) -> bool:
         """To the last checkpoint from before the fault began, if that is allowed and there is one."""
         doctor, checkpoints = self._loop.config.doctor, self._run.checkpoints
         number = 1 + sum(action["action"] == "rollback" for action in self._actions)
@@ -181,10 +214,14 @@ class _Session:
         self._record_action(finding, "rollback", said, to_step=step, factor=doctor.rollback_factor)
         self._run.set_aside_after(step, f"rolled-back/{number}")
         checkpoints.remove_after(step)
-        self._loop.progress = self._restore()
-        self._recorder.go_back_to(self._loop.progress)
-        self._watch.reread()
+        await finishing(self._go_back())
         return True
+
+    async def _go_back(self) -> None:
+        await self._workers.withdraw()
+        self._loop.progress = await _restore(self._run, self._workers)
+        self._recorder.go_on_from(self._loop.progress)
+        self._watch.reread()
 
     @property
     def _actions(self) -> list[dict[str, Any]]:
@@ -203,29 +240,9 @@ class _Session:
         log.warning("[%s] %s", finding["id"], said)
         self._tracking.log_note(step, f"action-{len(earlier) + 1}", f"{finding['id']}: {said}")
 
-    def _save_model(self) -> None:
-        _save_model(self._workers, self._run.model_folder)
+    async def _save_model(self) -> None:
+        await _save_model(self._workers, self._run.model_folder)
         self._run.update_record(model_step=self._loop.progress.step)
-
-    def _restore(self) -> Progress:
-        checkpoint = self._run.checkpoints.latest()
-        progress = checkpoint.progress if checkpoint else Progress()
-        if checkpoint is None and self._run.model_folder.is_dir() and self._run.record().get("model_step") != 0:
-            fix = f"restore its checkpoints, or start a new run from it: rnowflow run --model {self._run.path}"
-            raise Refused("has a trained model but no whole checkpoint to go on from", fix, str(self._run.path))
-        if checkpoint:
-            log.info("Resuming after step %d.", progress.step)
-            compute_now(self._weights.load, checkpoint.path)
-            compute_now(self._learner.load, checkpoint.path)
-        self._run.rewind(progress.step)
-        self._run.update_record(state="running", project=str(self._project.folder))
-        return progress
-
-    def _write_checkpoint(self, folder: Path) -> None:
-        # Not on the compute thread, which may still be busy with a step that was cancelled.
-        self._weights.save(folder)
-        self._workers.chat.save(folder)
-        self._learner.save(folder)
 
     def _start_tracking(self, resolved: dict[str, Any]) -> Tracking:
         record, config = self._run.record(), self._project.settings.config

@@ -7,7 +7,7 @@ from statistics import fmean, pstdev
 
 from rnowflow.types import Episode, Group
 
-_UNSCORED = ("timeout", "unavailable", "bad_prompt")
+_UNSCORED = ("timeout", "unavailable", "bad_prompt", "stale")
 
 
 def rollout_metrics(groups: Sequence[Group], step: int, *, with_tools: bool) -> dict[str, float]:
@@ -24,6 +24,7 @@ def rollout_metrics(groups: Sequence[Group], step: int, *, with_tools: bool) -> 
         "groups/no_spread": sum(len(set(group.rewards)) < 2 for group in groups),
         "groups/identical": sum(len(set(map(_tokens, one.episodes))) < 2 <= len(one.rewards) for one in groups),
         "tokens/sampled": sum(episode.length for episode in episodes),
+        "staleness/dropped": sum(episode.length for episode in episodes if episode.ended == "stale"),
         "time/tools": max(episode.tool_seconds for episode in episodes),
         "time/rewards": max(episode.reward_seconds for episode in episodes),
     }
@@ -38,13 +39,13 @@ def rollout_metrics(groups: Sequence[Group], step: int, *, with_tools: bool) -> 
     if scored:
         rewards = [episode.reward for episode in scored]
         logprobs = [logprob for episode in scored for segment in episode.segments for logprob in segment.logprobs]
+        versions = [version for episode in scored for segment in episode.segments for version in segment.versions]
         metrics |= {
             "reward/mean": fmean(rewards),
             "reward/std": pstdev(rewards),
             "reward/max": max(rewards),
-            "staleness/mean": step
-            - 1
-            - fmean(v for one in scored for part in one.segments for v in part.versions),
+            "staleness/mean": step - 1 - fmean(versions),
+            "staleness/max": step - 1 - min(versions),
             "length/mean": fmean(episode.length for episode in scored),
             "turns/mean": fmean(episode.turns for episode in scored),
             "entropy": -fmean(logprobs),  # an unbiased estimate, and free

@@ -4,13 +4,11 @@ import logging
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from itertools import groupby
 
-from rnowflow.modeling import Policy
 from rnowflow.parts import ChatFormat
 from rnowflow.training.alignment import boundaries, transfer
-from rnowflow.training.passes import Passes
+from rnowflow.training.readers import Reader
 from rnowflow.types import Episode, Message, Segment, ToolSchema
 
 log = logging.getLogger(__name__)
@@ -36,21 +34,10 @@ class Teacher:
     """It reads the student's own ids if they mean the same to it, and otherwise their text."""
 
     def __init__(
-        self,
-        policy: Policy,
-        chat: ChatFormat,
-        student: Policy,
-        student_chat: ChatFormat,
-        temperature: float,
-        micro_batch_tokens: int | None = None,
+        self, reader: Reader, chat: ChatFormat, student_vocabulary: int, student_chat: ChatFormat
     ) -> None:
-        self._chat, self._student_chat = chat, student_chat
-        self._passes, self._read = (
-            Passes(policy, micro_batch_tokens),
-            partial(policy.logprobs, temperature=temperature),
-        )
-        self._context = policy.context_limit or math.inf
-        self._width = min(policy.vocabulary_size, student.vocabulary_size)
+        self._reader, self._chat, self._student_chat = reader, chat, student_chat
+        self._context, self._width = reader.context, min(reader.vocabulary_size, student_vocabulary)
         self.shares_vocabulary = all(
             chat.decode([id_]) == student_chat.decode([id_]) for id_ in range(self._width)
         )
@@ -67,7 +54,7 @@ class Teacher:
             episode.segments if own is None else [segment for turn in own for segment in turn.segments]
             for episode, own in zip(episodes, turns, strict=True)
         ]
-        rows = iter(await self._passes.measure(filter(None, asked), self._read))
+        rows = iter(await self._reader.read(list(filter(None, asked))))
         annotated = []
         for episode, own, segments in zip(episodes, turns, asked, strict=True):
             row = next(rows) if segments else []
@@ -77,6 +64,9 @@ class Teacher:
                 row = [SILENT_LOGPROB if self._is_silent(token) else next(moved) for token in sampled]
             annotated.append(replace(episode, teacher_logprobs=row))
         return annotated
+
+    async def close(self) -> None:
+        await self._reader.close()
 
     def _reads_ids(self, episode: Episode) -> bool:
         """Not those of images, which each model cuts into patches in its own way."""

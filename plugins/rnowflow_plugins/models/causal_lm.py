@@ -64,10 +64,15 @@ class CausalLM(ModelFamily):
 
         import torch
 
+        return int(self.load_skeleton(path, torch.float32).num_parameters())
+
+    def load_skeleton(self, path: str, dtype: torch.dtype) -> PreTrainedModel:
+        import torch
+
         config = _config(path)
         loader = _loader(path, config)
         with _loading(path), torch.device("meta"):
-            return int(loader.from_config(config, trust_remote_code=False).num_parameters())
+            return _with_tower(loader.from_config(config, dtype=dtype, trust_remote_code=False))
 
     def load_model(
         self, path: str, device: torch.device, dtype: torch.dtype, *, quantized: bool = False
@@ -87,11 +92,7 @@ class CausalLM(ModelFamily):
         if missing := sorted(report["missing_keys"]):
             cause = f"{path} has no weights for {missing[0]}, which would be left random"
             raise Refused(cause, "name a complete causal language model")
-        if config.model_type in ARCHITECTURES:
-            from rnowflow_plugins.models.vision.tower import Tower
-
-            Tower.attach(model)
-        return model  # type: ignore[no-any-return]
+        return _with_tower(model)
 
     def load_format(self, path: str, options: ChatOptions) -> ChatFormat:
         from rnowflow_plugins.models.chat import TemplateFormat
@@ -128,6 +129,14 @@ class CausalLM(ModelFamily):
         for key, reason in reasons.items():
             if getattr(self, key):
                 log.warning("model.%s has no effect: %s.", key, reason)
+
+
+def _with_tower(model: PreTrainedModel) -> PreTrainedModel:
+    if model.config.model_type in ARCHITECTURES:
+        from rnowflow_plugins.models.vision.tower import Tower
+
+        Tower.attach(model)
+    return model
 
 
 def _four_bits(config: Any, dtype: torch.dtype) -> dict[str, Any]:

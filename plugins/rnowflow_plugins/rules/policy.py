@@ -133,6 +133,18 @@ class SamplerMismatch(Rule):
         return Symptom(evidence, gap.all_steps, serious=not chart.settings.get("algorithm.mismatch_cap"))
 
 
+@cause("Sampling is allowed to run far ahead of learning.", "Lower the bound: 1 or 2 hides most of the waiting.")
+def _allowed_to_lag(chart: Chart) -> Check:
+    bound = chart.settings.get("rollout.max_staleness") or 0
+    return Check(bound > 4, f"rollout.max_staleness is {bound}", ["rollout.max_staleness=2"])
+
+
+@cause("The engine doesn't adopt new weights.", "Use rollout=torch, or mend the engine's update.")
+def _behind_its_bound(chart: Chart) -> Check:
+    dropped = sum(chart["staleness/dropped"].values)
+    return Check(dropped > 0, f"{dropped:,.0f} tokens were past the bound")
+
+
 @dataclass(frozen=True)
 class Staleness(Rule):
     summary = "Episodes come from weights that are several steps old."
@@ -141,12 +153,12 @@ class Staleness(Rule):
         "AReaL, on asynchronous RL", "https://github.com/inclusionAI/AReaL/blob/HEAD/docs/algorithms/async.md"
     )
     needs, depth = ("staleness/mean",), 2
-    causes = (
-        Cause("The engine doesn't adopt new weights in time.", "Use rollout=torch, or mend the engine's update."),
-    )
+    causes = (_allowed_to_lag, _behind_its_bound)
 
     def examine(self, chart: Chart) -> Symptom | None:
-        lag = chart["staleness/mean"]
+        lag, dropped = chart["staleness/mean"], chart["staleness/dropped"]
+        if total := sum(dropped.values):
+            return Symptom(f"{total:,.0f} tokens were too old to train on.", dropped.since(1))
         return Symptom(f"On average they are {lag.late:.1f} steps behind.", lag.since(1)) if lag.late > 4 else None
 
 

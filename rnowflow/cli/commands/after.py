@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from rnowflow.cli.commands.options import Folder, Overrides, Run
+from rnowflow.cli.commands.options import Folder, Overrides, Run, on_cluster
 
 app = typer.Typer()
 
@@ -24,6 +24,11 @@ def download(
     """Write a run's model, with its tokenizer, chat template and model card."""
     from rnowflow.cli import downloading
 
+    if remote := on_cluster(run):
+        options = ["--merge"] * merge + [
+            f"--{name}={one}" for name, one in (("step", step), ("dtype", dtype)) if one is not None
+        ]
+        return remote.download(downloading.vacant(output), options)
     return downloading.download(run, output, step, merge=merge, dtype=dtype)
 
 

@@ -1,11 +1,13 @@
 """Commands that start, watch and stop runs."""
 
+from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from rnowflow.cli.commands.options import Folder, Json, Model, Moved, Overrides, Run, assignments
+from rnowflow.cli.commands.options import Folder, Json, Model, Moved, Overrides, Run, assignments, on_cluster
+from rnowflow.errors import Refused
 
 app = typer.Typer()
 
@@ -14,6 +16,7 @@ Package = Annotated[str | None, Option("-p", "--package", help="With --cfg, prin
 Resolve = Annotated[bool, Option("--resolve", help="Accepted as in Hydra; --cfg always resolves.")]
 
 Detach = Annotated[bool, Option("--detach", help="Return once the run has started, and let it go on.")]
+Local = Annotated[bool, Option("--local", help="Train from this machine, though logged in to a cluster.")]
 
 
 @app.command("train", hidden=True)
@@ -23,15 +26,16 @@ def hydra_style(
     folder: Folder = None,
     multirun: Annotated[bool, Option("-m", "--multirun")] = False,
     detach: Detach = False,
+    local: Local = False,
     cfg: Cfg = None,
     package: Package = None,
     resolve: Resolve = False,
 ) -> int:
-    from rnowflow.cli import detaching, training
+    from rnowflow.cli import training
 
     if cfg or package:
         return training.show_config(folder, overrides or [], cfg, package)
-    return detaching.detach(context.obj) if detach else training.start(folder, overrides or [], multirun=multirun)
+    return _start(context, folder, overrides or [], detach=detach, local=local, multirun=multirun)
 
 
 @app.command()
@@ -45,13 +49,14 @@ def run(
     batch_size: Annotated[int | None, Option("-b", "--batch-size")] = None,
     learning_rate: Annotated[float | None, Option("--lr", "--learning-rate")] = None,
     detach: Detach = False,
+    local: Local = False,
     cfg: Cfg = None,
     package: Package = None,
     resolve: Resolve = False,
     parent: Annotated[str | None, Option(hidden=True)] = None,
 ) -> int:
     """Train a project, with ReinforceNow's flags."""
-    from rnowflow.cli import detaching, training
+    from rnowflow.cli import training
     from rnowflow.config.overrides import model_override
 
     arguments = assignments(
@@ -66,7 +71,29 @@ def run(
     arguments += overrides or []
     if cfg or package:
         return training.show_config(folder, arguments, cfg, package)
-    return detaching.detach(context.obj) if detach else training.start(folder, arguments, parent=parent)
+    return _start(context, folder, arguments, detach=detach, local=local, parent=parent)
+
+
+def _start(
+    context: typer.Context,
+    folder: Path | None,
+    overrides: list[str],
+    *,
+    detach: bool,
+    local: bool,
+    multirun: bool = False,
+    parent: str | None = None,
+) -> int:
+    from rnowflow.cli import detaching, remotely, training
+    from rnowflow.remote.accounts import selected_account
+
+    if not local and (account := selected_account()):
+        return remotely.submit(account, folder, overrides, multirun=multirun, detach=detach)
+    return (
+        detaching.detach(context.obj)
+        if detach
+        else training.start(folder, overrides, multirun=multirun, parent=parent)
+    )
 
 
 @app.command()
@@ -77,6 +104,8 @@ def status(
     """List the runs, or describe one."""
     from rnowflow.cli import watching
 
+    if run and (remote := on_cluster(run)):
+        return remote.forward("status", *["--json"] * as_json)
     return watching.describe(run, as_json) if run else watching.status(as_json)
 
 
@@ -89,6 +118,12 @@ def logs(
     """Print a run's log."""
     from rnowflow.cli import watching
 
+    if remote := on_cluster(run):
+        return (
+            remote.follow(lines)
+            if follow
+            else remote.forward("logs", *([] if lines is None else ["-n", str(lines)]))
+        )
     return watching.logs(run, lines, follow=follow)
 
 
@@ -101,6 +136,8 @@ def stop(
     """Have a run save a checkpoint and stop."""
     from rnowflow.cli import watching
 
+    if remote := on_cluster(run):
+        return remote.stop(save_model=save_model, ask=not yes)
     return watching.stop(run, save_model=save_model, ask=not yes)
 
 
@@ -111,6 +148,10 @@ def resume(
     """Go on with a run from its last checkpoint."""
     from rnowflow.cli import detaching, training
 
+    if remote := on_cluster(run):
+        if folder:
+            raise Refused("a run on a cluster keeps the project that was submitted", "remove -d")
+        return remote.resume(overrides or [], detach=detach)
     return detaching.detach(context.obj) if detach else training.resume(run, folder, overrides or [])
 
 

@@ -1,9 +1,12 @@
 """The options that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
+
+if TYPE_CHECKING:
+    from rnowflow.cli.remotely import RemoteRun
 
 Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...", show_default=False)]
 Run = Annotated[str, Argument(metavar="RUN", help="A run's id or folder, or `last`.")]
@@ -21,3 +24,10 @@ def assignments(values: dict[str, object]) -> list[str]:
 
     given = {key: value for key, value in values.items() if value is not None}
     return [assignment(key, one) if isinstance(one, str) else f"{key}={one}" for key, one in given.items()]
+
+
+def on_cluster(run: str) -> "RemoteRun | None":
+    """The RUN, if it is to be looked for on the cluster that the user is logged in to."""
+    from rnowflow.cli.remotely import RemoteRun
+
+    return RemoteRun.find(run)

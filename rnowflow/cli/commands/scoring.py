@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from rnowflow.cli.commands.options import ApiUrl, Context, Folder, Json, Model, Overrides, assignments
+from rnowflow.cli.commands.options import ApiUrl, Context, Folder, Json, Model, Overrides, assignments, on_cluster
 from rnowflow.errors import Refused
 
 app = typer.Typer()
@@ -108,6 +108,8 @@ def doctor(
 
     if run and symptom is not None:
         raise Refused("--symptom looks at no run", "keep one of the two")
+    if symptom is None and (remote := on_cluster(run or "last")):
+        return remote.forward("doctor", *["--json"] * as_json)
     return doctoring.examine(run or "last", as_json) if symptom is None else doctoring.explain(symptom, as_json)
 
 

@@ -9,7 +9,8 @@ import torch
 
 from rnowflow.api import Refused
 from rnowflow.modeling import Policy
-from rnowflow_plugins.engines.torch.generation import Generation, draw
+from rnowflow_plugins.engines.generation import Generation
+from rnowflow_plugins.engines.torch.drawing import draw
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 

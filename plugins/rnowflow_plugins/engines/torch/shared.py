@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from rnowflow.modeling import Policy, positions_of
+from rnowflow_plugins.engines.generation import Generation
 from rnowflow_plugins.engines.torch.cache import Cache, Shape, Step
-from rnowflow_plugins.engines.torch.generation import Generation, draw
+from rnowflow_plugins.engines.torch.drawing import draw
 from rnowflow_plugins.engines.torch.prefill import Prefix, prefill
 from rnowflow_plugins.engines.torch.turns import KeptTurns
 

@@ -15,8 +15,8 @@ class VisionFormat(TemplateFormat):
         self, tokenizer: Any, stop_ids: Sequence[int], options: ChatOptions, processor: Processor
     ) -> None:
         super().__init__(tokenizer, stop_ids, options, images=ImageTokens(processor))
-        self._processor = processor
+        self.processor = processor
 
     def save(self, folder: Path) -> None:
-        self._processor.save(folder)
+        self.processor.save(folder)
         super().save(folder)  # second, since its chat template is the one that was trained with

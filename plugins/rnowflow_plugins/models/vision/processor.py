@@ -1,10 +1,11 @@
 """A model's own processor, built on Pillow alone and without its video half, which needs torchvision."""
 
 import copy
+import hashlib
 import inspect
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import transformers
 from PIL import Image
@@ -18,6 +19,8 @@ _PARTS = ["image_processor", "tokenizer"]
 
 
 class Processor:
+    loaded: ClassVar[dict[str, "Processor"]] = {}
+
     def __init__(self, path: str, architecture: Architecture, tokenizer: Any) -> None:
         settings, _ = ProcessorMixin.get_processor_dict(path)
         stock = getattr(transformers, architecture.processor_class)
@@ -37,6 +40,18 @@ class Processor:
         return self.stock(
             text=[self.placeholder], images=[[picture]], add_special_tokens=False, return_tensors="pt"
         )
+
+    def register(self) -> str:
+        """Once it is configured: a key that finds its like in `loaded`, in any process."""
+        stock = self.stock
+        traits = (
+            type(stock).__name__,
+            stock.image_token_id,
+            len(stock.tokenizer),
+            stock.image_processor.to_json_string(),
+        )
+        self.loaded[key := hashlib.sha256(repr(traits).encode()).hexdigest()] = self
+        return key
 
     def save(self, folder: Path) -> None:
         """Write all that AutoProcessor asks for, with the image size that was trained on."""

@@ -23,9 +23,17 @@ class Picture:
 
     key: int
     url: str = field(repr=False)
-    processor: Processor
+    made_by: str
+    """Its processor's `key`. A picture travels between processes, each of which has loaded its own."""
     columns: int | None
     """How many patches make a row, if their positions have a height and a width."""
+    lead: int
+    length: int
+    """How many of its tokens come before the first patch, and how many it has in all."""
+
+    @property
+    def processor(self) -> Processor:
+        return Processor.loaded[self.made_by]
 
     def model_inputs(self) -> Any:
         return self.processor(decode(self.url))
@@ -37,7 +45,7 @@ class ImageTokens:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self.placeholder = processor.placeholder
-        self._settings = processor.stock.image_processor.to_json_string().encode()
+        self._made_by = processor.register()
         self._tokens = cached(LRUCache(_CACHE_BYTES, _bytes_held), lock=threading.Lock())(self._read)
         self._layout = cached(LRUCache(256), lock=threading.Lock())(self._lay_out)
 
@@ -48,9 +56,9 @@ class ImageTokens:
     def _read(self, url: str) -> tuple[int, ...]:
         ids, grid = self._layout(decode(url).size)
         # 52 bits, so that a token survives JSON.
-        key = int(hashlib.sha256(self._settings + url.encode()).hexdigest()[:13], 16)
-        picture = Picture(key, url, self.processor, grid and grid[1])
+        key = int(hashlib.sha256((self._made_by + url).encode()).hexdigest()[:13], 16)
         placeholder_id, indexes = self.processor.stock.image_token_id, count()
+        picture = Picture(key, url, self._made_by, grid and grid[1], ids.index(placeholder_id), len(ids))
 
         def patch(index: int) -> Patch:
             if grid is None:

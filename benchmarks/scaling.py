@@ -1,0 +1,56 @@
+"""What Ray costs, what asynchronous training gains, and whether both still learn."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+from benchmarks import calling
+from benchmarks.measuring import Results, held_out, max_gap, step_times, train
+from benchmarks.workloads import WORKLOADS
+
+_ROOT = Path(__file__).parent.parent
+_A_CORE_EACH = "runtime=ray", "runtime.learner.cpus=1", "runtime.sampler.cpus=1"
+
+
+def ray_overhead(scratch: Path) -> Results:
+    project = WORKLOADS["short"].write(scratch / "ray")
+    local, ray = (
+        step_times(train(project, f"runtime={name}", run=project / name)[1]) for name in ("local", "ray")
+    )
+    yield {"local": local["step"], "ray": ray["step"], "added": ray["step"] / local["step"] - 1}
+
+
+def asynchronous(scratch: Path) -> Results:
+    """Two turns with a call in each. A trial finds out how long the calls must take to match the update."""
+    calling.install(scratch)
+    project = replace(WORKLOADS["tools"], turns=2).write(scratch / "async")
+    sizes = "rollout.max_tokens=8", "trainer.num_epochs=2", "tracker=none"
+    trial = step_times(train(project, *_A_CORE_EACH, *sizes, "trainer.max_steps=2", run=project / "trial")[1])
+    os.environ["TOOL_SECONDS"] = str(trial["update"] / 2)
+    sync = step_times(train(project, *_A_CORE_EACH, *sizes, "trainer.max_steps=4", run=project / "sync")[1])
+    _, steps = train(project, *_A_CORE_EACH, *sizes, "rollout.max_staleness=1", run=project / "async")
+    # Without the first two, which fill the pipeline, and the last two, beside which less is sampled.
+    steady = sum(step["time/step"] for step in steps[2:-2]) / len(steps[2:-2])
+    yield sync | {
+        "tools": 2 * float(os.environ.pop("TOOL_SECONDS")),
+        "async_step": steady,
+        "speed_up": sync["step"] / steady,
+    }
+
+
+def learn_stale(scratch: Path) -> Results:
+    yield from _learn(scratch / "stale", "runtime=ray", "rollout.max_staleness=2")
+
+
+def learn_vllm(scratch: Path) -> Results:
+    subprocess.run([_ROOT / "scripts/setup-vllm"], check=True)
+    yield from _learn(scratch / "vllm", "rollout=vllm", python=str(_ROOT / ".venv/vllm/bin/python"))
+
+
+def _learn(folder: Path, *overrides: str, python: str = sys.executable) -> Results:
+    project = WORKLOADS["learn"].write(folder)
+    measured, steps = train(project, *overrides, python=python)
+    staleness = max(step["staleness/max"] for step in steps)
+    yield held_out(project / "run") | {"seconds": measured.seconds, "staleness": staleness, **max_gap(steps)}

@@ -1,0 +1,59 @@
+"""One request while it is being answered."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Literal
+
+import torch
+
+from rnowflow.api import Completion, Request
+
+
+class Generation:
+    def __init__(self, request: Request, decode: Callable[[Sequence[int]], str]) -> None:
+        if not request.prompt or request.max_tokens < 1:
+            raise ValueError("a request needs a prompt, and room for at least one token")
+        self.request = request
+        self.tokens: list[int] = []
+        self.logprobs: list[float] = []
+        self.ended: Literal["stop", "length", "timeout"] | None = None
+        self.abandoned = False
+        self.version = 0
+        self.fault: Exception | None = None
+        self._decode = decode
+        self._first_token_at = self._seconds = 0.0
+
+    @cached_property
+    def noise(self) -> torch.Generator:
+        return torch.Generator().manual_seed(self.request.seed)
+
+    @property
+    def over(self) -> bool:
+        return self.ended is not None or self.abandoned or self.fault is not None
+
+    def append(self, token: int, logprob: float) -> None:
+        if not self.tokens:
+            self._first_token_at = time.monotonic()
+        self._seconds = time.monotonic() - self._first_token_at
+        self.tokens.append(token)
+        self.logprobs.append(logprob)
+        if token in self.request.stop_ids or any(map(self._just_wrote, self.request.stop_texts)):
+            self.ended = "stop"
+        elif len(self.tokens) == self.request.max_tokens:
+            self.ended = "length"
+        elif self._seconds >= self.request.time_limit:
+            self.ended = "timeout"
+
+    def completion(self) -> Completion:
+        assert self.ended is not None
+        return Completion(
+            tokens=self.tokens,
+            logprobs=self.logprobs,
+            ended=self.ended,
+            version=self.version,
+            seconds=self._seconds,
+        )
+
+    def _just_wrote(self, text: str) -> bool:
+        return text in self._decode(self.tokens[-len(text.encode()) - 1 :])

@@ -1,0 +1,71 @@
+"""`rollout=vllm`: samples with vLLM, which loads the model by itself and is sent each step's weights."""
+
+import os
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Self
+
+from rnowflow.api import Engine, Refused, Sampler, ServedModel, SettingError, StandaloneEngine
+
+# vLLM reports its usage, and listens on the machine's outside address, unless it is told otherwise.
+_AT_HOME = {
+    "VLLM_NO_USAGE_STATS": "1",
+    "DO_NOT_TRACK": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "VLLM_LOOPBACK_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
+}
+_UNLESS_SET = {
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "VLLM_LOGGING_LEVEL": "ERROR",
+    "VLLM_LOGGING_STREAM": "ext://sys.stderr",
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmEngine(StandaloneEngine):
+    max_sequences: int = 256
+    """How many sequences decode at once."""
+    cache_gib: float | None = None
+    """Memory for keys and values, on each GPU. Unset, it is what `gpu_share` leaves."""
+    gpu_share: float | None = None
+    """The share of each GPU's memory that vLLM takes. Unset, it depends on what else runs there."""
+    tensor_parallel: int = 1
+    eager: bool = False
+    """Don't compile the model or record CUDA graphs: a quicker start, and slower decoding."""
+
+    def __post_init__(self) -> None:
+        for key in ("max_sequences", "tensor_parallel"):
+            if getattr(self, key) < 1:
+                raise SettingError(key, "must be at least 1", "raise it, or remove it")
+        if self.cache_gib is not None and self.cache_gib <= 0:
+            raise SettingError("cache_gib", "must be above 0", "raise it, or remove it")
+        if self.gpu_share is not None and not 0 < self.gpu_share <= 1:
+            raise SettingError("gpu_share", "must be above 0 and at most 1", "give a share, such as 0.5")
+
+    @property
+    def gpus(self) -> int:
+        return self.tensor_parallel
+
+    def for_teacher(self, gpus: int) -> Self:
+        return replace(self, tensor_parallel=gpus, cache_gib=None, gpu_share=None)
+
+    def check_installed(self) -> None:
+        if find_spec("vllm") is None:
+            raise Refused(
+                "rollout=vllm needs vLLM, which is not installed", "pip install vllm, or use rollout=torch"
+            )
+
+    def launch(self, model: ServedModel) -> Sampler:
+        self.check_installed()
+        os.environ.update(_UNLESS_SET | dict(os.environ) | _AT_HOME)
+        from rnowflow_plugins.engines.vllm.sampler import VllmSampler
+
+        return VllmSampler(self, model)
+
+
+def rnowflow_engines() -> dict[str, type[Engine]]:
+    return {"vllm": VllmEngine}

@@ -1,0 +1,86 @@
+"""vLLM's engine arguments for a model. Nothing here imports vLLM."""
+
+import logging
+from typing import Any
+
+import torch
+
+from rnowflow.api import Refused, ServedModel
+from rnowflow.modeling import free_memory
+from rnowflow_plugins.engines.vllm import VllmEngine
+from rnowflow_plugins.engines.vllm.prompts import image_arguments
+
+log = logging.getLogger(__name__)
+
+_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+_SHARE_OF_FREE = {"alone": 0.9, "in_turn": 0.8, "at_once": 0.4}
+_LATE_BYTES = 12
+"""For each trained weight: its gradient and Adam's moments, which a learner allocates only in its first step."""
+_SCORED_AT_ONCE = 2048  # vLLM sets no memory aside for a prompt's logits
+_CPU_CACHE_SHARE = 16
+
+
+def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
+    on_gpu = model.device.type == "cuda"
+    if engine.gpu_share and not on_gpu:
+        log.warning("rollout.gpu_share has no effect on a CPU: set rollout.cache_gib.")
+    arguments = {
+        "model": model.path,
+        "dtype": str(model.skeleton.dtype).removeprefix("torch."),
+        "max_model_len": model.context,
+        "max_num_seqs": engine.max_sequences,
+        "tensor_parallel_size": engine.tensor_parallel,
+        # Its own processes, even inside a Ray actor, whose GPUs are already reserved.
+        "distributed_executor_backend": "mp" if engine.tensor_parallel > 1 else "uni",
+        "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
+        "generation_config": "vllm",  # not the model's top_k or penalties, which would bias the gradient
+        "enable_prefix_caching": True,
+        "enable_sleep_mode": sleeps(model),
+        "enforce_eager": engine.eager or not on_gpu,
+        "disable_log_stats": True,
+        "use_tqdm_on_load": False,
+        **image_arguments(model),
+        **_adapter_arguments(model),
+    }
+    if on_gpu:
+        arguments["gpu_memory_utilization"] = engine.gpu_share or _gpu_share(engine, model)
+    if engine.cache_gib or not on_gpu:
+        usual = free_memory(model.device) // _CPU_CACHE_SHARE
+        arguments["kv_cache_memory_bytes"] = int(engine.cache_gib * 2**30) if engine.cache_gib else usual
+    if model.scores:
+        arguments["max_num_batched_tokens"] = _SCORED_AT_ONCE
+    return arguments
+
+
+def sleeps(model: ServedModel) -> bool:
+    return model.sharing == "in_turn" and model.device.type == "cuda"
+
+
+def adapter_config(model: ServedModel) -> Any:
+    return getattr(model.skeleton, "peft_config", {}).get("default")
+
+
+def _adapter_arguments(model: ServedModel) -> dict[str, Any]:
+    if (config := adapter_config(model)) is None:
+        return {}
+    rank = max([config.r, *config.rank_pattern.values()])
+    if rank > _LORA_RANKS[-1]:
+        raise Refused(
+            f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}, not {rank}", "lower it, or use rollout=torch"
+        )
+    # Naming the layers spares the head and any experts, which vLLM would otherwise wrap too.
+    layers = {name.rpartition(".")[2] for name, one in model.skeleton.named_modules() if hasattr(one, "lora_A")}
+    return {
+        "enable_lora": True,
+        "max_lora_rank": next(one for one in _LORA_RANKS if one >= rank),
+        "lora_target_modules": sorted(layers),
+    }
+
+
+def _gpu_share(engine: VllmEngine, model: ServedModel) -> float:
+    """The models that share the GPU have been loaded, so what is free now is what they leave."""
+    free, total = torch.cuda.mem_get_info(model.device)
+    trained = sum(weight.numel() for weight in model.skeleton.parameters() if weight.requires_grad)
+    late = 0 if model.sharing == "alone" or model.scores else _LATE_BYTES * trained / engine.tensor_parallel
+    share = _SHARE_OF_FREE[model.sharing] * (0.85 if model.scores else 1)
+    return round(share * max(free - late, free / 2) / total, 3)

@@ -1,0 +1,102 @@
+"""vLLM's sampler: starts its engine, gives it new weights, and puts it to sleep while the learner works."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+from vllm import EngineArgs, LLMEngine
+from vllm.lora.request import LoRARequest
+
+from rnowflow.api import Refused, Segment, ServedModel
+from rnowflow.modeling import compute
+from rnowflow_plugins.engines.stepping import SteppingSampler
+from rnowflow_plugins.engines.vllm import VllmEngine
+from rnowflow_plugins.engines.vllm.arguments import adapter_config, engine_arguments, sleeps
+from rnowflow_plugins.engines.vllm.decoder import Scoring, VllmDecoder
+
+
+class VllmSampler(SteppingSampler):
+    _decoder: VllmDecoder
+
+    def __init__(self, settings: VllmEngine, model: ServedModel) -> None:
+        super().__init__(model.chat.decode)
+        self._model, self._in_this_process = model, settings.tensor_parallel == 1
+        arguments = engine_arguments(settings, model)
+        try:
+            self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
+        except (ValueError, RuntimeError) as error:
+            fix = "for lack of memory, lower rollout.max_context_window; otherwise use rollout=torch"
+            raise Refused(f"vLLM can't serve {model.path}: {error}", fix) from error
+        self._decoder = VllmDecoder(self._engine)
+        self._scratch = tempfile.TemporaryDirectory(prefix="rnowflow-weights-")
+        self._numbers = count(1)
+        self._asleep = False
+        if model.adapter:
+            self._swap_adapter(model.adapter)
+
+    async def score(self, segment: Segment) -> list[float]:
+        await self._see_through(scoring := Scoring(segment))
+        return scoring.scores
+
+    async def sleep(self) -> None:
+        async with self._weights_in_use:
+            if sleeps(self._model) and not self._asleep:
+                self._asleep = True
+                await compute(
+                    self._engine.sleep, level=1
+                )  # the weights move to the host, and the cache is dropped
+
+    async def close(self) -> None:
+        await super().close()
+        await compute(self._engine.engine_core.shutdown)
+        self._scratch.cleanup()
+
+    def _adopt(self, weights: Mapping[str, Tensor]) -> None:
+        if self._asleep:
+            self._engine.wake_up(["weights"])  # the cache comes back last, which leaves room for loading
+        folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
+        if config := adapter_config(self._model):
+            config.save_pretrained(folder)
+            named = {f"base_model.model.{name.replace('.default.', '.')}": one for name, one in weights.items()}
+            _save(named, folder / "adapter_model.safetensors")
+            self._swap_adapter(folder)
+        else:
+            self._replace_weights(revert_weight_conversion(self._model.skeleton, dict(weights)), folder)
+        for old in set(Path(self._scratch.name).iterdir()) - {folder}:
+            shutil.rmtree(old)
+        if self._asleep:
+            self._engine.wake_up()
+            self._asleep = False
+        if not self._engine.reset_prefix_cache():
+            raise RuntimeError("vLLM kept prefixes that were computed with the old weights")
+
+    def _swap_adapter(self, folder: Path) -> None:
+        """Under a new name and number: vLLM keys its caches by them."""
+        number, old = next(self._numbers), self._decoder.adapter
+        if old:
+            self._engine.remove_lora(old.lora_int_id)
+        self._decoder.adapter = LoRARequest(f"version-{number}", number, str(folder))
+        self._engine.add_lora(self._decoder.adapter)
+
+    def _replace_weights(self, weights: Mapping[str, Tensor], folder: Path) -> None:
+        if self._in_this_process:
+            source = {"weights_iterator": ((name, one.detach()) for name, one in weights.items())}
+            self._engine.collective_rpc("reload_weights", kwargs=source)
+        else:  # each of its processes reads its own part
+            _save(weights, folder / "model.safetensors")
+            self._engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
+
+    def _recover_from(self, error: Exception) -> Exception:
+        with suppress(Exception):  # the engine itself may be what broke
+            self._decoder.forget()
+        return error
+
+
+def _save(weights: Mapping[str, Tensor], file: Path) -> None:
+    save_file({name: one.detach().cpu().contiguous() for name, one in weights.items()}, file)

@@ -1,0 +1,1 @@
+"""`runtime=ray`: the same workers, as Ray actors."""

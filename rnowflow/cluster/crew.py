@@ -1,0 +1,255 @@
+"""A run's actors in their placement group: starting them, listening to them, and replacing those that die."""
+
+import asyncio
+import logging
+import os
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray.util import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rnowflow import __version__, privacy
+from rnowflow.cluster.calls import Lost, answer
+from rnowflow.cluster.connection import Cluster
+from rnowflow.cluster.layout import Layout, Seat, described
+from rnowflow.cluster.station import STATIONS, Pulse, Whereabouts
+from rnowflow.cluster.watchdog import Watchdog
+from rnowflow.errors import Failed, Refused
+from rnowflow.machine import is_loopback
+from rnowflow.project.load import Project
+from rnowflow.tasks import cancel_all, gather
+
+log = logging.getLogger(__name__)
+
+_CALLS_AT_ONCE = 100_000
+_CLOSING_SECONDS = 30
+_PLACING_SECONDS = 5
+
+
+@dataclass(eq=False)
+class Actor:
+    seat: Seat
+    handle: Any
+    whereabouts: Whereabouts
+    watchdog: Watchdog
+
+    def send(self, method: str, *arguments: Any) -> Any:
+        """To its worker. The result stays on its node until the reference is awaited."""
+        return self.handle.call.remote(method, *arguments)
+
+    async def wait(self, reference: Any, task: str) -> Any:
+        with self.watchdog.noting(f"the trainer is waiting for {self.seat} to {task}"):
+            result = await answer(reference)
+        self.watchdog.note_progress()
+        return result
+
+
+class Crew:
+    def __init__(self, cluster: Cluster, layout: Layout, project: Project) -> None:
+        self.layout, self._project = layout, project
+        self._runtime = project.settings.config.runtime
+        self._on_loopback = is_loopback(ray.util.get_node_ip_address())
+        self._run = secrets.token_hex(6)
+        self.watchdog = Watchdog(self._runtime.stall_minutes)
+        self.replaced: list[str] = []
+        self._recent_deaths: dict[str, int] = {}
+        self._furthest = -1
+        self._said: set[str] = set()
+        self.teams: list[Team] = []
+        if cluster.private and layout.runs_that_fit(hardware := cluster.hardware()) < 1:
+            has = described({name: hardware.total(name) for name in layout.demand})
+            fix = "lower the replicas or resources under runtime, or join a cluster with runtime.address"
+            raise Refused(f"the run needs {described(layout.demand)}, but this machine has {has}", fix)
+        # One group for all, so that two runs never each hold half of what the other needs.
+        self._group = placement_group(layout.bundles, strategy="PACK")
+        self._watching = asyncio.create_task(self.watchdog.watch())
+
+    async def placed(self) -> None:
+        ready = asyncio.ensure_future(answer(self._group.ready()))
+        wanted = described(self.layout.demand)
+        with self.watchdog.noting(f"the trainer is waiting for the cluster to have {wanted} free"):
+            if not (await asyncio.wait([ready], timeout=_PLACING_SECONDS))[0]:
+                log.info("Waiting for the cluster to have %s free.", wanted)
+            await self.watchdog.guarded(ready)
+
+    def reached(self, step: int) -> None:
+        """Deaths are forgiven once the run is further than it has ever been."""
+        if step > self._furthest:
+            self._furthest, self._recent_deaths = step, {}
+
+    async def close(self) -> None:
+        await cancel_all([self._watching])
+        await asyncio.gather(*(team.close(last=True) for team in list(self.teams)))
+        remove_placement_group(self._group)
+
+    def spawn(self, seat: Seat) -> Any:
+        options = {"num_cpus": 0, "max_concurrency": _CALLS_AT_ONCE, "scheduling_strategy": self._in_bundle(seat)}
+        return ray.remote(**options)(STATIONS[seat.role]).remote()
+
+    async def greet(self, seat: Seat, handle: Any) -> Actor:
+        bundle = self.layout.bundles[seat.bundle]
+        with self.watchdog.noting(f"{seat} is waiting for a node with {described(bundle)}"):
+            environment = privacy.ENVIRONMENT | {"OMP_NUM_THREADS": str(seat.threads)}
+            environment |= {name: os.environ[name] for name in ("HF_TOKEN",) if name in os.environ}
+            if self._on_loopback:
+                environment |= dict.fromkeys(
+                    ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), privacy.LOOPBACK_INTERFACE
+                )
+            if seat.gpus:
+                # Actors that share GPUs can't each claim them, so a task finds out which ones the bundle holds.
+                ask = ray.remote(num_cpus=0, num_gpus=bundle["GPU"], scheduling_strategy=self._in_bundle(seat))(
+                    _gpu_ids
+                )
+                ids = await answer(ask.remote())
+                environment["CUDA_VISIBLE_DEVICES"] = ",".join(ids[at] for at in seat.gpus)
+            found = await answer(handle.prepare.remote(self._run, environment, self._project.secrets))
+        if found.version != __version__:
+            cause = f"{found.host} has rnowflow {found.version}, and this machine {__version__}"
+            raise Refused(cause, "install the same version on every node")
+        return Actor(seat, handle, found, self.watchdog)
+
+    async def listen(self, actor: Actor) -> None:
+        """Until it dies."""
+        name, done = str(actor.seat), 0
+        try:
+            while True:
+                self.watchdog.heard_at[name] = time.monotonic()
+                pulse = await answer(actor.handle.pulse.remote())
+                self.relay(actor.seat, pulse)
+                if pulse.progress > done:
+                    done = pulse.progress
+                    self.watchdog.note_progress()
+        except Lost as lost:
+            raise _Death(actor.seat, str(lost)) from lost
+        finally:
+            del self.watchdog.heard_at[name]
+
+    def relay(self, seat: Seat, pulse: Pulse) -> None:
+        """Replicas say the same things, which the terminal shows once."""
+        for name, level, text in pulse.records:
+            if level > logging.DEBUG and text not in self._said:
+                self._said.add(text)
+                logging.getLogger(name).log(level, "%s", text)
+            else:
+                logging.getLogger(name).debug("[%s] %s", seat, text)
+
+    def note_death(self, seat: Seat, cause: str) -> None:
+        name = str(seat)
+        self._recent_deaths[name] = deaths = self._recent_deaths.get(name, 0) + 1
+        if deaths > self._runtime.max_restarts:
+            raise Failed(
+                f"{name.capitalize()} was lost {deaths} times without the run getting further: {cause}.\n"
+                "  fix: if memory ran out, lower what it holds; if nodes come and go, raise runtime.max_restarts"
+            )
+        self.replaced.append(name)
+        self.watchdog.note_progress()
+        sequel = "the run goes back to its last checkpoint" if seat.role == "learner" else "its work is done again"
+        log.warning("%s is lost: %s. It is replaced, and %s.", name.capitalize(), cause, sequel)
+
+    def _in_bundle(self, seat: Seat) -> PlacementGroupSchedulingStrategy:
+        return PlacementGroupSchedulingStrategy(self._group, seat.bundle)
+
+
+class _Death(Exception):
+    def __init__(self, seat: Seat, cause: str) -> None:
+        self.seat, self.cause = seat, cause
+
+
+class Team:
+    """Actors that live and die together: all the ranks of a learner, or one replica of anything else."""
+
+    def __init__(
+        self,
+        crew: Crew,
+        seats: Sequence[Seat],
+        bring_up: Callable[[Sequence[Actor]], Awaitable[None]],
+        on_loss: Callable[[str], None] = lambda _: None,
+    ) -> None:
+        self._crew, self.seats, self._bring_up, self._on_loss = crew, seats, bring_up, on_loss
+        self._handles: list[Any] = []
+        self._ready: asyncio.Future[list[Actor]] = _quiet_future()
+        self._condemned: asyncio.Future[None] = _quiet_future()
+        self._supervising = asyncio.create_task(self._supervise())
+        crew.teams.append(self)
+
+    @property
+    def actors(self) -> list[Actor] | None:
+        """None while it is starting. Raises what has made it give up."""
+        return self._ready.result() if self._ready.done() else None
+
+    async def ready(self) -> list[Actor]:
+        return await asyncio.shield(self._ready)
+
+    def report(self, actors: Sequence[Actor], lost: Exception) -> None:
+        """A caller has found these gone, or out of reach, perhaps before their pulse told."""
+        if self.actors is actors:
+            self._ready = _quiet_future()
+            self._condemned.set_exception(_Death(self.seats[0], str(lost)))
+
+    async def close(self, *, last: bool = False) -> None:
+        self._crew.teams.remove(self)
+        await cancel_all([self._supervising])
+
+        async def close_one(seat: Seat, handle: Any) -> None:
+            with suppress(Exception):  # it is killed in any case
+                self._crew.relay(seat, await asyncio.wait_for(answer(handle.close.remote(last=last)), patience))
+
+        # One that is still starting may be deep in a download.
+        patience = _CLOSING_SECONDS if self._ready.done() else 1
+        await asyncio.gather(*map(close_one, self.seats, self._handles))
+        _kill(self._handles)
+
+    async def _supervise(self) -> None:
+        try:
+            while True:
+                self._handles, self._condemned = [self._crew.spawn(seat) for seat in self.seats], _quiet_future()
+                try:
+                    await self._live()
+                except (_Death, Lost) as lost:
+                    seat, cause = (
+                        (lost.seat, lost.cause) if isinstance(lost, _Death) else (self.seats[0], str(lost))
+                    )
+                    if self._ready.done():
+                        self._ready = _quiet_future()
+                    _kill(self._handles)
+                    self._crew.note_death(seat, cause)
+                    self._on_loss(cause)
+        except Exception as error:
+            if self._ready.done():
+                self._ready = _quiet_future()
+            self._ready.set_exception(error)
+            self._crew.watchdog.interrupt(error)
+
+    async def _live(self) -> None:
+        actors = await gather(map(self._crew.greet, self.seats, self._handles))
+
+        async def serve() -> None:
+            await self._bring_up(actors)
+            for one in actors:
+                log.debug("Started %s as process %d on %s.", one.seat, one.whereabouts.pid, one.whereabouts.host)
+            self._ready.set_result(actors)
+            await asyncio.shield(self._condemned)
+
+        await gather([serve(), *map(self._crew.listen, actors)])
+
+
+def _gpu_ids() -> list[str]:
+    return sorted(map(str, ray.get_gpu_ids()))
+
+
+def _kill(handles: Iterable[Any]) -> None:
+    for handle in handles:
+        ray.kill(handle)
+
+
+def _quiet_future() -> "asyncio.Future[Any]":
+    """One whose error need never be looked at."""
+    future = asyncio.get_running_loop().create_future()
+    future.add_done_callback(lambda _: future.cancelled() or future.exception())
+    return future

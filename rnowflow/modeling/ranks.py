@@ -1,0 +1,98 @@
+"""The processes that train one model together. Alone, a process is a team of one and nothing is sent."""
+
+import math
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, Self, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+Value = TypeVar("Value")
+
+_PATIENCE = timedelta(days=1)  # whoever started the ranks watches for stalls, and can say more about them
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """Every rank must make the same calls in the same order."""
+
+    rank: int = 0
+    size: int = 1
+
+    @staticmethod
+    def listen(host: str) -> socket.socket:
+        """Where the ranks will meet. Left to itself, torch would listen on every address of the machine."""
+        return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+
+    @classmethod
+    def join(
+        cls, rank: int, size: int, address: tuple[str, int], listener: socket.socket | None, *, gpus: bool
+    ) -> Self:
+        """Rank 0 brings the listener."""
+        descriptor = listener.detach() if listener else None
+        store = distributed.TCPStore(*address, size, rank == 0, _PATIENCE, master_listen_fd=descriptor)
+        backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        return cls(rank, size)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def collect(self, value: Value) -> list[Value]:
+        """Every rank's value, in order."""
+        values: list[Any] = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor by its sum over the ranks."""
+        if self.size > 1 and tensors:
+            flat = torch.cat([tensor.flatten() for tensor in tensors])
+            distributed.all_reduce(flat)
+            for tensor, total in zip(tensors, flat.split([one.numel() for one in tensors]), strict=True):
+                tensor.copy_(total.view_as(tensor))
+
+    def from_leader(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """The leader's tensor. The others' only give its shape and type."""
+        whole = (
+            tensor.detach().to(device).contiguous()
+            if self.leads
+            else tensor.new_empty(tensor.shape, device=device)
+        )
+        if self.size > 1:
+            distributed.broadcast(whole, 0)
+        return whole
+
+    def own_part(self, whole: Tensor, like: Tensor) -> Tensor:
+        """The rows that this rank holds of a tensor that is spread as `like` is."""
+        if not is_sharded(like):
+            return whole
+        rows = math.ceil(len(whole) / self.size)
+        return whole[self.rank * rows : (self.rank + 1) * rows]
+
+    def assembled(self, part: Tensor, like: Any) -> Tensor:
+        """The inverse of `own_part`, in host memory. Only the leader's result holds anything."""
+        if is_sharded(like):
+            layout = {"shape": like.shape, "stride": like.stride()}
+            part = distributed.tensor.DTensor.from_local(
+                part, like.device_mesh, like.placements, **layout
+            ).full_tensor()
+        return part.detach().cpu() if self.leads else torch.empty(0)
+
+
+ALONE = Ranks()
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "device_mesh")
+
+
+def local(tensor: Any) -> Tensor:
+    """What this rank holds of it, in the same memory."""
+    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return part

@@ -1,0 +1,71 @@
+"""The clusters that the user has logged in to."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Self
+
+from rnowflow import redaction
+from rnowflow.errors import Refused, suggest
+from rnowflow.home import home
+from rnowflow.runs import atomic
+from rnowflow.textfiles import shown
+
+ON_CLUSTER = "RNOWFLOW_ON_CLUSTER"
+"""Set for a submitted command, so that it is not submitted again where the head node is logged in too."""
+
+
+@dataclass
+class Account:
+    name: str
+    address: str
+    token: str | None = field(default=None, repr=False)
+    mlflow_uri: str | None = None
+    python: str = "python"
+    """The interpreter on the cluster that has rnowflow."""
+    last_run: str | None = None
+
+    def __post_init__(self) -> None:
+        redaction.register({"RAY_AUTH_TOKEN": self.token or ""})
+
+
+@dataclass
+class Accounts:
+    saved: dict[str, Account] = field(default_factory=dict)
+    selected: str | None = None
+
+    @classmethod
+    def load(cls) -> Self:
+        try:
+            stored = json.loads(_file().read_bytes())
+            return cls({one["name"]: Account(**one) for one in stored["clusters"]}, stored["selected"])
+        except (FileNotFoundError, NotADirectoryError):
+            return cls()
+        except (ValueError, KeyError, TypeError) as error:
+            raise Refused(f"is damaged: {error!r}", "remove it, and log in again", shown(_file())) from error
+
+    def save(self) -> None:
+        if not self.saved:
+            _file().unlink(missing_ok=True)
+            return
+        home().mkdir(parents=True, exist_ok=True)
+        stored = {"selected": self.selected, "clusters": list(map(asdict, self.saved.values()))}
+        atomic.write_text(_file(), json.dumps(stored, indent=2) + "\n", mode=0o600)
+
+    def named(self, name: str) -> Account:
+        if name not in self.saved:
+            fix = suggest(name, self.saved) if self.saved else "save one with `rnowflow login ADDRESS`"
+            raise Refused(f"there is no saved cluster {name!r}", fix)
+        return self.saved[name]
+
+
+def selected_account() -> Account | None:
+    if ON_CLUSTER in os.environ:
+        return None
+    accounts = Accounts.load()
+    return accounts.saved.get(accounts.selected or "")
+
+
+def _file() -> Path:
+    return home() / "clusters.json"

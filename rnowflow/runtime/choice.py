@@ -1,0 +1,35 @@
+"""What `runtime=auto` means for a config on this machine."""
+
+import logging
+
+from rnowflow.config.limits import placement_keys
+from rnowflow.config.validate import Settings
+from rnowflow.machine import cluster_address, visible_gpus
+from rnowflow.parts import StandaloneEngine
+
+log = logging.getLogger(__name__)
+
+
+def choose_runtime(settings: Settings) -> tuple[str, str | None]:
+    """Its name, and the reason if the config leaves it open."""
+    config, runtime = settings.config, settings.config.runtime
+    if runtime.name != "auto":
+        return runtime.name, None
+    if cluster_address(runtime.address):
+        return "ray", "a cluster's address is given"
+    if keys := placement_keys(runtime):
+        return "ray", f"{keys[0]} is set"
+    if runtime.device.startswith("cuda:"):
+        return "local", "runtime.device names one GPU"
+    if isinstance(settings.engine, StandaloneEngine) and config.samples:
+        return "ray", f"{config.rollout.engine} samples"
+    if runtime.device != "cpu" and (gpus := visible_gpus()) > 1:
+        return "ray", f"there are {gpus} GPUs"
+    return "local", "there is one device"
+
+
+def announce_runtime(settings: Settings) -> str:
+    name, reason = choose_runtime(settings)
+    if reason:
+        log.info("Using runtime=%s, since %s.", name, reason)
+    return name

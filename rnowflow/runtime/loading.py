@@ -1,0 +1,209 @@
+"""Makes the learner, the sampler and the teacher of a project. Both runtimes do it this way."""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import datetime
+from functools import cached_property
+
+import torch
+from transformers import PreTrainedModel
+
+from rnowflow.errors import Refused
+from rnowflow.modeling import Policy
+from rnowflow.modeling.adapter import Adapter
+from rnowflow.modeling.device import usable_threads
+from rnowflow.modeling.full import FullWeights
+from rnowflow.modeling.placement import check_fit, choose_device, dtype_name
+from rnowflow.modeling.policy import context_limit, vocabulary_size
+from rnowflow.modeling.ranks import ALONE, Ranks
+from rnowflow.parts import ChatFormat, ChatOptions, Sampler, ServedModel, Sharing, StandaloneEngine
+from rnowflow.project.load import Project
+from rnowflow.runs.sources import ModelSource
+from rnowflow.runtime.trainee import LocalTrainee
+from rnowflow.seeds import derive_seed
+from rnowflow.training.readers import EngineReader, PolicyReader, Reader
+from rnowflow.training.teacher import Teacher
+
+log = logging.getLogger(__name__)
+
+_Weights = Adapter | FullWeights | None
+
+
+@dataclass(frozen=True)
+class Loader:
+    """Call it on the compute thread."""
+
+    project: Project
+    now: datetime
+    training: bool = True
+    ranks: Ranks = ALONE
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return self.project.settings.model.load_format(
+            self.project.model.tokenizer, self.project.chat_options(self.now)
+        )
+
+    @cached_property
+    def skeleton(self) -> PreTrainedModel:
+        """The policy without its weights."""
+        return self._prepared(self._skeleton(self.project.model))[0]
+
+    def trainee(self) -> LocalTrainee:
+        self._check_fit(self.project.model, self._tuning, self._holds)
+        chat = self.chat  # it is refused sooner than a download ends
+        return LocalTrainee(self.project, *self._policy(), chat, training=self.training)
+
+    def sampler(self, sharing: Sharing, policy: Policy | None = None) -> Sampler:
+        """`policy` is the learner's, if that is in this process."""
+        engine, source = self.project.settings.engine, self.project.model
+        if isinstance(engine, StandaloneEngine):
+            context = self.project.context(context_limit(self.skeleton))
+            saved = None if self.training else source
+            return engine.launch(self._served(source.base, saved, self.skeleton, context, sharing))
+        if policy is None:
+            self._check_fit(source, "qlora" if self._tuning == "qlora" else None, (0, 1))
+        return engine.start(policy or self._policy()[0], self.chat.decode)
+
+    def teacher(self, sharing: Sharing) -> Teacher:
+        source, family, rollout = (
+            self.project.teacher,
+            self.project.settings.model,
+            self.project.settings.config.rollout,
+        )
+        assert source is not None
+        self._check_fit(source, None, (0, 1), self.project.settings.config.teacher.tensor_parallel)
+        chat = family.load_format(source.tokenizer, ChatOptions(now=self.now))
+        if mode := rollout.reasoning_mode:
+            with suppress(Refused):  # a teacher without that mode reads the student's replies in its own
+                chat = family.load_format(source.tokenizer, ChatOptions(reasoning_mode=mode, now=self.now))
+        return Teacher(self._reader(source, sharing), chat, vocabulary_size(self.skeleton), self.chat)
+
+    def _reader(self, source: ModelSource, sharing: Sharing) -> Reader:
+        config, family = self.project.settings.config, self.project.settings.model
+        served = (engine := self.project.settings.teacher_engine(alone=sharing == "alone")) is not None
+        model = self._skeleton(source) if served else self._model(source, self._device, quantized=False)
+        if source.adapter:
+            Adapter.saved(model, source.adapter)
+        if engine is None:
+            policy = Policy(model.requires_grad_(False), family.image_inputs)
+            return PolicyReader(policy, config.rollout.temperature, config.trainer.micro_batch_tokens)
+        # Another tokenizer may take more tokens for the same text.
+        context = min(filter(None, (2 * config.rollout.max_context_window, context_limit(model))))
+        scoring = replace(self._served(source.base, source, model, context, sharing), scores=True)
+        return EngineReader(engine.launch(scoring), context, vocabulary_size(model))
+
+    def _served(
+        self, path: str, saved: ModelSource | None, skeleton: PreTrainedModel, context: int, sharing: Sharing
+    ) -> ServedModel:
+        log.info("Serving %s on %s in %s.", path, self._device, dtype_name(self._dtype))
+        return ServedModel(
+            path=path,
+            adapter=saved.adapter if saved else None,
+            skeleton=skeleton,
+            chat=self.chat,
+            device=self._device,
+            context=context,
+            sharing=sharing,
+        )
+
+    def _policy(self) -> tuple[Policy, _Weights]:
+        source, image_inputs, quantized = (
+            self.project.model,
+            self.project.settings.model.image_inputs,
+            self._tuning == "qlora",
+        )
+        if self.ranks.size == 1 or quantized:  # 4-bit weights can't be sharded, so each rank holds them all
+            model, weights = self._prepared(self._model(source, self._device, quantized=quantized))
+            return Policy(model, image_inputs, self.ranks), weights
+        from rnowflow.modeling.sharded import ShardedPolicy
+
+        def load() -> tuple[ShardedPolicy, _Weights]:
+            host = torch.device("cpu")
+            whole = self._model(source, host, quantized=False) if self.ranks.leads else self._skeleton(source)
+            model, weights = self._prepared(whole)
+            again = (lambda: load()[0]) if self._tuning == "full" else None
+            return ShardedPolicy(model, image_inputs, self.ranks, self._device, again), weights
+
+        return load()
+
+    def _prepared(self, model: PreTrainedModel) -> tuple[PreTrainedModel, _Weights]:
+        """With its adapter, and what is to be trained marked as such."""
+        config, saved = self.project.settings.config, self.project.model.adapter
+        adapter = Adapter.saved(model, saved) if saved else None
+        rank = config.model.qlora_rank
+        alpha = config.model.qlora_alpha or 2 * rank
+        if self._tuning == "full":
+            if adapter:
+                adapter.merge()
+            return model, FullWeights(model, self.ranks)
+        if self.training and adapter is None:
+            return model, Adapter.fresh(model, rank, alpha, derive_seed(config.seed, "adapter"))
+        if (
+            self.training
+            and adapter
+            and (adapter.rank, adapter.alpha) != (rank, alpha)
+            and model.device.type != "meta"
+        ):
+            message = (
+                "model.qlora_rank and qlora_alpha have no effect: the saved adapter has rank %d and alpha %d."
+            )
+            log.warning(message, adapter.rank, adapter.alpha)
+        return model, adapter
+
+    def _model(self, source: ModelSource, device: torch.device, *, quantized: bool) -> PreTrainedModel:
+        log.info(
+            "Loading %s on %s in %s.",
+            source.base,
+            self._device,
+            "4 bits" if quantized else dtype_name(self._dtype),
+        )
+        return self.project.settings.model.load_model(
+            source.base, device, self._dtype, quantized=quantized
+        ).requires_grad_(False)
+
+    def _skeleton(self, source: ModelSource) -> PreTrainedModel:
+        return self.project.settings.model.load_skeleton(source.base, self._dtype).requires_grad_(False)
+
+    def _check_fit(
+        self, source: ModelSource, tuning: str | None, holds: tuple[int, int], devices: int = 1
+    ) -> None:
+        if tuning != "qlora" and self._device.type == "cuda":
+            devices *= self.ranks.size
+        parameters, (copies, trained) = self.project.settings.model.count_parameters(source.base), holds
+        check_fit(
+            source.base,
+            parameters,
+            self._device,
+            self._dtype,
+            tuning,
+            copies=copies,
+            trained=trained,
+            devices=devices,
+        )
+
+    @property
+    def _holds(self) -> tuple[int, int]:
+        """How many frozen copies of a model that is trained in full, and how many that learn."""
+        needs = self.project.settings.algorithm.needs
+        return (not self.project.supervised) + ("reference" in needs), 1 + ("critic" in needs)
+
+    @property
+    def _tuning(self) -> str | None:
+        tuning = self.project.settings.config.model.tuning
+        return tuning if self.training or tuning == "qlora" else None
+
+    @property
+    def _device(self) -> torch.device:
+        return self._placement[0]
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self._placement[1]
+
+    @cached_property
+    def _placement(self) -> tuple[torch.device, torch.dtype]:
+        config = self.project.settings.config
+        torch.set_num_threads(config.runtime.threads or usable_threads())
+        return choose_device(config.runtime.device, config.model.dtype)

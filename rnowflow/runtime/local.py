@@ -1,0 +1,81 @@
+"""`runtime=local`: the models, the sampler and the workers, all driven from this process."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from datetime import datetime
+
+from rnowflow.modeling import compute
+from rnowflow.modeling.device import release_memory
+from rnowflow.modeling.policy import context_limit
+from rnowflow.parts import ChatFormat, Sampler, Sharing, StandaloneEngine
+from rnowflow.project.load import Project
+from rnowflow.rollouts.dialogue import TokenSpeaker
+from rnowflow.rollouts.groups import Rollouts
+from rnowflow.rollouts.start import start_environment
+from rnowflow.runtime.loading import Loader
+from rnowflow.runtime.trainee import LocalTrainee
+from rnowflow.runtime.workers import Workers
+from rnowflow.training.demonstrations import Demonstrations
+
+
+@dataclass(kw_only=True)
+class LocalWorkers(Workers):
+    loader: Loader
+    episodes: Rollouts | Demonstrations
+    trainee: LocalTrainee | None
+
+    async def publish(self, version: int) -> None:
+        if isinstance(self.project.settings.engine, StandaloneEngine):  # it has an allocator of its own
+            await compute(release_memory)
+        await super().publish(version)
+
+    async def _chat_for(self, project: Project) -> ChatFormat:
+        alike = project.chat_options(self.now) == self.project.chat_options(self.now)
+        return self.loader.chat if alike else await super()._chat_for(project)
+
+    @asynccontextmanager
+    async def _passing_sampler(self) -> AsyncIterator[Sampler]:
+        sampler = await compute(self.loader.sampler, "at_once", self.trainee.policy if self.trainee else None)
+        try:
+            yield sampler
+        finally:
+            await sampler.close()
+
+
+@asynccontextmanager
+async def start_here(
+    project: Project, now: datetime, *, training: bool, with_teacher: bool = True
+) -> AsyncIterator[LocalWorkers]:
+    config, loader = project.settings.config, Loader(project, now, training)
+    only_served = isinstance(project.settings.engine, StandaloneEngine) and not (training or project.supervised)
+    async with AsyncExitStack() as stack:
+        rollouts_of = None if project.supervised else await stack.enter_async_context(start_environment(project))
+        trainee = None if only_served else await compute(loader.trainee)
+        policy = trainee.policy if trainee else None
+        limit = await compute(lambda: context_limit(policy.model if policy else loader.skeleton))
+        episodes: Rollouts | Demonstrations
+        sampler = teacher = None
+        if rollouts_of is None:
+            episodes = Demonstrations(project, loader.chat, project.context(limit))
+        else:
+            if with_teacher and "teacher" in project.settings.algorithm.needs:
+                teacher = await compute(loader.teacher, "at_once")
+                stack.push_async_callback(teacher.close)
+            sharing: Sharing = "in_turn" if training and not config.rollout.max_staleness else "at_once"
+            sampler = await compute(loader.sampler, sharing if trainee or teacher else "alone", policy)
+            stack.push_async_callback(sampler.close)
+            episodes = rollouts_of(TokenSpeaker(config.rollout, loader.chat, sampler, project.context(limit)))
+        await episodes.check_prompts(project.train)
+        workers = LocalWorkers(
+            project=project,
+            now=now,
+            context_limit=limit,
+            episodes=episodes,
+            trainee=trainee,
+            sampler=sampler,
+            teacher=teacher,
+            loader=loader,
+        )
+        stack.push_async_callback(workers.withdraw)
+        yield workers

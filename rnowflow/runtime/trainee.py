@@ -1,0 +1,97 @@
+"""The model that is being trained, or one rank's part of it, in this process."""
+
+import random
+import resource
+import sys
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from rnowflow.modeling import Policy, compute
+from rnowflow.modeling.adapter import Adapter
+from rnowflow.modeling.full import FullWeights
+from rnowflow.modeling.ranks import local
+from rnowflow.parts import ChatFormat
+from rnowflow.project.load import Project
+from rnowflow.runtime.workers import Trainee
+from rnowflow.training.learner import Learner
+from rnowflow.training.passes import Passes
+from rnowflow.types import Batch, Episode, Segment
+
+
+class LocalTrainee(Trainee):
+    def __init__(
+        self,
+        project: Project,
+        policy: Policy,
+        weights: Adapter | FullWeights | None,
+        chat: ChatFormat,
+        *,
+        training: bool,
+    ) -> None:
+        self.policy, self.chat = policy, chat
+        self._config, self._weights, self._learner = project.settings.config, weights, None
+        if training:
+            algorithm = project.settings.algorithm
+            self._learner = Learner.for_config(policy, algorithm, self._config, supervised=project.supervised)
+
+    @property
+    def between_steps(self) -> bool:
+        return self._training.between_steps
+
+    async def annotate(self, episodes: Sequence[Episode]) -> list[Episode]:
+        return await self._training.annotate(episodes)
+
+    async def update(self, batch: Batch, pace: float, seed: int) -> dict[str, float]:
+        # The core draws nothing from the global generators, but an algorithm's loss might.
+        random.seed(seed)
+        torch.manual_seed(seed)
+        return await self._training.update(batch, pace)
+
+    async def logprobs(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
+        passes = await compute(Passes, self.policy, self._config.trainer.micro_batch_tokens)
+        return await passes.measure(episodes, partial(self.policy.logprobs, temperature=1.0))
+
+    async def snapshot(self) -> Mapping[str, Tensor]:
+        return await compute(self._snapshot)
+
+    async def save(self, folder: Path, *, with_optimizer: bool) -> None:
+        """On the event loop, with no await: a cancellation would leave it writing into a folder that has gone."""
+        assert self._weights is not None
+        self.policy.settle()
+        if self.policy.ranks.leads or isinstance(self._weights, FullWeights):
+            self._weights.save(folder)
+        if self.policy.ranks.leads:
+            self.chat.save(folder)
+        if with_optimizer:
+            self._training.save(folder)
+
+    async def load(self, checkpoint: Path) -> None:
+        await compute(self._load, checkpoint)
+
+    async def peak_memory(self) -> int:
+        if self.policy.device.type == "cuda":
+            return torch.cuda.max_memory_reserved(self.policy.device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+    @property
+    def _training(self) -> Learner:
+        assert self._learner is not None
+        return self._learner
+
+    def _snapshot(self) -> dict[str, Tensor]:
+        ranks, weights = self.policy.ranks, self.policy.adapter_weights()
+        if ranks.size > 1:
+            return {name: ranks.assembled(local(weight), weight) for name, weight in weights.items()}
+        if self._config.rollout.max_staleness:  # the next update may begin before the sampler has taken them
+            return {name: weight.detach().clone() for name, weight in weights.items()}
+        return weights
+
+    def _load(self, checkpoint: Path) -> None:
+        assert self._weights is not None
+        self.policy.settle()
+        self._weights.load(checkpoint)
+        self._training.load(checkpoint)

@@ -1,0 +1,134 @@
+"""Two ranks of FSDP2 on gloo, against one process."""
+
+import asyncio
+import json
+import os
+import random
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import ranks
+from projects import write_project
+from rnowflow.api import Segment
+from rnowflow.modeling.ranks import ALONE, Ranks
+from rnowflow.privacy import LOOPBACK_INTERFACE
+from rnowflow.project.load import load_project
+from rnowflow.training import microbatches
+from rnowflow.types import Example
+from tiny import make_model, make_tokenizer
+from tiny_vision import write_model
+
+FULL, SMALL_PIECES = "model.tuning=full", "trainer.micro_batch_tokens=60"
+CASES = {
+    "grpo": ("llama", [SMALL_PIECES], [4, 4, 3]),
+    "dapo with entropy": (
+        "qwen3",
+        ["algo=dapo", "algorithm.entropy_coef=0.1", "trainer.activation_checkpointing=always"],
+        [4, 2],
+    ),
+    "ppo": ("llama", ["algo=ppo", "algorithm.kl_penalty_coef=0.1"], [4, 3]),
+    "more ranks than episodes": ("llama", ["algo=ppo"], [1]),
+    "full": ("llama", [FULL, SMALL_PIECES], [4, 4, 3]),
+    "full with a critic and tied embeddings": ("gpt2", [FULL, "algo=ppo", "algorithm.epochs=1"], [4, 2]),
+    "full with experts": ("qwen3_moe", [FULL], [4, 2]),
+    "without shared prefixes": ("gemma2", [], [4, 4, 2]),
+    "qlora": ("llama", ["model.tuning=qlora"], [4, 2]),
+    "images": ("idefics3", [], [2, 4]),
+}
+
+
+@pytest.fixture(scope="module")
+def compared(tmp_path_factory):
+    """By case: what one process gave, what each of two ranks did, and where the one got from their checkpoint."""
+    folder, cases, alone = tmp_path_factory.mktemp("ranks"), {}, {}
+    base = load_project(write_project(folder / "project"))
+    threads = torch.get_num_threads()
+    for name, (kind, overrides, sizes) in CASES.items():
+        if not (model := folder / kind).exists():
+            if kind == "idefics3":
+                write_model(model, kind)
+            else:
+                make_model(kind).save_pretrained(model)
+                make_tokenizer().save_pretrained(model)
+        cases[name] = str(model), overrides, sizes
+        project = ranks.case_project(base, model, overrides)
+        alone[name] = project, *asyncio.run(ranks.run_case(project, folder / name, ALONE, sizes))
+    (folder / "cases.json").write_text(json.dumps(cases))
+
+    with Ranks.listen("127.0.0.1") as listener:
+        command, port = [sys.executable, ranks.__file__, str(folder)], str(listener.getsockname()[1])
+        options = {"env": os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}, "pass_fds": [listener.fileno()]}
+        both = [
+            subprocess.Popen([*command, "0", "2", port, str(listener.fileno())], **options),
+            subprocess.Popen([*command, "1", "2", port], **options),
+        ]
+    try:
+        assert [process.wait(240) for process in both] == [0, 0]
+    finally:
+        for process in both:
+            process.kill()
+    results = {}
+    for name, (project, trainee, one) in alone.items():
+        one["resumed"] = asyncio.run(
+            ranks.resume(project, trainee, folder / name / "checkpoint-2", CASES[name][2])
+        )
+        results[name] = one, *(torch.load(folder / name / f"rank-{rank}.pt") for rank in (0, 1))
+    torch.set_num_threads(threads)
+    return results
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_give_one_ranks_gradients_and_metrics(name, compared):
+    one, leader, other = compared[name]
+    assert one["first"]["gradient"].abs().max() > 1e-3
+    for step in ("first", "second"):
+        torch.testing.assert_close(leader[step]["gradient"], one[step]["gradient"], atol=1e-5, rtol=1e-4)
+        assert (
+            leader[step]["metrics"]
+            == other[step]["metrics"]
+            == pytest.approx(one[step]["metrics"], abs=1e-5, rel=1e-4)
+        )
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("name", CASES)
+def test_a_checkpoint_resumes_on_another_number_of_ranks(name, compared):
+    one, leader, _ = compared[name]
+    for weights in (leader["weights"], leader["resumed"], one["resumed"]):
+        torch.testing.assert_close(weights, one["weights"], atol=1e-5, rtol=0)
+
+
+@pytest.mark.cluster
+def test_only_the_leader_loads_the_model_and_each_rank_keeps_half(compared):
+    _, leader, other = compared["full"]
+    assert (leader["loaded"], other["loaded"]) == (True, False)
+    assert leader["held"] == other["held"] == 0.5
+    assert compared["grpo"][1]["held"] < 0.6
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_tokens_are_balanced_across_ranks_with_shared_prefixes_counted_once(seed):
+    rng = random.Random(seed)
+    prompts = [(at,) * rng.randint(1, 200) for at in range(rng.randint(1, 6))]
+    sequences = [
+        (*prompt, 10 + at, *[9] * rng.randint(0, 80)) for prompt in prompts for at in range(rng.randint(1, 8))
+    ]
+    batch = [
+        Example([Segment(tokens=one, sampled=[len(one) - 1], logprobs=[], versions=[])], [1.0], 1.0)
+        for one in sequences
+    ]
+    count = rng.randint(2, 5)
+    hands = microbatches.deal(batch, count, shared=True)
+
+    def cost(hand):
+        return len(
+            {one.segments[0].tokens[:end] for one in hand for end in range(1, len(one.segments[0].tokens) + 1)}
+        )
+
+    assert len(hands) == count
+    assert sorted(id(one) for hand in hands for one in hand) == sorted(map(id, batch))
+    assert max(map(cost, hands)) <= cost(batch) / count + max(map(len, sequences))
