@@ -57,7 +57,7 @@ def test_sampling_runs_ahead_up_to_the_bound_and_no_further(bound, rnowflow, pro
 
 
 def test_stale_tokens_are_weighted_by_how_much_their_probability_has_changed(rnowflow, project, tmp_path):
-    settings = "-d", project, "rollout.max_staleness=1", "trainer.max_steps=2"
+    settings = "-d", project, "rollout.max_staleness=1", "trainer.max_steps=2", "trainer.learning_rate=0.1"
     rnowflow(*settings, "run.dir=corrected")
     assert "not corrected" in rnowflow(*settings, "run.dir=plain", "algorithm.mismatch_cap=null").err
     (fresh, stale), (plain_fresh, plain_stale) = metrics(tmp_path / "corrected"), metrics(tmp_path / "plain")
@@ -110,7 +110,7 @@ def test_an_eval_scores_the_weights_of_its_own_step(rnowflow, project, tmp_path)
     )
     during = json.loads((tmp_path / "run/evals/step-000002.json").read_text())
     after = rnowflow(
-        "eval", "-d", project, "-m", "run/checkpoints/step-000002", "data.val_split=0.3", "--json"
+        "eval", "-d", project, "-m", "run/checkpoints/step-000002", "data.val_split=0.3", "-t", "0", "--json"
     ).json
     assert during["samples"] == after["samples"]
 

@@ -110,6 +110,14 @@ def test_batching_and_a_full_cache_do_not_change_what_is_sampled(kind, settings)
         assert_matches(plain, request, completion)
 
 
+@pytest.mark.parametrize("kind", ["llama", "mistral"])
+def test_long_prompts_and_replies_take_another_kernel_with_the_same_result(kind):
+    policy, plain = make_policy(kind)
+    asked = [Request(prompt=(5, 6) * size, max_tokens=270, seed=size) for size in (3, 140)]
+    for request, completion in zip(asked, generate(policy, asked), strict=True):
+        assert_matches(plain, request, completion)
+
+
 def test_a_sequence_that_outgrows_the_cache_is_evicted_and_goes_on():
     policy, _ = make_policy()
     asked = [Request(prompt=(5, 6), max_tokens=200, seed=seed) for seed in range(4)]

@@ -168,7 +168,8 @@ class TestText:
 
 class TestImages:
     @pytest.fixture(scope="class", params=[on("torch", "idefics3"), on("vllm", "idefics3")])
-    def rig(self, request, tmp_path_factory):
+    @classmethod
+    def rig(cls, request, tmp_path_factory):
         (engine, kind), folder = request.param, tmp_path_factory.mktemp("engine")
         write_model(folder / "model", kind, head_dim=WIDE_HEADS["head_dim"])
         yield from rigged(folder, folder / "model", engine)

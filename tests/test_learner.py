@@ -146,7 +146,11 @@ def test_a_non_finite_update_is_never_applied(caplog):
 
 def layers_run(policy, monkeypatch):
     passes, layers, begin = [], list(policy.model.model.layers), GatedLayer.into_attention
-    monkeypatch.setattr(GatedLayer, "into_attention", lambda self, rows: passes.append(layers.index(self.layer)) or begin(self, rows))
+    monkeypatch.setattr(
+        GatedLayer,
+        "into_attention",
+        lambda self, rows: passes.append(layers.index(self.layer)) or begin(self, rows),
+    )
     return passes
 
 

@@ -46,7 +46,8 @@ def test_a_run_on_ray_with_a_vllm_teacher_follows_the_learner_and_stays_on_loopb
         torch.testing.assert_close(torch.tensor(episode["teacher_logprobs"]), expected, atol=2e-4, rtol=0)
 
     served, loaded = (
-        rnowflow("eval", "-d", project, "-m", "teacher", "--json", *engine).json for engine in (SMALL, ())
+        rnowflow("eval", "-d", project, "-m", "teacher", "-t", "0", "--json", *engine).json
+        for engine in (SMALL, ())
     )
     assert served["samples"] == loaded["samples"]
 

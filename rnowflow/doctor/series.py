@@ -59,6 +59,10 @@ class Series:
         return self.steps[self.levels.index(self.peak) + self.window // 2]
 
     @property
+    def late_steps(self) -> tuple[int, int]:
+        return self.steps[-self.window], self.steps[-1]
+
+    @property
     def all_steps(self) -> tuple[int, int]:
         return self.steps[0], self.steps[-1]
 

@@ -57,6 +57,9 @@ class Policy:
         self.is_fused = self.shares_prefixes and fuse_gated_layers(layers_of(model.get_decoder()), self._trial)
         self._body_output: Any = None
         self._head_is_linear = self._probe_head()
+        head = self._head_module.get_parameter("weight")
+        plain_head = self._head_is_linear and type(self._head_module) is nn.Linear and not head.requires_grad
+        self._streams_head = plain_head and head.is_cpu and head.dtype == torch.float32
 
     @property
     def context_limit(self) -> int | None:
@@ -106,7 +109,7 @@ class Policy:
         # Copied before the model runs, since a copy to a GPU waits for all the work that is queued there.
         targets = self._targets(segments)
         states, head = self.states(segments), factors_of(self._head_module)
-        if self._head_is_linear and head and head.a is None and states.is_cpu and states.dtype == torch.float32:
+        if self._streams_head and head:
             return streamed_logprobs(head.weight, head.bias, states, targets, temperature)
         return token_logprobs(self._head, states, targets, temperature, self._head_weight)
 

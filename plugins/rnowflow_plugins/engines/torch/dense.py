@@ -12,6 +12,8 @@ from torch import Tensor
 
 from rnowflow_plugins.engines.torch.cache import Cache, Shape, States, Step, Store
 
+_FEW_KEYS = 256  # up to here, the fused kernel spends most of its time setting itself up
+
 
 class _Tensors(Store):
     """A tensor of (rows, heads, width, dim) for each state."""
@@ -128,8 +130,9 @@ class _DenseStep:
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Attention's output, and the log of its softmax's denominator."""
-    if query.is_cpu and keys.shape[-1] == values.shape[-1]:
+    if query.is_cpu and keys.shape[-1] == values.shape[-1] and keys.shape[-2] > _FEW_KEYS:
         fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
         return fused(query, keys, values, attn_mask=bias, scale=scale)  # type: ignore[no-any-return]
-    scores = (query @ keys.mT).float() * scale + bias
-    return scores.softmax(-1).to(values.dtype) @ values, scores.logsumexp(-1)
+    scores = bias.add((query @ keys.mT).float(), alpha=scale)
+    weights = scores.softmax(-1)
+    return weights.to(values.dtype) @ values, scores.amax(-1).sub_(weights.amax(-1).log_())

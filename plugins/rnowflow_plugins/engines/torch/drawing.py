@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from rnowflow_plugins.engines.generation import Generation
 
 _BLOCK = 256
+_IN_CACHE = 4  # rows
 
 
 def draw(generations: Sequence[Generation], logits: Tensor) -> None:
@@ -32,7 +33,11 @@ def draw(generations: Sequence[Generation], logits: Tensor) -> None:
     if vocabulary % _BLOCK:
         logits = pad(logits, (0, -vocabulary % _BLOCK), value=-math.inf)
     blocks = logits.view(rows, -1, _BLOCK)
-    block_logits = blocks.logsumexp(-1)
+    block_logits = (
+        blocks.logsumexp(-1)
+        if logits.is_cuda
+        else torch.cat([one.logsumexp(-1) for one in blocks.split(_IN_CACHE)])
+    )
 
     size = blocks.shape[1] + _BLOCK
     uniform = torch.stack([torch.rand(size, generator=each.noise, dtype=torch.float64) for each in generations])
