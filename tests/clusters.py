@@ -69,14 +69,15 @@ class Cluster:
 
     @property
     def address(self):
-        return f"127.0.0.1:{self.port}"
+        return f"127.0.0.2:{self.port}"
 
     @property
     def environment(self):
         return {
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            # Without it Ray takes no second node. With it, Ray swaps 127.0.0.1 for the outside address.
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": self.token,
         }
@@ -104,7 +105,7 @@ class Cluster:
     def _start(self, prefix, resources, *options):
         (home := self.folder / f"home-{len(self.nodes)}").mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", "--node-ip-address=127.0.0.1"]
+        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address=127.0.0.{2 + len(self.nodes)}"]
         sizes = "--num-cpus=2", "--object-store-memory=200000000", f"--resources={resources}".replace("'", '"')
         ports = f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"
         own = {
@@ -130,6 +131,8 @@ class Cluster:
 @pytest.fixture(scope="session")
 def cluster():
     """Its head. Tests add the second node."""
+    if "RNOWFLOW_ISOLATED" not in os.environ:
+        pytest.skip("run it through scripts/isolated")
     started = Cluster()
     try:
         started.start_head({"TPU": 0, "seat": 8})

@@ -112,7 +112,7 @@ class TestText:
         assert len(set(together)) == 6
 
     def test_only_the_requests_stops_end_a_sequence_and_the_stop_token_is_kept(self, rig):
-        free = Request(prompt=(1, 2, VOCABULARY - 1), max_tokens=400, seed=3, temperature=9)
+        free = Request(prompt=(1, 2, VOCABULARY - 1), max_tokens=400, seed=3, temperature=2)
         tokens = rig.generate(free)[0].tokens
         assert len(tokens) == 400
         assert max(tokens) >= len(make_tokenizer())

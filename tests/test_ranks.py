@@ -32,7 +32,7 @@ CASES = {
     "ppo": ("llama", ["algo=ppo", "algorithm.kl_penalty_coef=0.1"], [4, 3]),
     "more ranks than episodes": ("llama", ["algo=ppo"], [1]),
     "full": ("llama", [FULL, SMALL_PIECES], [4, 4, 3]),
-    "full with a critic and tied embeddings": ("gpt2", [FULL, "algo=ppo", "algorithm.epochs=1"], [4, 2]),
+    "full with a critic and tied embeddings": ("gemma3_text", [FULL, "algo=ppo", "algorithm.epochs=1"], [4, 2]),
     "full with experts": ("qwen3_moe", [FULL], [4, 2]),
     "without shared prefixes": ("gemma2", [], [4, 4, 2]),
     "qlora": ("llama", ["model.tuning=qlora"], [4, 2]),

@@ -194,14 +194,15 @@ class Team:
 
     async def close(self, *, last: bool = False) -> None:
         self._crew.teams.remove(self)
+        # One that is still starting may be deep in a download, and one that is stuck never answers.
+        responsive = self._ready.done() and self._crew.watchdog.silent().keys().isdisjoint(map(str, self.seats))
+        patience = _CLOSING_SECONDS if responsive else 1
         await cancel_all([self._supervising])
 
         async def close_one(seat: Seat, handle: Any) -> None:
             with suppress(Exception):  # it is killed in any case
                 self._crew.relay(seat, await asyncio.wait_for(answer(handle.close.remote(last=last)), patience))
 
-        # One that is still starting may be deep in a download.
-        patience = _CLOSING_SECONDS if self._ready.done() else 1
         await asyncio.gather(*map(close_one, self.seats, self._handles))
         _kill(self._handles)
 

@@ -126,7 +126,7 @@ class Learners(Trainee):
         async def start(actor: Actor) -> None:
             project, seat = await self._shipping.project_for(actor, on_gpus=on_gpus), actor.seat
             arguments = project, self._now, seat.sharing, seat.index, size, address
-            await actor.wait(actor.handle.start.remote(hosts.LearnerHost.open, *arguments), "load the model")
+            await actor.wait(actor.handle.start.remote(hosts.LearnerHost, *arguments), "load the model")
 
         try:
             await gather(map(start, actors))

@@ -10,7 +10,7 @@ import sys
 import tempfile
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,8 +63,8 @@ class Station:
         node = ray.get_runtime_context().get_node_id()
         return Whereabouts(node, socket.gethostname(), os.getpid(), __version__, self._scratch)
 
-    async def start(self, host: Callable[..., AbstractAsyncContextManager[Any]], *arguments: Any) -> None:
-        self._worker = await self._stack.enter_async_context(host(*arguments))
+    async def start(self, host: Any, *arguments: Any) -> None:
+        self._worker = await self._stack.enter_async_context(host.open(*arguments))
 
     async def call(self, method: str, *arguments: Any) -> Any:
         result = await getattr(self._worker, method)(*arguments)

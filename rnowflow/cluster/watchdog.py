@@ -70,9 +70,13 @@ class Watchdog:
                 self.interrupt(Failed(self._report()))
                 self.note_progress()
 
+    def silent(self) -> dict[str, float]:
+        """The workers that have stopped answering, and for how many seconds."""
+        now = time.monotonic()
+        return {name: now - at for name, at in self.heard_at.items() if now - at > _SILENT_SECONDS}
+
     def _report(self) -> str:
-        now, waits = time.monotonic(), sorted(self._waits, key=lambda wait: wait.since)
-        silent = {name: now - at for name, at in self.heard_at.items() if now - at > _SILENT_SECONDS}
+        waits, silent = sorted(self._waits, key=lambda wait: wait.since), self.silent()
         lines = [f"{name} has not answered for {seconds:.0f} s" for name, seconds in silent.items()]
         lines += [
             one + f" ({count} times)" * (count > 1)

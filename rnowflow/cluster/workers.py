@@ -38,14 +38,14 @@ class _Starter:
             await asyncio.sleep(1)  # until the loss has been noticed
 
     async def teacher(self, actor: Actor) -> None:
-        await self._model(actor, hosts.TeacherHost.open, [self.learners.team])
+        await self._model(actor, hosts.TeacherHost, [self.learners.team])
 
     async def sampler(self, actor: Actor) -> None:
-        await self._model(actor, hosts.SamplerHost.open, [self.learners.team, *self.teachers])
+        await self._model(actor, hosts.SamplerHost, [self.learners.team, *self.teachers])
 
     async def rollout_worker(self, actor: Actor) -> None:
         project = await self.shipping.project_for(actor, on_gpus=False)
-        await actor.wait(actor.handle.start.remote(hosts.RolloutHost.open, project, self.now), "start its tools")
+        await actor.wait(actor.handle.start.remote(hosts.RolloutHost, project, self.now), "start its tools")
         context = project.context(await self.context_limit())
         await actor.wait(actor.send("check_prompts", context), "read the prompts")
 

@@ -54,11 +54,12 @@ class ShardedPolicy(Policy):
         if self._load_again is None:
             self._put_adapter_on()
         self._sharded.unshard()  # the embeddings and the head, which are also used outside the model's pass
-        states = [super().states(segments)]
-        if not self.shares_prefixes:  # each segment took a pass, and every pass needs every rank
-            missing = max(self.ranks.collect(len(segments))) - len(segments)
-            states += [self._hidden(input_ids=self._row([0]))[:0] for _ in range(missing)]
-        return torch.cat(states)
+        if self.shares_prefixes:
+            return super().states(segments)
+        # Each segment takes a pass, and every pass needs every rank.
+        missing = max(self.ranks.collect(len(segments))) - len(segments)
+        idle = [self._hidden(input_ids=self._row([0]))[:0] for _ in range(missing)]
+        return torch.cat([*idle, super().states(segments)])
 
     def _put_adapter_on(self) -> None:
         for name, weight in self._trained.items():

@@ -12,7 +12,7 @@ from rnowflow.api import Refused, Request, Segment, Unavailable
 from rnowflow_plugins.engines.generation import Generation
 from rnowflow_plugins.engines.vllm.prompts import as_prompt, expanded
 
-_COLDEST = 0.01
+_COLDEST, _HOTTEST = 0.01, 2
 
 
 class Scoring(Generation):
@@ -54,9 +54,9 @@ class VllmDecoder:
 
     def _admit(self, generation: Generation) -> None:
         request, name = generation.request, next(self._names)
-        if 0 < request.temperature < _COLDEST:  # it would quietly raise it
-            cause = f"vLLM samples at no temperature between 0 and {_COLDEST}"
-            raise Refused(cause, "raise the temperature, or use rollout=torch")
+        if request.temperature and not _COLDEST <= request.temperature <= _HOTTEST:  # it would raise a low one
+            cause = f"vLLM takes a temperature of 0, or from {_COLDEST} to {_HOTTEST}, and not {request.temperature:g}"
+            raise Refused(cause, "change it, or use rollout=torch")
         self._running[name] = generation
         (prompt,) = self._engine.renderer.render_cmpl([as_prompt(request.prompt)])
         if prompt["type"] == "multimodal" and prompt["prompt_token_ids"] != expanded(request.prompt):
