@@ -37,6 +37,17 @@ def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pope
             kill_group(child.pid)
 
 
+@contextmanager
+def tied(pids: Sequence[int]) -> Iterator[None]:
+    """If this process dies within the block, so do these, which a library has started."""
+    arguments, guard = guarded(["--tie", *map(str, pids)])
+    with subprocess.Popen(arguments, **guard) as child:
+        try:
+            yield
+        finally:
+            child.kill()
+
+
 @cache
 def _lifeline() -> tuple[int, int]:
     return os.pipe()
@@ -51,5 +62,20 @@ def _launch(lifeline: int, command: list[str]) -> None:
     os.execv(command[0], command)
 
 
+def _watch_over(lifeline: int, pids: list[int]) -> None:
+    os.closerange(0, 3)
+    handles = []  # unlike a number, one never comes to mean another process
+    for pid in pids:
+        with suppress(OSError, AttributeError):
+            handles.append(os.pidfd_open(pid))
+    os.read(lifeline, 1)
+    for handle in handles:
+        with suppress(OSError):
+            signal.pidfd_send_signal(handle, signal.SIGKILL)
+
+
 if __name__ == "__main__":
-    _launch(int(sys.argv[1]), sys.argv[2:])
+    if sys.argv[2] == "--tie":
+        _watch_over(int(sys.argv[1]), list(map(int, sys.argv[3:])))
+    else:
+        _launch(int(sys.argv[1]), sys.argv[2:])

@@ -105,7 +105,14 @@ class Cluster:
     def _start(self, prefix, resources, *options):
         (home := self.folder / f"home-{len(self.nodes)}").mkdir()
         (home / "ray_bootstrap_config.yaml").write_text("{}")
-        command = [sys.executable, "-m", "ray.scripts.scripts", "start", "--block", f"--node-ip-address=127.0.0.{2 + len(self.nodes)}"]
+        command = [
+            sys.executable,
+            "-m",
+            "ray.scripts.scripts",
+            "start",
+            "--block",
+            f"--node-ip-address=127.0.0.{2 + len(self.nodes)}",
+        ]
         sizes = "--num-cpus=2", "--object-store-memory=200000000", f"--resources={resources}".replace("'", '"')
         ports = f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"
         own = {

@@ -137,15 +137,21 @@ def test_a_stall_ends_the_run_with_who_was_waiting_for_what_and_its_steps_saved(
     wait_until(lambda: not actors(cluster.nodes, "Sampler"))
 
 
-def test_a_worker_that_keeps_dying_ends_the_run_and_ctrl_c_saves_it(cluster, join, gate, spawn, tmp_path):
-    run = join("run.dir=run", "runtime.max_restarts=0", "rollout.max_staleness=1")
+def test_a_run_over_both_nodes_that_gives_up_resumes_on_one_rank_and_ctrl_c_saves_it(
+    cluster, join, gate, spawn, tmp_path
+):
+    node = cluster.start_node({"TPU": 0, "far": 1}, hidden=tmp_path)
+    a_rank_on_each = "runtime.learner.replicas=2", "runtime.learner.cpus=2", "runtime.sampler.shared=true"
+    run = join("run.dir=run", "runtime.max_restarts=0", "rollout.max_staleness=1", *a_rank_on_each)
     hold_at(4, gate, run)
+    assert len(actors([node], "Learner")) == 1
     wait_until(lambda: len(metrics(tmp_path / "run")) == 3)
     actors(cluster.nodes, "RolloutWorker")[0].kill()
     said = run.communicate(timeout=60)[0]
     assert (run.returncode, "Rollout worker 0 was lost" in said) == (1, True), said
 
-    run = spawn("resume", "run", env=os.environ | {"RAY_AUTH_TOKEN": cluster.token})
+    kill_family(node)
+    run = spawn("resume", "run", "runtime.learner.replicas=1", env=os.environ | {"RAY_AUTH_TOKEN": cluster.token})
     hold_at(7, gate, run)
     wait_until(lambda: len(metrics(tmp_path / "run")) == 6)
     run.send_signal(signal.SIGINT)
@@ -153,6 +159,34 @@ def test_a_worker_that_keeps_dying_ends_the_run_and_ctrl_c_saves_it(cluster, joi
     assert ("Resuming after step 3" in said, "saved after step 6" in said, run.returncode) == (True, True, 130), (
         said
     )
+
+
+def test_each_worker_sees_the_gpus_of_its_seat(cluster, tmp_path):
+    """They are only numbers to Ray, so none need exist."""
+    node = cluster.start_node({"TPU": 0}, hidden=tmp_path, gpus=5)
+    write_project(tmp_path / "plain")
+    script = """
+import asyncio, json, os, pathlib
+from rnowflow.cluster import connection, crew, layout
+from rnowflow.project.load import load_project
+
+overrides = "rollout=vllm rollout.tensor_parallel=2 algo=distill teacher.path=a/b runtime.teacher.shared=false"
+project, joined = load_project(pathlib.Path("plain").resolve(), overrides.split()), connection.Cluster("", False)
+
+async def main():
+    own, seen = crew.Crew(joined, layout.plan(project.settings, joined.hardware()), project), {}
+    for seat in own.layout.seats[:-1]:
+        actor = await own.greet(seat, own.spawn(seat))
+        seen[str(seat)] = await actor.handle.run.remote(os.getenv, "CUDA_VISIBLE_DEVICES")
+    print(json.dumps(seen))
+
+asyncio.run(main())
+"""
+    seen = json.loads(cluster.python(script, stdout=subprocess.PIPE).communicate(timeout=120)[0])
+    kill_family(node)
+    learners = [seen[f"learner {rank}"] for rank in range(4)]
+    assert sorted([*learners, seen["teacher 0"]]) == list("01234")
+    assert [seen["sampler 0"], seen["sampler 1"]] == [",".join(learners[:2]), ",".join(learners[2:])]
 
 
 @pytest.mark.parametrize("fault", ["wrong token", "nobody there"])

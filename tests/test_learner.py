@@ -8,9 +8,8 @@ import torch
 
 from episodes import ALGORITHMS, episode, group
 from rnowflow.api import Failed, Group, PolicyGradient
-from rnowflow.modeling import Policy
+from rnowflow.modeling import GatedLayer, Policy
 from rnowflow.modeling.full import FullWeights
-from rnowflow.modeling import GatedLayer
 from rnowflow.training import microbatches
 from rnowflow.training.batch import make_batch
 from rnowflow.training.learner import Learner

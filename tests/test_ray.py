@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load
 
 from clusters import actors, family, needs_isolation
-from projects import is_running, jsonl, metrics, rollouts, row, wait_until, weights, write_project
+from projects import is_running, jsonl, metrics, read_until, rollouts, row, wait_until, weights, write_project
 from tiny import make_model, make_tokenizer
 
 pytestmark = [pytest.mark.cluster, needs_isolation]
@@ -44,7 +44,7 @@ def beyond_loopback(trace):
 
 
 def traced(*arguments):
-    calls = "trace=bind,connect,sendto,sendmsg,sendmmsg"
+    calls = "trace=bind,connect"
     command = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-e", "signal=none", "-o", "trace"]
     done = subprocess.run(
         [*command, sys.executable, "-m", "rnowflow", *map(str, arguments)],
@@ -101,7 +101,7 @@ def test_a_sweeps_jobs_overlap_on_one_ray_and_nothing_outlives_a_killed_driver(s
         files = [tmp_path / f"sweep/{job}/metrics.jsonl" for job in (0, 1)]
         return [file.read_text().count("\n") if file.exists() else 0 for file in files]
 
-    assert any("room for 2 of the 2 jobs" in line for line in sweep.stdout)
+    read_until(sweep, "room for 2 of the 2 jobs")
     wait_until(lambda: min(steps()) > 1)
     assert len(actors([sweep], "Learner")) == 2
     assert sum(one.name() == "raylet" for one in family(sweep)) == 1

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from clusters import needs_isolation
-from projects import REWARDS, row, wait_until, weights, write_project
+from projects import REWARDS, read_until, row, wait_until, weights, write_project
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_a_submitted_run_outlives_its_terminal_and_is_watched_stopped_and_downlo
     assert "unknown key trainer.lr" in rnowflow("run", "-d", project, "trainer.lr=1", status=2).err
 
     terminal = spawn("run", "-d", project, "trainer.num_epochs=100000", "tracker=mlflow")
-    assert any(line.startswith("step") for line in terminal.stdout)
+    read_until(terminal, "\nstep ")
     terminal.send_signal(signal.SIGHUP)
     terminal.wait()
     shutil.rmtree(project)

@@ -29,7 +29,7 @@ _MOST_BYTES = 100 * 2**20  # the Jobs server takes no larger request
 _POLL_SECONDS = 1.0
 _OUTAGE_SECONDS = 60
 _STARTED = re.compile(r"^(?:\[\d+\] )?Run \S+: \d+ steps", re.MULTILINE)
-_RAYS_OWN = re.compile(r"^(?:.* INFO job_manager\.py:\d+ -- |Running entrypoint for job ).*\n", re.MULTILINE)
+_RAYS_OWN = re.compile(r"^(?:.*\sINFO job_manager\.py:\d+ -- |Running entrypoint for job ).*\n", re.MULTILINE)
 
 
 def submit(
@@ -182,7 +182,7 @@ def _zip(project: Path, archive: Any) -> None:
     files = list(files_in(project, lambda path: path == project / ".env" or belongs_to_project(path)))
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
         for file in files:
-            zipped.write(file, Path("project", file.relative_to(project)))  # Ray takes a lone top folder away
+            zipped.write(file, file.relative_to(project))
             if archive.tell() > _MOST_BYTES:
                 largest = max(files, key=lambda one: one.stat().st_size)
                 cause = f"is over Ray's limit of {_MOST_BYTES >> 20} MiB; its largest file is {shown(largest)}"

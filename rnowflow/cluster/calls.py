@@ -36,6 +36,11 @@ async def answer(reference: Any) -> Any:
             raise WeightsLost("the weights were lost with their node") from error
         raise RuntimeError(str(error)) from None
     except RayActorError as error:
+        if getattr(error, "actor_init_failed", False):
+            fix = "install the same rnowflow and plugins on every node"
+            raise Failed(
+                f"A worker could not start: {str(error).strip().splitlines()[-1]}\n  fix: {fix}"
+            ) from error
         raise Lost(_cause_of_death(str(error))) from error
     except RayError as error:
         raise Lost(next(iter(str(error).splitlines()), type(error).__name__)) from error

@@ -12,15 +12,18 @@ import socket
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from rnowflow import redaction
 from rnowflow.cluster.layout import Hardware
 from rnowflow.errors import Failed, Refused
 from rnowflow.machine import cluster_address, is_loopback, usable_cores
+from rnowflow.processes import tied
 
 log = logging.getLogger(__name__)
 
@@ -74,9 +77,12 @@ def _started() -> Iterator[Cluster]:
         import ray
 
         try:
+            earlier = set(psutil.Process().children(recursive=True))
             with _environment({"HOME": str(folder)}):
                 context = _init("local", options)
-            yield Cluster(context.address_info["gcs_address"], private=True)
+            # Ray's agents would outlive a killed driver by a minute.
+            with tied([one.pid for one in set(psutil.Process().children(recursive=True)) - earlier]):
+                yield Cluster(context.address_info["gcs_address"], private=True)
         except Failed as failure:
             raise Failed(f"{failure}\nRay's logs are in {folder / 'session_latest' / 'logs'}") from failure
         except BaseException:
@@ -123,7 +129,12 @@ def _check_reachable(address: str) -> None:
 def _init(address: str, options: Mapping[str, Any]) -> Any:
     import ray
 
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
+    # Ray puts the working folder first on its workers' path, where a project's files would hide libraries.
+    with (
+        warnings.catch_warnings(action="ignore", category=FutureWarning),
+        tempfile.TemporaryDirectory() as empty,
+        chdir(empty),
+    ):
         return ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
 
 

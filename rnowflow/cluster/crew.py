@@ -89,7 +89,11 @@ class Crew:
         remove_placement_group(self._group)
 
     def spawn(self, seat: Seat) -> Any:
-        options = {"num_cpus": 0, "max_concurrency": _CALLS_AT_ONCE, "scheduling_strategy": self._in_bundle(seat)}
+        options: dict[str, Any] = {
+            "num_cpus": 0,
+            "max_concurrency": _CALLS_AT_ONCE,
+            "scheduling_strategy": self._in_bundle(seat),
+        }
         return ray.remote(**options)(STATIONS[seat.role]).remote()
 
     async def greet(self, seat: Seat, handle: Any) -> Actor:

@@ -82,12 +82,12 @@ class LearnerHost:
         sharing: Sharing,
         rank: int,
         size: int,
-        address: tuple[str, int] | None,
+        meeting: Path | tuple[str, int],
     ) -> AsyncIterator["LearnerHost"]:
         from rnowflow.modeling.ranks import ALONE, Ranks
 
         gpus, listener = project.settings.config.runtime.device == "cuda", next(iter(_listeners), None)
-        ranks = await _compute(Ranks.join, rank, size, address, listener, gpus=gpus) if address else ALONE
+        ranks = await _compute(Ranks.join, rank, size, meeting, listener, gpus=gpus) if size > 1 else ALONE
         trainee = await _compute(_loader(project, now, ranks=ranks).trainee)
         await _share_memory(sharing)
         yield cls(trainee, sharing)

@@ -119,13 +119,13 @@ class Learners(Trainee):
     async def _bring_up(self, actors: Sequence[Actor]) -> None:
         leader, size, on_gpus = actors[0], len(actors), self._crew.layout.on_gpus
         await gather(one.wait(one.handle.run.remote(hosts.import_libraries), "start") for one in actors)
-        address = (
-            await leader.wait(leader.handle.run.remote(hosts.open_meeting_point), "start") if size > 1 else None
-        )
+        meeting = leader.whereabouts.scratch / f"ranks-{leader.whereabouts.pid}"
+        if any(one.whereabouts.node != leader.whereabouts.node for one in actors):
+            meeting = await leader.wait(leader.handle.run.remote(hosts.open_meeting_point), "start")
 
         async def start(actor: Actor) -> None:
             project, seat = await self._shipping.project_for(actor, on_gpus=on_gpus), actor.seat
-            arguments = project, self._now, seat.sharing, seat.index, size, address
+            arguments = project, self._now, seat.sharing, seat.index, size, meeting
             await actor.wait(actor.handle.start.remote(hosts.LearnerHost, *arguments), "load the model")
 
         try:

@@ -40,8 +40,10 @@ class GatedLayer:
             query, key = attention.q_norm(query), attention.k_norm(key)
         cos, sin = (one[0, :, None] for one in position_embeddings)
         rotate = _rotate if query.requires_grad or key.requires_grad else _rotated
-        heads = (one.transpose(0, 1)[None] for one in (rotate(query, cos, sin), rotate(key, cos, sin), value))
-        attended = rnowflow_attend(*heads, self.scale, self.window)[0].transpose(0, 1).flatten(1)
+        query, key, value = (
+            one.transpose(0, 1)[None] for one in (rotate(query, cos, sin), rotate(key, cos, sin), value)
+        )
+        attended = rnowflow_attend(query, key, value, self.scale, self.window)[0].transpose(0, 1).flatten(1)
         return self.feed_forward(self.out_of_attention(attended).add_(rows))[None]
 
     def into_attention(self, rows: Tensor) -> Sequence[Tensor]:
@@ -145,7 +147,8 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return _rotated(grad, *ctx.saved_tensors, -1), None, None
+        cos, sin = ctx.saved_tensors
+        return _rotated(grad, cos, sin, -1), None, None
 
 
 _project: Callable[..., tuple[Tensor, ...]] = _Project.apply

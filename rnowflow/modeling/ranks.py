@@ -5,12 +5,16 @@ import socket
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 import torch
 from torch import Tensor, distributed
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 Value = TypeVar("Value")
+Meeting = Path | tuple[str, int]
+"""A new file, for ranks on one machine. Meeting at an address, torch asks a name server who is there."""
 
 _PATIENCE = timedelta(days=1)  # whoever started the ranks watches for stalls, and can say more about them
 
@@ -28,12 +32,15 @@ class Ranks:
         return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
     @classmethod
-    def join(
-        cls, rank: int, size: int, address: tuple[str, int], listener: socket.socket | None, *, gpus: bool
-    ) -> Self:
-        """Rank 0 brings the listener."""
-        descriptor = listener.detach() if listener else None
-        store = distributed.TCPStore(*address, size, rank == 0, _PATIENCE, master_listen_fd=descriptor)
+    def join(cls, rank: int, size: int, meeting: Meeting, listener: socket.socket | None, *, gpus: bool) -> Self:
+        """To meet at an address, rank 0 brings the listener."""
+        store: Store
+        if isinstance(meeting, Path):
+            store = FileStore(str(meeting), size)
+            store.set_timeout(_PATIENCE)
+        else:
+            descriptor = listener.detach() if listener else None
+            store = TCPStore(*meeting, size, rank == 0, _PATIENCE, master_listen_fd=descriptor)
         backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
         distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
         return cls(rank, size)

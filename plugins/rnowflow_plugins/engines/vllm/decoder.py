@@ -55,7 +55,9 @@ class VllmDecoder:
     def _admit(self, generation: Generation) -> None:
         request, name = generation.request, next(self._names)
         if request.temperature and not _COLDEST <= request.temperature <= _HOTTEST:  # it would raise a low one
-            cause = f"vLLM takes a temperature of 0, or from {_COLDEST} to {_HOTTEST}, and not {request.temperature:g}"
+            cause = (
+                f"vLLM takes a temperature of 0, or from {_COLDEST} to {_HOTTEST}, and not {request.temperature:g}"
+            )
             raise Refused(cause, "change it, or use rollout=torch")
         self._running[name] = generation
         (prompt,) = self._engine.renderer.render_cmpl([as_prompt(request.prompt)])
