@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from benchmarks import agents, growth, learning, scaling, sft, speed
+from benchmarks import agents, growth, learning, phases, scaling, sft, speed
 from benchmarks.measuring import Results
 
 
@@ -22,6 +22,7 @@ def _of_the_doctor(name: str, scratch: Path) -> Results:
 BENCHMARKS: dict[str, Callable[[Path], Results]] = {
     **{name: partial(speed.against_trl, name) for name in ("short", "long", "tools")},
     "race": speed.learn_against_trl,
+    "profile": phases.profile,
     "growth": growth.growth,
     "steps": growth.many_steps,
     "ray": scaling.ray_overhead,

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from projects import write_project
+from projects import CONFIG, write_project
 from rnowflow.api import Failed, Refused
 from rnowflow.cluster import files
 from rnowflow.cluster.layout import Hardware, plan
@@ -108,6 +108,18 @@ def test_tokens_from_other_weights_or_arithmetic_are_corrected_unless_told_other
 def test_what_cannot_be_honoured_is_refused(overrides, said, settings):
     with pytest.raises(Refused, match=said):
         settings(*overrides.split())
+
+
+def test_the_command_line_takes_a_clusters_project_back_to_this_process(tmp_path):
+    for_ray = "runtime: {address: 'head:6379', learner: {replicas: 8}}\nteacher: {engine: vllm}\n"
+    project = write_project(tmp_path / "large", config=CONFIG + for_ray)
+    chosen = load_settings(project, ["runtime=local", "rollout=torch"])
+    assert (chosen.config.runtime.learner.replicas, chosen.config.teacher.engine) == (None, None)
+    assert [notice.split()[0] for notice in chosen.notices] == [
+        "runtime.address",
+        "runtime.learner",
+        "teacher.engine",
+    ]
 
 
 def test_workers_that_a_run_has_no_use_for_are_announced(settings):

@@ -103,6 +103,7 @@ def test_orgs_selects_and_logout_forgets(rnowflow, tmp_path):
 
 @pytest.mark.usefixtures("two_clusters")
 def test_a_cluster_that_is_down_does_not_stand_in_the_way_of_local_work(rnowflow, project):
+    assert "there is no run 'last'" in rnowflow("stop", "last", status=2).err
     assert "can't be reached" in rnowflow("-d", project, status=1).err
     rnowflow("-d", project, "--local", "trainer.max_steps=1")
     listed = rnowflow("status", "--json")

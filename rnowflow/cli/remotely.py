@@ -77,7 +77,8 @@ class RemoteRun:
         """None if the run is on this machine, or can be nowhere else."""
         if RunFolder.locate(name) or Path(name).exists() or not (account := selected_account()):
             return None
-        return cls(Jobs(account), (account.last_run or name) if name == LAST else name)
+        run = account.last_run if name == LAST else name  # the cluster's own `last` may be a colleague's
+        return cls(Jobs(account), run) if run else None
 
     def forward(self, command: str, *options: str) -> int:
         answer = self.jobs.ask("ask", command, self.id, *options)

@@ -7,11 +7,16 @@ from typing import Any
 import ray
 from ray.exceptions import ObjectLostError, RayActorError, RayError, RayTaskError
 
+from rnowflow.cluster.layout import Seat
 from rnowflow.errors import Failed, Refused, Unavailable
 
 
 class Lost(Exception):
     """An actor has died, or its node with something that it held."""
+
+    def __init__(self, cause: str, seat: Seat | None = None) -> None:
+        super().__init__(cause)
+        self.seat = seat
 
 
 class WeightsLost(Lost):

@@ -21,8 +21,9 @@ import psutil
 
 from rnowflow import redaction
 from rnowflow.cluster.layout import Hardware
+from rnowflow.cluster.watchdog import Breakdown
 from rnowflow.errors import Failed, Refused
-from rnowflow.machine import cluster_address, is_loopback, usable_cores
+from rnowflow.machine import cluster_address, usable_cores
 from rnowflow.processes import tied
 
 log = logging.getLogger(__name__)
@@ -83,7 +84,7 @@ def _started() -> Iterator[Cluster]:
             # Ray's agents would outlive a killed driver by a minute.
             with tied([one.pid for one in set(psutil.Process().children(recursive=True)) - earlier]):
                 yield Cluster(context.address_info["gcs_address"], private=True)
-        except Failed as failure:
+        except Breakdown as failure:
             raise Failed(f"{failure}\nRay's logs are in {folder / 'session_latest' / 'logs'}") from failure
         except BaseException:
             ray.shutdown()
@@ -97,7 +98,7 @@ def _started() -> Iterator[Cluster]:
 @contextmanager
 def _joined(address: str) -> Iterator[Cluster]:
     private = _OUR_OWN in os.environ
-    settings = _QUIET | (_ON_LOOPBACK if is_loopback(address.rpartition(":")[0]) else {})
+    settings = _QUIET | (_ON_LOOPBACK if private else {})
     if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         settings["RAY_AUTH_MODE"] = "token"
     _check_reachable(address)

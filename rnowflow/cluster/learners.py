@@ -10,8 +10,9 @@ import ray
 
 from rnowflow.cluster import hosts
 from rnowflow.cluster.calls import Lost, answer
-from rnowflow.cluster.crew import Actor, Crew, Team
+from rnowflow.cluster.crew import Actor, Crew
 from rnowflow.cluster.shipping import Shipping
+from rnowflow.cluster.team import Team
 from rnowflow.errors import LearnerLost
 from rnowflow.runtime.workers import Trainee
 from rnowflow.tasks import finishing, gather

@@ -8,8 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from rnowflow.cluster.calls import Lost, SamplerLost, WeightsLost
-from rnowflow.cluster.crew import Actor, Crew, Team
+from rnowflow.cluster.crew import Actor, Crew
 from rnowflow.cluster.layout import Seat
+from rnowflow.cluster.team import Team
 from rnowflow.parts import Sampler
 from rnowflow.tasks import cancel_all, gather
 from rnowflow.types import Completion, Entry, Episode, Group, Request

@@ -16,6 +16,10 @@ _SILENT_SECONDS = 5
 _MOST_LINES = 12
 
 
+class Breakdown(Failed):
+    """A failure of the workers themselves, about which Ray's logs may say more."""
+
+
 @dataclass(eq=False)
 class _Wait:
     sentence: str
@@ -67,7 +71,7 @@ class Watchdog:
         while True:
             await asyncio.sleep(min(1.0, self._patience / 10))
             if self._alarms and time.monotonic() - self._moved_at > self._patience:
-                self.interrupt(Failed(self._report()))
+                self.interrupt(Breakdown(self._report()))
                 self.note_progress()
 
     def silent(self) -> dict[str, float]:

@@ -9,11 +9,12 @@ from datetime import datetime
 from rnowflow.cluster import hosts
 from rnowflow.cluster.calls import Lost
 from rnowflow.cluster.connection import Cluster
-from rnowflow.cluster.crew import Actor, Crew, Team
+from rnowflow.cluster.crew import Actor, Crew
 from rnowflow.cluster.layout import Layout
 from rnowflow.cluster.learners import Learners
 from rnowflow.cluster.pools import Pool, RolloutWorkers, Samplers, Teachers
 from rnowflow.cluster.shipping import Shipping
+from rnowflow.cluster.team import Team
 from rnowflow.parts import Sampler
 from rnowflow.project.load import Project
 from rnowflow.runtime.workers import Episodes, Workers

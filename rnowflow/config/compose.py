@@ -78,6 +78,7 @@ def compose(layer: Layer, arguments: Sequence[str], problems: Problems) -> Compo
     groups = config_groups()
     chosen = {f"{kind.section}.{kind.selector}" for kind in KINDS.values() if kind.group in keys}
     chosen |= {"model.path"} if "model" in keys else set()
+    chosen |= {"runtime.name"} if "runtime" in keys else set()
     result = Composed(values, layer, {key for key in keys if key not in groups} | chosen)
     fill_in(result)
     return result

@@ -65,7 +65,7 @@ def validate(composed: Composed, problems: Problems) -> Settings | None:
     def report(key: str, cause: str, fix: str) -> None:
         problems.add(cause, fix, *composed.origin(key))
 
-    config = None
+    config, dropped = None, _drop_superseded(composed)
     try:
         config = Config.model_validate(composed.values)
     except ValidationError as error:
@@ -73,7 +73,6 @@ def validate(composed: Composed, problems: Problems) -> Settings | None:
             report(key, cause, fix)
 
     chosen: dict[str, Any] = {}
-    dropped: list[str] = []
     for kind in KINDS.values():
         dropped += _drop_replaced_keys(kind, composed)
         chosen[kind.name], faults = _build_part(kind, composed)
@@ -124,6 +123,23 @@ def _drop_replaced_keys(kind: Kind, composed: Composed) -> list[str]:
             del composed.values[kind.section][key]
             if value is not None:
                 dropped.append(f"{kind.section}.{key} is dropped: it was for another {kind.name} than {name}.")
+    return dropped
+
+
+def _drop_superseded(composed: Composed) -> list[str]:
+    """`runtime=local` and `rollout=torch` on the command line set aside what a file says for Ray and vLLM."""
+    blank: dict[str, Any] = {}
+    if "runtime.name" in composed.overridden and composed.get("runtime.name") == "local":
+        blank |= {"runtime.address": None, "runtime.gpus": None} | {f"runtime.{role}": {} for role in ROLES}
+    if "rollout.engine" in composed.overridden and composed.get("rollout.engine") != "vllm":
+        blank |= {"teacher.engine": None, "teacher.tensor_parallel": 1}
+    dropped = []
+    for key, nothing in blank.items():
+        value, (section, name) = composed.get(key), key.split(".")
+        is_set = any(value.values()) if isinstance(value, dict) else value not in (None, nothing, "torch")
+        if is_set and composed.origin(key)[0] != COMMAND_LINE:
+            composed.values[section][name] = nothing
+            dropped.append(f"{key} is dropped: it was for {'Ray' if section == 'runtime' else 'vLLM'}.")
     return dropped
 
 

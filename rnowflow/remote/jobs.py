@@ -19,7 +19,9 @@ from rnowflow.remote.accounts import ON_CLUSTER, Account
 ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
 ANSWER_MARK = "rnowflow answers: "
 
+_ALWAYS = {ON_CLUSTER: "1", "RAY_JOB_STOP_WAIT_TIME_S": "600"}  # a job that is stopped has time to save
 _SECONDS = 20
+_STARTING_SECONDS = 120
 _TRANSFER_SECONDS = 3600
 _POLL_SECONDS = 0.2
 
@@ -52,7 +54,7 @@ class Jobs:
     def submit(self, arguments: Sequence[str], *, run: str | None = None, package: str | None = None) -> str:
         """Starts `rnowflow.remote.head` on the head node, and returns the job's id."""
         account, job = self.account, f"{run or 'rnowflow'}-{token_hex(4)}"
-        variables = {ON_CLUSTER: "1"} | ({"MLFLOW_TRACKING_URI": account.mlflow_uri} if account.mlflow_uri else {})
+        variables = _ALWAYS | ({"MLFLOW_TRACKING_URI": account.mlflow_uri} if account.mlflow_uri else {})
         request = {
             "submission_id": job,
             "entrypoint": shlex.join([account.python, "-P", "-m", "rnowflow.remote.head", *arguments]),
@@ -78,8 +80,11 @@ class Jobs:
 
     def ask(self, *arguments: str) -> dict[str, Any]:
         """What a short job answers, with its `node`. The job is then removed from the cluster's list."""
-        job = self.submit(arguments)
+        job, deadline = self.submit(arguments), time.monotonic() + _STARTING_SECONDS
         while (described := self.describe(job))["status"] not in ENDED:
+            if described["status"] == "PENDING" and time.monotonic() > deadline:
+                self.stop(job)
+                raise Unreachable(f"{self.account.address} starts no job: {described.get('message')}")
             time.sleep(_POLL_SECONDS)
         output = self.output(job)
         with suppress(Failed):

@@ -1,10 +1,12 @@
 """`runtime=local`: the models, the sampler and the workers, all driven from this process."""
 
+import logging
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
 
+from rnowflow.config.limits import placement_keys
 from rnowflow.modeling import compute
 from rnowflow.modeling.device import release_memory
 from rnowflow.modeling.policy import context_limit
@@ -17,6 +19,8 @@ from rnowflow.runtime.loading import Loader
 from rnowflow.runtime.trainee import LocalTrainee
 from rnowflow.runtime.workers import Workers
 from rnowflow.training.demonstrations import Demonstrations
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
@@ -48,6 +52,8 @@ async def start_here(
     project: Project, now: datetime, *, training: bool, with_teacher: bool = True
 ) -> AsyncIterator[LocalWorkers]:
     config, loader = project.settings.config, Loader(project, now, training)
+    if not training and (config.runtime.name == "ray" or placement_keys(config.runtime)):
+        log.info("Only training uses Ray, so the model runs in this process.")
     only_served = isinstance(project.settings.engine, StandaloneEngine) and not (training or project.supervised)
     async with AsyncExitStack() as stack:
         rollouts_of = None if project.supervised else await stack.enter_async_context(start_environment(project))

@@ -127,6 +127,10 @@ class Recorder:
     def go_on_from(self, progress: Progress) -> None:
         self._recorded = self._saved = progress
 
+    def forget_unsaved(self) -> None:
+        """The weights of the steps since the last checkpoint are gone, so nothing may be saved in their name."""
+        self._recorded = self._saved
+
     async def checkpoint(self, progress: Progress) -> None:
         """Does nothing for a step that is saved already, or whose metrics could not be written."""
         if progress == self._recorded != self._saved:

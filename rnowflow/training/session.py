@@ -171,6 +171,7 @@ class _Session:
                     await finishing(self._go_back())
                 return await self._work()
             lost = True
+            self._recorder.forget_unsaved()
 
     async def _work(self) -> None:
         loop = self._loop
