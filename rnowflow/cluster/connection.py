@@ -80,7 +80,7 @@ def _started() -> Iterator[Cluster]:
         try:
             earlier = set(psutil.Process().children(recursive=True))
             with _environment({"HOME": str(folder)}):
-                context = _init("local", options)
+                context = _init("local", options, folder)
             # Ray's agents would outlive a killed driver by a minute.
             with tied([one.pid for one in set(psutil.Process().children(recursive=True)) - earlier]):
                 yield Cluster(context.address_info["gcs_address"], private=True)
@@ -106,7 +106,8 @@ def _joined(address: str) -> Iterator[Cluster]:
         import ray
 
         try:
-            _init(address, {"runtime_env": _with_real_home()} if private else {})
+            with tempfile.TemporaryDirectory() as empty:
+                _init(address, {"runtime_env": _with_real_home()} if private else {}, empty)
         except Exception as error:
             fix = "check runtime.address and RAY_AUTH_TOKEN, and that Ray and Python have the same versions there"
             raise Refused(f"the Ray cluster at {address} can't be joined: {_first_line(error)}", fix) from error
@@ -127,15 +128,11 @@ def _check_reachable(address: str) -> None:
         raise Refused(f"no Ray cluster answers at {address}: {error}", fix) from error
 
 
-def _init(address: str, options: Mapping[str, Any]) -> Any:
+def _init(address: str, options: Mapping[str, Any], inside: str | Path) -> Any:
+    """Ray puts the working folder first on its workers' path, where a project's files would hide libraries."""
     import ray
 
-    # Ray puts the working folder first on its workers' path, where a project's files would hide libraries.
-    with (
-        warnings.catch_warnings(action="ignore", category=FutureWarning),
-        tempfile.TemporaryDirectory() as empty,
-        chdir(empty),
-    ):
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), chdir(inside):
         return ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
 
 
