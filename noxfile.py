@@ -7,7 +7,9 @@ from pathlib import Path
 import nox
 
 VLLM_PYTHON = ".venv/vllm/bin/python"
+_TWO_AT_ONCE = "-n", "2", "--dist", "loadfile"  # they spend much of their time waiting
 
+os.environ["OMP_WAIT_POLICY"] = "passive"  # or tests that run side by side spin on each other's cores
 nox.options.default_venv_backend = "none"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
@@ -48,7 +50,16 @@ def real_models(session: nox.Session) -> None:
 @nox.session
 def cluster(session: nox.Session) -> None:
     """Real Ray clusters and gloo ranks, in a network that leads nowhere."""
-    session.run("scripts/isolated", "pytest", "-q", "-m", "cluster and not vllm", *session.posargs, external=True)
+    session.run(
+        "scripts/isolated",
+        "pytest",
+        "-q",
+        "-m",
+        "cluster and not vllm",
+        *_TWO_AT_ONCE,
+        *session.posargs,
+        external=True,
+    )
 
 
 @nox.session
@@ -56,7 +67,16 @@ def vllm(session: nox.Session) -> None:
     """The engine's contract and a run on Ray, with a CPU build of vLLM in an environment of its own."""
     session.run("scripts/setup-vllm", external=True)
     session.run(
-        "scripts/isolated", VLLM_PYTHON, "-m", "pytest", "-q", "-m", "vllm", *session.posargs, external=True
+        "scripts/isolated",
+        VLLM_PYTHON,
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "vllm",
+        *_TWO_AT_ONCE,
+        *session.posargs,
+        external=True,
     )
 
 

@@ -130,6 +130,11 @@ class TestText:
         )
         assert [(one.tokens, one.ended) for one in (by_id, by_text, as_last)] == [(tokens[: at + 1], "stop")] * 3
 
+    def test_more_prompts_than_one_prefill_takes(self, rig):
+        asked = [Request(prompt=(10 + first,) * 450, max_tokens=2, seed=first) for first in range(12)]
+        for request, completion in zip(asked, rig.generate(*asked), strict=True):
+            rig.assert_follows_the_learner(request, completion)
+
     def test_later_turns_and_new_weights_never_meet_a_stale_prefix(self, rig):
         for _ in range(3):
             for request, completion in rig.runner.run(converse(rig.sampler, prompts=[(7,) * 300])):

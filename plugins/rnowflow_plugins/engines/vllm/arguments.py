@@ -49,6 +49,11 @@ def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
         arguments["kv_cache_memory_bytes"] = int(engine.cache_gib * 2**30) if engine.cache_gib else usual
     if model.scores:
         arguments["max_num_batched_tokens"] = _SCORED_AT_ONCE
+    elif not on_gpu:  # prefilling a seeded prompt in two steps rewinds its generator, which a CPU's can't do
+        arguments |= {
+            "enable_chunked_prefill": False,
+            "max_num_batched_tokens": max(model.context, engine.max_sequences),
+        }
     return arguments
 
 

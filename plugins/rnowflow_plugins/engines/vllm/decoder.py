@@ -19,7 +19,7 @@ class Scoring(Generation):
     """Reads a segment. vLLM writes a token after every prompt, which is thrown away."""
 
     def __init__(self, segment: Segment) -> None:
-        super().__init__(Request(prompt=segment.tokens, max_tokens=1, seed=0), str)
+        super().__init__(Request(prompt=segment.tokens, max_tokens=1, seed=0, temperature=0), str)
         self.segment = segment
         self.scores: list[float] = []
 
