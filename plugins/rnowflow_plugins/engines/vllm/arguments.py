@@ -44,6 +44,8 @@ def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
     }
     if on_gpu:
         arguments["gpu_memory_utilization"] = engine.gpu_share or _gpu_share(engine, model)
+    else:
+        arguments["block_size"] = 32  # a prefix is shared in whole blocks, which on a CPU would be of 128
     if engine.cache_gib or not on_gpu:
         usual = free_memory(model.device) // _CPU_CACHE_SHARE
         arguments["kv_cache_memory_bytes"] = int(engine.cache_gib * 2**30) if engine.cache_gib else usual
