@@ -55,7 +55,7 @@ def cluster(session: nox.Session) -> None:
         "pytest",
         "-q",
         "-m",
-        "cluster and not vllm",
+        "cluster and not (vllm or thorough)",
         *_TWO_AT_ONCE,
         *session.posargs,
         external=True,
@@ -73,11 +73,22 @@ def vllm(session: nox.Session) -> None:
         "pytest",
         "-q",
         "-m",
-        "vllm",
+        "-m",
+        "vllm and not thorough",
         *_TWO_AT_ONCE,
         *session.posargs,
         external=True,
     )
+
+
+@nox.session(default=False)
+def thorough(session: nox.Session) -> None:
+    """Run it after changing the Ray runtime, the Jobs client or the vLLM engine."""
+    session.run("scripts/setup-vllm", external=True)
+    for python, markers in ((sys.executable, "thorough and not vllm"), (VLLM_PYTHON, "thorough and vllm")):
+        session.run(
+            "scripts/isolated", python, "-m", "pytest", "-q", "-m", markers, *session.posargs, external=True
+        )
 
 
 @nox.session(default=False)

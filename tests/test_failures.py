@@ -123,6 +123,7 @@ def test_every_step_is_taken_once_though_each_kind_of_worker_dies_and_then_their
     assert "the-value" not in said
 
 
+@pytest.mark.thorough
 def test_a_stall_ends_the_run_with_who_was_waiting_for_what_and_its_steps_saved(cluster, join, gate, tmp_path):
     run = join("run.dir=run", "runtime.stall_minutes=0.2")
     hold_at(2, gate, run)
@@ -137,6 +138,7 @@ def test_a_stall_ends_the_run_with_who_was_waiting_for_what_and_its_steps_saved(
     wait_until(lambda: not actors(cluster.nodes, "Sampler"))
 
 
+@pytest.mark.thorough
 def test_a_run_over_both_nodes_that_gives_up_resumes_on_one_rank_and_ctrl_c_saves_it(
     cluster, join, gate, spawn, tmp_path
 ):

@@ -39,6 +39,7 @@ def test_only_a_cluster_that_works_is_saved_and_only_for_its_owner(login, rnowfl
 
 @pytest.mark.cluster
 @needs_isolation
+@pytest.mark.thorough
 def test_a_submitted_run_outlives_its_terminal_and_is_watched_stopped_and_downloaded(
     login, rnowflow, spawn, cluster, tmp_path, tiny_model
 ):

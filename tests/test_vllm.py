@@ -53,6 +53,7 @@ def test_a_run_on_ray_with_a_vllm_teacher_follows_the_learner_and_stays_on_loopb
 
 
 @pytest.mark.vllm
+@pytest.mark.thorough
 def test_a_model_spread_over_two_processes_takes_full_weights(project, spawn, tmp_path):
     run = spawn(
         "-d",
