@@ -162,7 +162,7 @@ def test_bfloat16_shares_prefixes_too():
     assert (policy.logprobs(segments, 1.0) - expected).abs().mean() < 0.03
 
 
-def test_the_model_sees_each_prefix_once_and_the_head_only_sampled_rows():
+def test_the_model_sees_each_prefix_once_and_the_head_only_sampled_rows(monkeypatch):
     policy, _ = make_policy()
     segments, rows = forest(0), {"body": 0, "head": 0}
 
@@ -170,7 +170,16 @@ def test_the_model_sees_each_prefix_once_and_the_head_only_sampled_rows():
         return lambda module, inputs, output: rows.update({part: rows[part] + output[..., 0].numel()})
 
     policy.model.get_input_embeddings().register_forward_hook(count("body"))
-    rows["head"] = len(policy.states(segments))
+    policy.model.get_output_embeddings().register_forward_hook(count("head"))
+
+    def counted(inputs, weight, bias=None, onto=None):
+        """The streamed head doesn't call its module. Without `onto`, a product is logits."""
+        if onto is None:
+            rows["head"] += len(inputs)
+        return products.product(inputs, weight, bias, onto)
+
+    monkeypatch.setattr(head, "product", counted)
+    policy.logprobs(segments, 1.0).sum().backward()
     assert rows["body"] == len({one.tokens[:end] for one in segments for end in range(1, len(one.tokens))})
     assert rows["head"] == sum(len(one.sampled) for one in segments)
 

@@ -25,9 +25,6 @@ class Pool:
         self.teams = [Team(crew, [seat], lambda actors: bring_up(actors[0])) for seat in seats]
         self._load: Counter[Team] = Counter()
 
-    async def ready(self) -> None:
-        await gather(team.ready() for team in self.teams)
-
     async def close(self) -> None:
         await asyncio.gather(*(team.close() for team in self.teams))
 
