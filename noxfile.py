@@ -73,7 +73,6 @@ def vllm(session: nox.Session) -> None:
         "pytest",
         "-q",
         "-m",
-        "-m",
         "vllm and not thorough",
         *_TWO_AT_ONCE,
         *session.posargs,
