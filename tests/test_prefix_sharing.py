@@ -7,7 +7,17 @@ import pytest
 import torch
 from peft import LoraConfig
 
-from rnowflow.modeling import Policy, attention, causal_attention, common_prefix, gated, head, products, tiles
+from rnowflow.modeling import (
+    Policy,
+    attention,
+    causal_attention,
+    common_prefix,
+    gated,
+    head,
+    products,
+    tiled,
+    tiles,
+)
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.norms import fuse_norms
 from rnowflow.modeling.tree import PrefixTree
@@ -114,6 +124,7 @@ def test_tiles_add_up_to_attention_over_each_tokens_ancestors(seed, monkeypatch)
     rng = random.Random(seed)
     for name, choices in {"_RUN": (1, 4, 9), "_APART": (1, 5, 99), "_SQUARE": (6, 99)}.items():
         monkeypatch.setattr(tiles, name, rng.choice(choices))
+    monkeypatch.setattr(tiled, "_MOST_PADDING", rng.choice((0, 1.4, 99)))
     tree = PrefixTree([one.tokens for one in forest(seed)])
     seen = torch.zeros(rows := len(tree.tokens), rows, dtype=torch.bool)
     for path in map(torch.tensor, tree.paths):
@@ -126,8 +137,7 @@ def test_tiles_add_up_to_attention_over_each_tokens_ancestors(seed, monkeypatch)
 
 
 def test_the_masks_grow_with_the_tree_and_not_with_its_square():
-    prompt = tuple(range(1400))
-    own, _ = PrefixTree([(*prompt, first, *[0] * 30) for first in range(200)])._tiles
+    own, _ = tiles.tile([1431, *[31] * 199], [0, *[1400] * 199])
     assert sum(one.mask.numel() for one in own if one.mask is not None) < 200 * (1400 + 200 * 31)
 
 

@@ -1,14 +1,14 @@
 """Sequences packed as a prefix tree: one row of tokens, each shared prefix in it once, and no padding."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from rnowflow.modeling.attention import causal_attention
-from rnowflow.modeling.tiles import Tile, tile, tiled_attention
+from rnowflow.modeling.tiled import TiledAttention
+from rnowflow.modeling.tiles import tile
 from rnowflow.types import Patch
 
 
@@ -41,6 +41,7 @@ class PrefixTree:
         """For each sequence, where each of its tokens lies in `tokens`."""
         self._depths: list[int] = []
         self._lengths: list[int] = []
+        self._tiled: dict[tuple[int, int], TiledAttention] = {}
 
         previous: tuple[int, ...] = ()
         path: list[int] = []
@@ -58,7 +59,9 @@ class PrefixTree:
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         plain = window is None or window >= max(map(len, self.paths))
         if plain and query.is_cpu and query.dtype == torch.float32 and key.shape == value.shape:
-            return tiled_attention(query, key, value, self._tiles, scale)
+            if (heads := (query.shape[1], key.shape[1])) not in self._tiled:
+                self._tiled[heads] = TiledAttention(*tile(self._lengths, self._depths), *heads)
+            return self._tiled[heads](query, key, value, scale)
         # One split, not a slice per branch: each slice's gradient would be as large as the whole row.
         branches = zip(self._depths, *(x.split(self._lengths, dim=2) for x in (query, key, value)), strict=True)
         outputs = []
@@ -67,7 +70,3 @@ class PrefixTree:
             value = torch.cat([value[:, :, :depth], values], dim=2) if depth else values
             outputs.append(causal_attention(queries, key, value, scale, window).transpose(1, 2))
         return torch.cat(outputs, dim=1).transpose(1, 2)
-
-    @cached_property
-    def _tiles(self) -> tuple[list[Tile], list[Tile]]:
-        return tile(self._lengths, self._depths)

@@ -11,7 +11,7 @@ from rnowflow.modeling import Policy, common_prefix, free_memory
 from rnowflow.modeling.device import total_memory
 from rnowflow.types import Batch, Example, Segment
 
-_TARGET_TOKENS = {"cpu": 1024, "cuda": 16384}  # enough rows for matrix products to reach full speed
+_TARGET_TOKENS = {"cpu": 1536, "cuda": 16384}  # enough rows for matrix products to reach full speed
 _STRETCH = 4
 _GPU_SHARE = 0.8  # of free memory; the rest is for the head's chunks, temporaries and fragmentation
 _RECOMPUTING_SHARE = 0.15  # of a piece's activations: the layers' inputs, and the layer being recomputed
