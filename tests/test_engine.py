@@ -111,7 +111,7 @@ def test_batching_and_a_full_cache_do_not_change_what_is_sampled(kind, settings)
 
 
 @pytest.mark.parametrize("kind", ["llama", "mistral"])
-def test_long_prompts_and_replies_take_another_kernel_with_the_same_result(kind):
+def test_long_prompts_and_replies_match_too(kind):
     policy, plain = make_policy(kind)
     asked = [Request(prompt=(5, 6) * size, max_tokens=270, seed=size) for size in (3, 140)]
     for request, completion in zip(asked, generate(policy, asked), strict=True):

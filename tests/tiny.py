@@ -65,7 +65,7 @@ def make_policy(kind="llama", dtype=torch.float32, **changes):
     for name, weight in model.named_parameters():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.1)
-        elif kind == "qwen2" and weight.ndim == 1:  # biases and norms, which start as 0 and 1
+        elif kind in ("qwen2", "qwen3") and weight.ndim == 1:  # biases and norms, which start as 0 and 1
             weight.data += 0.2 * torch.randn_like(weight)
     plain = copy.deepcopy(model).eval()
     return Policy(model), plain

@@ -39,7 +39,7 @@ class GatedLayer:
         if hasattr(attention, "q_norm"):
             query, key = attention.q_norm(query), attention.k_norm(key)
         cos, sin = (one[0, :, None] for one in position_embeddings)
-        rotate = _rotate if query.requires_grad or key.requires_grad else _rotated
+        rotate = _rotate if query.requires_grad or key.requires_grad else self.rotated
         query, key, value = (
             one.transpose(0, 1)[None] for one in (rotate(query, cos, sin), rotate(key, cos, sin), value)
         )
@@ -59,6 +59,15 @@ class GatedLayer:
         """With its norm before it, and the residual added."""
         layers = [*self._factors(2), *self._factors(3)]
         return _feed_forward(rows, self.layer.post_attention_layernorm, layers, *adapters_of(layers))
+
+    @staticmethod
+    def rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
+        """With the rotary embedding, and without autograd."""
+        result, sin = heads * cos, sin.chunk(2, -1)[0]  # its halves are equal
+        (first, second), (onto_first, onto_second) = heads.chunk(2, -1), result.chunk(2, -1)
+        onto_first.addcmul_(second, sin, value=-direction)
+        onto_second.addcmul_(first, sin, value=direction)
+        return result
 
     @staticmethod
     def normalised(rows: Tensor, norm: Any) -> Tensor:
@@ -142,25 +151,18 @@ class _Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, heads: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        return _rotated(heads, cos, sin)
+        return GatedLayer.rotated(heads, cos, sin)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, sin = ctx.saved_tensors
-        return _rotated(grad, cos, sin, -1), None, None
+        return GatedLayer.rotated(grad, cos, sin, -1), None, None
 
 
 _project: Callable[..., tuple[Tensor, ...]] = _Project.apply
 _feed_forward: Callable[..., Tensor] = _FeedForward.apply
 _rotate: Callable[..., Tensor] = _Rotate.apply
-
-
-def _rotated(heads: Tensor, cos: Tensor, sin: Tensor, direction: int = 1) -> Tensor:
-    result, half = heads * cos, heads.shape[-1] // 2
-    result[..., :half].addcmul_(heads[..., half:], sin[..., :half], value=-direction)
-    result[..., half:].addcmul_(heads[..., :half], sin[..., half:], value=direction)
-    return result
 
 
 def _inverse_size(rows: Tensor, norm: Any) -> Tensor:

@@ -1,18 +1,29 @@
 """The cache as ordinary tensors, and the attention of one decoding step over them.
 
-Attention runs over the prompt and over a sequence's own tokens separately, and joins them by their log-sum-exps,
-so a group reads its prompt in one matrix product.
+Scores are taken against the prompt and against a sequence's own tokens separately, so a group reads its prompt in
+one matrix product. On a CPU each call to torch counts, so whatever the layers have in common is made once.
 """
 
 from collections.abc import Sequence
 from itertools import count
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from rnowflow_plugins.engines.torch.cache import Cache, Shape, States, Step, Store
 
-_FEW_KEYS = 256  # up to here, the fused kernel spends most of its time setting itself up
+_VECTOR = 8  # products are quicker on whole vectors, and the same views then serve several steps
+
+
+class _Layer(NamedTuple):
+    """Views of a layer's states: what is in use as batches of matrices, and all of it as a row for each place."""
+
+    keys: Tensor
+    """Transposed."""
+    values: Tensor
+    key_places: Tensor
+    value_places: Tensor
 
 
 class _Tensors(Store):
@@ -21,10 +32,12 @@ class _Tensors(Store):
     def __init__(self) -> None:
         self.states: list[Tensor] = []
         self.shape = Shape(0, 0)
+        self._views: dict[Shape, list[_Layer]] = {}
 
     def resize(self, shape: Shape, like: Sequence[Tensor]) -> None:
         if shape == self.shape:
             return
+        self._views = {}
         kept = slice(min(shape.rows, self.shape.rows)), slice(None), slice(min(shape.width, self.shape.width))
         for index, model in enumerate(like):
             # Zeros, because a masked NaN would still spoil the product it is in.
@@ -33,6 +46,14 @@ class _Tensors(Store):
                 resized[kept] = self.states[index][kept]
             self.states[index : index + 1] = [resized]
         self.shape = shape
+
+    def in_use(self, rows: int, width: int) -> list[_Layer]:
+        if (shape := Shape(rows, width)) not in self._views:
+            used = [state[:rows, :, :width].flatten(0, 1) for state in self.states]
+            places = [state.flatten(0, 2) for state in self.states]
+            layers = (_Layer(used[at].mT, used[at + 1], *places[at : at + 2]) for at in range(0, len(used), 2))
+            self._views = {shape: list(layers)}
+        return self._views[shape]
 
     def read(self, row: int, length: int) -> list[Tensor]:
         return [state[row, :, :length] for state in self.states]
@@ -63,76 +84,68 @@ class DenseCache(Cache):
         return self._policy.logits(step.tokens, step.positions, range(len(step.tokens)), attend)
 
 
+class _Seating(NamedTuple):
+    """For one number of key heads. Each (sequence, head) is a matrix of its own in a batched product."""
+
+    places: Tensor
+    """Where the new states go, as (heads, sequences)."""
+    occupants: Tensor
+    """For each (prompt, head, seat), the (sequence, head) that sits there."""
+    seats: Tensor
+    """The inverse."""
+    bias: Tensor
+
+
 class _DenseStep:
     def __init__(self, prompts: _Tensors, own: _Tensors, step: Step) -> None:
-        prompt_lengths, prompt_of, own_lengths = step.prompt_lengths, step.prompt_of, step.own_lengths
-        device = own.states[0].device
-        self._prompts, self._own = prompts, own
-        self._state_index = count(0, 2)
-        self._prompt_width, self._own_width = max(prompt_lengths), max(own_lengths) + 1
-
-        # Sequences sit side by side under their prompt; a smaller group leaves seats empty.
-        taken = [0] * len(prompt_lengths)
-        seats = []
-        for prompt in prompt_of:
-            seats.append(taken[prompt])
-            taken[prompt] += 1
-        self._seating = len(prompt_lengths), max(taken)
-        self._prompt_of, self._seats, self._own_lengths, self._prompt_lengths = (
-            torch.tensor(values, device=device) for values in (prompt_of, seats, own_lengths, prompt_lengths)
+        self._step, self._own = step, own
+        self._widths = [_aligned(max(step.prompt_lengths)), _aligned(max(step.own_lengths) + 1)]
+        self._layers = zip(
+            prompts.in_use(len(step.prompt_lengths), self._widths[0]),
+            own.in_use(len(step.tokens), self._widths[1]),
+            strict=True,
         )
-        self._rows = torch.arange(len(prompt_of), device=device)
-        self._occupants = self._rows.new_zeros(self._seating)
-        self._occupants[self._prompt_of, self._seats] = self._rows
-        self._biases: dict[int | None, tuple[Tensor, Tensor]] = {}
+        self._seatings: dict[tuple[int, int | None], _Seating] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
     ) -> Tensor:
-        at = next(self._state_index)
-        rows, heads, dim = query.shape[2], key.shape[1], query.shape[3]
-        prompts, seats = self._seating
-        own_states, prompt_states = self._own.states[at : at + 2], self._prompts.states[at : at + 2]
-        for stored, fresh in zip(own_states, (key, value), strict=True):
-            stored[self._rows, :, self._own_lengths] = fresh[0].transpose(0, 1)
+        prompt, own = next(self._layers)
+        _, heads, rows, dim = key.shape
+        if (heads, window) not in self._seatings:
+            self._seatings[heads, window] = self._seating(heads, window)
+        places, occupants, seats, bias = self._seatings[heads, window]
+        own.key_places.index_put_((places,), key)
+        own.value_places.index_put_((places,), value)
+
+        def times_prompts(left: Tensor, right: Tensor) -> Tensor:
+            seated = left.index_select(0, occupants).view(len(right), -1, left.shape[2])
+            return seated.bmm(right).view(len(occupants), -1, right.shape[2]).index_select(0, seats)
 
         # Query heads that share a key head become rows of one product.
-        query = query[0].transpose(0, 1).reshape(rows, heads, -1, dim)
-        if window not in self._biases:
-            self._biases[window] = self._make_biases(window, query)
-        prompt_bias, own_bias = self._biases[window]
-        scale = dim**-0.5 if scale is None else scale
+        query = query.transpose(1, 2).reshape(rows * heads, -1, dim)
+        scores = torch.cat([times_prompts(query, prompt.keys), query.bmm(own.keys)], 2)
+        weights = bias.add(scores, alpha=dim**-0.5 if scale is None else scale).softmax(2).to(query.dtype)
+        of_prompt, of_own = weights.split_with_sizes(self._widths, 2)
+        output = times_prompts(of_prompt, prompt.values).baddbmm_(of_own, own.values)
+        return output.view(1, rows, -1, output.shape[2]).transpose(1, 2)
 
-        keys, values = (state[:rows, :, : self._own_width] for state in own_states)
-        own, own_mass = _attend(query, keys, values, own_bias, scale)
-        keys, values = (state[:prompts, :, : self._prompt_width] for state in prompt_states)
-        seated = query[self._occupants].transpose(1, 2).reshape(prompts, heads, -1, dim)
-        shared, shared_mass = (
-            result.unflatten(2, (seats, -1))[self._prompt_of, :, self._seats]
-            for result in _attend(seated, keys, values, prompt_bias, scale)
-        )
-        output = own.lerp_(shared, (shared_mass - own_mass).sigmoid_().unsqueeze(-1).to(own.dtype))
-        return output.reshape(1, rows, -1, output.shape[-1]).transpose(1, 2)
+    def _seating(self, heads: int, window: int | None) -> _Seating:
+        """Sequences sit side by side under their prompt; a smaller group leaves seats empty."""
+        step, taken = self._step, [count() for _ in self._step.prompt_lengths]
+        seat_of = [next(taken[prompt]) for prompt in step.prompt_of]
+        table = [step.prompt_of, seat_of, step.own_lengths, [step.prompt_lengths[at] for at in step.prompt_of]]
+        prompt, seat, length, above = torch.tensor(table, device=self._own.states[0].device)[:, :, None]
+        each = torch.arange(len(seat) * heads, device=seat.device).view(-1, heads)
+        seats = ((prompt * heads + each[0]) * (side := max(seat_of) + 1) + seat).flatten()
+        occupants = seats.new_zeros(len(taken) * heads * side).index_put_((seats,), each.flatten())
 
-    def _make_biases(self, window: int | None, query: Tensor) -> tuple[Tensor, Tensor]:
-        def bias(width: int, newest: Tensor, position: Tensor) -> Tensor:
-            columns = torch.arange(width, device=query.device)
-            hidden = columns > newest[..., None]
-            if window is not None:
-                hidden = hidden | (columns <= position[..., None] - window)
-            # Finite, since a window may hide the whole prompt, which must then weigh 0 and not NaN.
-            return query.new_zeros(hidden.shape).masked_fill_(hidden, -1e30)[:, None]
-
-        lengths, own = self._prompt_lengths[:, None], self._own_lengths[:, None]
-        seated = self._own_lengths[self._occupants].repeat_interleave(query.shape[2], dim=1)
-        return bias(self._prompt_width, lengths - 1, lengths + seated), bias(self._own_width, own, own)
+        in_prompt, in_own = (torch.arange(width, device=seat.device) for width in self._widths)
+        back = torch.cat([(above + length - in_prompt).where(in_prompt < above, -1), length - in_own], 1)
+        hidden = (back < 0) | (back >= window) if window else back < 0
+        bias = torch.where(hidden, -torch.inf, 0.0).repeat_interleave(heads, 0)[:, None]
+        return _Seating((each * self._own.shape.width + length).T[None], occupants, seats, bias)
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, bias: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Attention's output, and the log of its softmax's denominator."""
-    if query.is_cpu and keys.shape[-1] == values.shape[-1] and keys.shape[-2] > _FEW_KEYS:
-        fused = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
-        return fused(query, keys, values, attn_mask=bias, scale=scale)  # type: ignore[no-any-return]
-    scores = bias.add((query @ keys.mT).float(), alpha=scale)
-    weights = scores.softmax(-1)
-    return weights.to(values.dtype) @ values, scores.amax(-1).sub_(weights.amax(-1).log_())
+def _aligned(width: int) -> int:
+    return width + -width % _VECTOR
