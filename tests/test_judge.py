@@ -15,11 +15,11 @@ from types import SimpleNamespace
 import pytest
 
 from endpoints import HANG_UP, Answer, FakeEndpoint, chat, error, response
-from rnowflow import judge
-from rnowflow.judge import JudgeError, llm_judge
+from rnowflow.judge import JudgeError, llm_judge, sending
+from rnowflow.judge.request import choose_target
 
 KEY = "sk-very-secret-key"
-JITTERED = judge._jittered
+JITTERED = sending._jittered
 YES = chat('{"score": 1}')
 
 
@@ -27,7 +27,7 @@ YES = chat('{"score": 1}')
 def hasty_and_keyless(monkeypatch, tmp_path):
     for name in ("OPENAI_API_KEY", "LLM_JUDGE_API_KEY", "LLM_JUDGE_API_URL", "LLM_JUDGE_CONCURRENCY"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(judge, "_jittered", lambda seconds: 0.002)
+    monkeypatch.setattr(sending, "_jittered", lambda seconds: 0.002)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
 
@@ -82,7 +82,7 @@ def test_a_chat_request_with_a_schema_of_its_own():
     ],
 )
 def test_the_choice_of_url_and_key(given, url, is_chat, key):
-    target = judge._choose_target(given, None, {"OPENAI_API_KEY": "openai", "LLM_JUDGE_API_KEY": "judge"})
+    target = choose_target(given, None, {"OPENAI_API_KEY": "openai", "LLM_JUDGE_API_KEY": "judge"})
     assert (target.url, target.chat, target.key) == (url or given, is_chat, key)
 
 
@@ -99,7 +99,7 @@ def test_the_choice_of_url_and_key(given, url, is_chat, key):
 )
 def test_bad_settings_give_no_target(url, key, settings, cause):
     with pytest.raises(JudgeError, match=cause) as raised:
-        judge._choose_target(url, key, settings)
+        choose_target(url, key, settings)
     assert KEY not in str(raised.value)
 
 
@@ -133,13 +133,16 @@ def test_gathered_calls_overlap_up_to_the_limit_and_keep_their_order():
     assert api.most_at_once == 3
 
 
-def test_the_limit_holds_across_processes_that_have_this_file_alone(monkeypatch):
-    ast.parse(Path(judge.__file__).read_text(), feature_version=(3, 9))
+def test_the_limit_holds_across_processes_that_have_only_the_standard_library(monkeypatch):
+    package = Path(sending.__file__).parent
+    for file in package.glob("*.py"):
+        ast.parse(file.read_text(), feature_version=(3, 9))
     script = f"""
-import os, runpy, sys
-llm_judge = runpy.run_path({judge.__file__!r})["llm_judge"]
+import os, sys
+sys.path.append({str(package.parent.parent)!r})
+from rnowflow import llm_judge
 assert not {{"asyncio", "ssl", "http"}} & set(sys.modules)
-import tempfile, urllib.request
+import rnowflow.judge.sending
 os.fork(), os.fork()
 print(llm_judge("?", api_url=sys.argv[1]), flush=True)
 """
@@ -152,8 +155,8 @@ print(llm_judge("?", api_url=sys.argv[1]), flush=True)
 
 def test_outages_are_retried_and_retry_after_is_honoured(monkeypatch):
     waits = []
-    monkeypatch.setattr(judge, "_jittered", JITTERED)
-    monkeypatch.setattr(judge, "time", SimpleNamespace(**vars(time) | {"sleep": waits.append}))
+    monkeypatch.setattr(sending, "_jittered", JITTERED)
+    monkeypatch.setattr(sending, "time", SimpleNamespace(**vars(time) | {"sleep": waits.append}))
     state, date = random.getstate(), formatdate(time.time() + 100, usegmt=True)
     with FakeEndpoint(HANG_UP, error(500), error(429, retry_after=30), error(503, retry_after=date), YES) as api:
         assert llm_judge("?", api_url=api.url, api_key=KEY) == 1

@@ -22,7 +22,10 @@ ARGUMENTS = [
 """Makes any Python a worker."""
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-_SHIPPED = ("__init__.py", "sdk.py", "judge.py", "usercode/__init__.py", "usercode/signatures.py")
+_SHIPPED = (
+    *("__init__.py", "sdk.py", "usercode/__init__.py", "usercode/signatures.py"),
+    *(f"judge/{file.name}" for file in sorted(_PACKAGE.glob("judge/*.py"))),
+)
 
 
 class Channel(Protocol):

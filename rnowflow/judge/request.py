@@ -1,0 +1,101 @@
+"""Where a judgement is asked for, and in which words."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import urlsplit
+
+from rnowflow.judge.error import JudgeError
+
+_OPENAI_HOST = "api.openai.com"
+_CONCURRENCY = 16
+
+
+class Target(NamedTuple):
+    url: str
+    key: str
+    chat: bool
+    """Whether it speaks Chat Completions rather than Responses."""
+    concurrency: int
+
+    @property
+    def label(self) -> str:
+        return self.url.partition("?")[0]
+
+    def scrubbed(self, text: str) -> str:
+        """An endpoint may quote the request's key or query in its answer."""
+        values = [pair.partition("=")[2] for pair in urlsplit(self.url).query.split("&")]
+        for secret in filter(None, [self.key, *(value for value in values if len(value) >= 8)]):
+            text = text.replace(secret, "<key>")
+        return text
+
+
+def choose_target(api_url: str | None, api_key: str | None, settings: Mapping[str, str]) -> Target:
+    named = api_url or settings.get("LLM_JUDGE_API_URL")
+    url = _endpoint(named or f"https://{_OPENAI_HOST}")
+    names = ["OPENAI_API_KEY", "LLM_JUDGE_API_KEY"]
+    if urlsplit(url).hostname != _OPENAI_HOST:
+        names.reverse()
+    key = (api_key or settings.get(names[0]) or settings.get(names[1]) or "").strip()
+    if not (key or named):
+        raise JudgeError("llm_judge has no endpoint: put OPENAI_API_KEY or LLM_JUDGE_API_URL in .env")
+    if not re.fullmatch(r"[!-~]*", key):
+        raise JudgeError("the judge's key has a space, a line break or a non-ASCII character; paste it again")
+    concurrency = settings.get("LLM_JUDGE_CONCURRENCY") or str(_CONCURRENCY)
+    if not concurrency.isdecimal() or int(concurrency) < 1:
+        raise JudgeError(f"LLM_JUDGE_CONCURRENCY can't be {concurrency!r}; set a whole number of at least 1")
+    return Target(url, key, urlsplit(url).path.endswith("/chat/completions"), int(concurrency))
+
+
+def _endpoint(url: str) -> str:
+    """A base URL gets the path that nearly every server has. Any other URL is taken as it is."""
+    if not re.fullmatch(
+        r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?(?:[/?][!-~]*)?", url.strip(), re.IGNORECASE | re.ASCII
+    ):
+        raise JudgeError("the judge's URL must be http(s)://HOST[:PORT][/PATH], with no user name or password")
+    parts = urlsplit(url.strip())
+    path = parts.path.rstrip("/") or "/v1"
+    if re.search(r"/(?:v\d\w*|openai)$", path):
+        path += "/responses" if parts.hostname == _OPENAI_HOST else "/chat/completions"
+    return parts._replace(path=path).geturl()
+
+
+def request_body(
+    target: Target,
+    prompt: str | Sequence[Mapping[str, Any]],
+    model: str,
+    temperature: float | None,
+    max_tokens: int | None,
+    schema: Mapping[str, Any],
+    fields: Mapping[str, Any],
+) -> dict[str, Any]:
+    gpt5 = model.rpartition("/")[2].startswith("gpt-5")
+    output = {"name": "verdict", "schema": schema, "strict": _is_strict(schema)}
+    body: dict[str, Any] = {"model": model, "temperature": None if gpt5 else temperature}
+    if target.chat:
+        renamed = gpt5 or urlsplit(target.url).hostname == _OPENAI_HOST or "max_completion_tokens" in fields
+        body["messages"] = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        body["max_completion_tokens" if renamed else "max_tokens"] = max_tokens
+        body["response_format"] = {"type": "json_schema", "json_schema": output}
+    else:
+        body.update(input=prompt, max_output_tokens=max_tokens)
+        fields = {**fields, "text": {"format": {"type": "json_schema", **output}, **(fields.get("text") or {})}}
+    return {name: value for name, value in {**body, **fields}.items() if value is not None}
+
+
+def pass_or_fail(key: str) -> dict[str, Any]:
+    score = {"type": "integer", "enum": [0, 1]}
+    return {"type": "object", "properties": {key: score}, "required": [key], "additionalProperties": False}
+
+
+def _is_strict(schema: Any) -> bool:
+    """OpenAI enforces a schema only if each object in it is closed and requires all its properties."""
+    if not isinstance(schema, Mapping):
+        return not isinstance(schema, list) or all(map(_is_strict, schema))
+    if schema.get("type") == "object":
+        optional = set(schema.get("properties", ())) - set(schema.get("required", ()))
+        if optional or schema.get("additionalProperties") is not False:
+            return False
+    return all(map(_is_strict, schema.values()))

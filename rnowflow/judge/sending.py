@@ -1,0 +1,119 @@
+"""Sends a request: within the limit that all processes share, and again after an outage."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from email.utils import mktime_tz, parsedate_tz
+from http.client import HTTPException
+from pathlib import Path
+from typing import Any, BinaryIO
+from urllib import request
+from urllib.parse import urlsplit
+
+from rnowflow.judge.error import JudgeError
+from rnowflow.judge.request import Target
+
+_MAX_OUTAGES = 6
+_MAX_BYTES = 16 * 2**20
+
+
+def send(target: Target, body: bytes, deadline: float) -> str:
+    with _slot(target, deadline):
+        return _post_until_answered(target, body, deadline)
+
+
+@contextmanager
+def _slot(target: Target, deadline: float) -> Iterator[None]:
+    """One of a host's slots, shared by all of this user's processes. A killed process gives its slots back."""
+    folder = Path(tempfile.gettempdir(), f"rnowflow-judge-{os.getuid()}")
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.lstat().st_uid != os.getuid():
+        raise JudgeError(f"was not asked: {folder} belongs to another user; set TMPDIR to a folder of your own")
+    host = folder / urlsplit(target.url).netloc
+    # Only the head of the queue may take a slot, or a process that frees one would always win it back.
+    with _lock_any([f"{host}.queue"], deadline):
+        slot = _lock_any([f"{host}.{index}" for index in range(target.concurrency)], deadline)
+    with slot:
+        yield
+
+
+def _lock_any(paths: Sequence[str], deadline: float) -> BinaryIO:
+    while time.monotonic() < deadline:
+        for path in paths:
+            file = os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb")
+            with suppress(BlockingIOError):
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return file
+            file.close()
+        time.sleep(_jittered(0.03))
+    raise JudgeError("was busy with other calls until the time-out; raise timeout or LLM_JUDGE_CONCURRENCY")
+
+
+def _post_until_answered(target: Target, body: bytes, deadline: float) -> str:
+    """A server that asks for patience gets it until the deadline. One that is just down gets a few tries."""
+    outages, backoff = 0, 0.5
+    while True:
+        try:
+            status, headers, text = _post(target, body, deadline)
+        except (OSError, HTTPException) as error:
+            status, headers, text = 0, {}, str(error) or type(error).__name__
+        if 200 <= status < 300:
+            return text
+        fault = f"answered {status}: {text}" if status else f"gave no answer: {text}"
+        if 300 <= status < 400:
+            raise JudgeError(f"answered {status}, and redirects are not followed; use the URL that it points to")
+        if status not in (0, 408, 409, 429) and status < 500:
+            raise JudgeError(fault)
+
+        asked = _retry_after(headers)
+        outages += asked is None and status != 429
+        wait, backoff = (asked or 0) + _jittered(backoff), min(2 * backoff, 16)
+        if outages == _MAX_OUTAGES or "insufficient_quota" in text:
+            raise JudgeError(fault)
+        if time.monotonic() + wait >= deadline:
+            raise JudgeError(f"gave no verdict before the time-out; last, it {fault}")
+        time.sleep(wait)
+
+
+def _post(target: Target, body: bytes, deadline: float) -> tuple[int, Any, str]:
+    # Built by hand, an opener follows no redirect and returns error statuses like any other.
+    opener = request.OpenerDirector()
+    parts = urlsplit(target.url)
+    opener.add_handler(request.HTTPSHandler() if parts.scheme == "https" else request.HTTPHandler())
+    if parts.hostname not in ("localhost", "127.0.0.1", "::1"):
+        opener.add_handler(request.ProxyHandler())
+    headers = {"Content-Type": "application/json", "User-Agent": "rnowflow"}
+    if target.key:
+        headers["Authorization"] = f"Bearer {target.key}"
+
+    left = max(deadline - time.monotonic(), 0.001)
+    with opener.open(request.Request(target.url, body, headers), timeout=left) as response:
+        data = bytearray()
+        while chunk := response.read1(2**16):
+            data += chunk
+            if len(data) > _MAX_BYTES:
+                raise JudgeError(f"sent more than {_MAX_BYTES // 2**20} MiB")
+            if time.monotonic() > deadline:
+                raise TimeoutError("timed out")
+        if response.length:
+            raise ConnectionError("the connection broke off")
+        return response.status, response.headers, data.decode(errors="replace")
+
+
+def _retry_after(headers: Any) -> float | None:
+    value = headers.get("Retry-After", "").strip()
+    if re.fullmatch(r"\d+(\.\d+)?", value):
+        return float(value)
+    date = parsedate_tz(value)
+    return max(mktime_tz(date) - time.time(), 0.0) if date else None
+
+
+def _jittered(seconds: float) -> float:
+    """Not from `random`, which is seeded for the reward's own use."""
+    return seconds * (0.5 + os.urandom(1)[0] / 512)
