@@ -12,9 +12,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rnowflow.judge.error import JudgeError
 
-__all__ = ["JudgeError", "llm_judge"]
+class JudgeError(Exception):
+    """There is no verdict. Left uncaught, it leaves the episode out instead of scoring it 0."""
 
 
 def llm_judge(
@@ -45,7 +45,9 @@ def llm_judge(
     schema = schema or pass_or_fail(score_key)
     if score_key not in schema.get("properties", [score_key]):
         raise JudgeError(f"the schema has no property {score_key!r}; set score_key to the one with the score")
-    body = json.dumps(request_body(target, prompt, model, temperature, max_tokens, schema, request_fields)).encode()
+    body = json.dumps(
+        request_body(target, prompt, model, temperature, max_tokens, schema, request_fields)
+    ).encode()
 
     def ask() -> float:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from rnowflow.judge.error import JudgeError
+from rnowflow.judge import JudgeError
 
 _OPENAI_HOST = "api.openai.com"
 _CONCURRENCY = 16

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 from urllib import request
 from urllib.parse import urlsplit
 
-from rnowflow.judge.error import JudgeError
+from rnowflow.judge import JudgeError
 from rnowflow.judge.request import Target
 
 _MAX_OUTAGES = 6

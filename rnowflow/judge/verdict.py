@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rnowflow.judge.error import JudgeError
+from rnowflow.judge import JudgeError
 
 _WRAPPED = re.compile(r"(?:.*</think>)?\s*(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
 
