@@ -99,12 +99,10 @@ class Workload:
 
 def _ticket(rng: random.Random) -> tuple[str, str]:
     order, template = str(rng.randrange(10_000, 100_000)), rng.choice(_TICKETS)
-    item, fault, price, days = (
-        rng.choice(_ITEMS),
-        rng.choice(_FAULTS),
-        rng.randrange(12, 400),
-        rng.randrange(2, 30),
-    )
+    item = rng.choice(_ITEMS)
+    fault = rng.choice(_FAULTS)
+    price = rng.randrange(12, 400)
+    days = rng.randrange(2, 30)
     return template.format(item=item, fault=fault, order=order, price=price, days=days), order
 
 

@@ -80,7 +80,7 @@ def test_a_part_chosen_on_the_command_line_drops_the_keys_of_the_one_it_replaces
     config = f"{CONFIG}algorithm: {{name: dapo, resamples: 1, kl_penalty_coef: 0.5}}"
     loaded = settings("algo=grpo", config=config)
     assert loaded.algorithm.kl_penalty_coef == 0.5
-    assert loaded.notices == ["algorithm.resamples is dropped: it was for another algorithm than grpo."]
+    assert loaded.notices.dropped == ["algorithm.resamples is dropped: it was for another algorithm than grpo."]
     assert "unknown key" in problems(settings, "algo=grpo", "algorithm.resamples=2", config=config)[0].cause
 
 
@@ -100,8 +100,8 @@ def test_a_dataset_type_and_an_algorithm_imply_each_other(settings):
 def test_keys_that_the_algorithm_has_no_use_for_are_announced(settings):
     config = CONFIG.replace(": rl", ": sft") + "algorithm: {loss_fn: ppo}\nteacher: {path: a/b}"
     notices = settings("model.tuning=full", "trainer.critic_learning_rate=1", config=config).notices
-    assert sorted(notice.split()[0] for notice in notices) == [
-        "algorithm.loss_fn",
+    assert [notice.split()[0] for notice in notices.dropped] == ["algorithm.loss_fn"]
+    assert sorted(notice.split()[0] for notice in notices.idle_in_training) == [
         "model.qlora_rank",
         "rollout.max_tokens",
         "teacher.path",

@@ -115,7 +115,7 @@ def test_the_command_line_takes_a_clusters_project_back_to_this_process(tmp_path
     project = write_project(tmp_path / "large", config=CONFIG + for_ray)
     chosen = load_settings(project, ["runtime=local", "rollout=torch"])
     assert (chosen.config.runtime.learner.replicas, chosen.config.teacher.engine) == (None, None)
-    assert [notice.split()[0] for notice in chosen.notices] == [
+    assert [notice.split()[0] for notice in chosen.notices.dropped] == [
         "runtime.address",
         "runtime.learner",
         "teacher.engine",
@@ -123,7 +123,7 @@ def test_the_command_line_takes_a_clusters_project_back_to_this_process(tmp_path
 
 
 def test_workers_that_a_run_has_no_use_for_are_announced(settings):
-    assert settings("runtime.teacher.replicas=2").notices == [
+    assert settings("runtime.teacher.replicas=2").notices.idle_in_training == [
         "runtime.teacher has no effect on training: grpo has no teacher."
     ]
 

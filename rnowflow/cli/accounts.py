@@ -29,10 +29,8 @@ def login(address: str | None, token: str | None, mlflow_uri: str | None, name: 
     )
     if not (token.isascii() and token.strip().isprintable()):
         raise Refused("the token holds characters that no token has", "copy it again")
-    account, accounts = (
-        Account(name or urlsplit(address).netloc, address, token.strip() or None, mlflow_uri, python),
-        Accounts.load(),
-    )
+    account = Account(name or urlsplit(address).netloc, address, token.strip() or None, mlflow_uri, python)
+    accounts = Accounts.load()
     if token and address.startswith("http:") and not is_loopback(host):
         log.warning("The token travels unencrypted. Outside a private network, use https or an SSH tunnel.")
     try:

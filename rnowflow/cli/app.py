@@ -38,7 +38,7 @@ def dispatch(arguments: list[str]) -> int:
 
         return completing.complete(everything, " ".join(arguments[1:]))
     elif {"-h", "--help"} & set(arguments):
-        return _help({name: command.help or "" for name, command in commands.items()})
+        return _help()
     elif first == "--version":
         terminal.say(f"rnowflow {__version__}")
         return 0
@@ -66,13 +66,13 @@ def _no_such_command(arguments: list[str], names: list[str]) -> Refused:
     return Refused(f"there is no command {first!r}", fix)
 
 
-def _help(commands: dict[str, str]) -> int:
+def _help() -> int:
     import textwrap
 
     from rnowflow.config.groups import config_groups
 
     terminal.say(f"Post-train a language model from a project folder.\n\n{_USAGE}\nCommands:")
-    terminal.say_table([[f"  {name}", summary] for name, summary in commands.items()])
+    terminal.say_table([[f"  {name}", summary] for name, summary in summaries().items()])
     terminal.say("\nConfig groups:")
     for group, options in config_groups().items():
         text = f"  {group}: {', '.join(options)}"

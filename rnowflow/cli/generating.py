@@ -103,11 +103,8 @@ class _Job:
     def __post_init__(self) -> None:
         resolved, project = self.project.settings.resolved(), self.project
         self._teacher = key_of(project.model.path, [resolved["rollout"].get(key) for key in _REPLY_KEYS])
-        code = [
-            source.text for functions in (project.tools, project.rewards) for source in functions.sources.values()
-        ]
         settings = [resolved["rollout"][key] for key in _EPISODE_KEYS]
-        self._setting = key_of(self._teacher, code, settings, resolved["reward"], resolved["seed"])
+        self._setting = key_of(self._teacher, project.code, settings, resolved["reward"], resolved["seed"])
         self._errors = self._errors_in_a_row = 0
 
     async def play_what_is_missing(self) -> None:

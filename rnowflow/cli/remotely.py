@@ -87,13 +87,12 @@ class RemoteRun:
         return _show(answer)
 
     def stop(self, *, save_model: bool, ask: bool) -> int:
-        question = f"Stop {self.id} on {self.jobs.account.name}? It can be resumed. [Y/n] "
-        if ask and (terminal.ask(question) or "y")[0] not in "yY":
+        if ask and not terminal.confirm(f"Stop {self.id} on {self.jobs.account.name}? It can be resumed."):
             return 1
         return self.forward("stop", "--yes", *["--save-model"] * save_model)
 
-    def follow(self, lines: int | None) -> int:
-        job = self.jobs.of_runs().get(self.id)
+    def logs(self, lines: int | None, *, follow: bool) -> int:
+        job = self.jobs.of_runs().get(self.id) if follow else None
         if job is None or job["status"] in ENDED:
             return self.forward("logs", *([] if lines is None else ["-n", str(lines)]))
         return self._relay(job["submission_id"], until_started=False, last_lines=lines)

@@ -59,6 +59,11 @@ def ask(question: str) -> str:
     return answer.strip()
 
 
+def confirm(question: str) -> bool:
+    """Yes is the default."""
+    return (ask(f"{question} [Y/n] ") or "y")[0] in "yY"
+
+
 def note(text: str, style: str | None = None) -> None:
     """Anything else, on stderr. A reader that has gone, as `tee` has after Ctrl-C, must not break the run."""
     with suppress(OSError):

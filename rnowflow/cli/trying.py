@@ -27,8 +27,10 @@ def load_with_model(
         file = folder / file
     arguments = [*choosing(model, api_url), *overrides]
     project = load_project(folder, arguments, stored=stored, data_file=file, prompts=prompts)
+    notices = project.settings.notices
+    beside_the_point = [*notices.idle_in_training, *(notices.dropped if stored else ())]
     for notice in project.notices:
-        if "has no effect on training" not in notice and not (stored and " is dropped: " in notice):
+        if notice not in beside_the_point:
             log.warning("%s", notice)
     return project
 

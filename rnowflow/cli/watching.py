@@ -74,7 +74,7 @@ def stop(name: str, *, save_model: bool, ask: bool) -> int:
     run = RunFolder.find(name)
     run_id, running = run.record()["id"], run.state() == "running"
     if running:
-        if ask and (terminal.ask(f"Stop {run_id}? It can be resumed. [Y/n] ") or "y")[0] not in "yY":
+        if ask and not terminal.confirm(f"Stop {run_id}? It can be resumed."):
             return 1
         run.stop_request.touch()
         terminal.note("Waiting for it to save a checkpoint ...")

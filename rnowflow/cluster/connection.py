@@ -77,6 +77,7 @@ def _started() -> Iterator[Cluster]:
         redaction.register({})
         import ray
 
+        keeps_logs = False
         try:
             earlier = set(psutil.Process().children(recursive=True))
             with _environment({"HOME": str(folder)}):
@@ -85,14 +86,12 @@ def _started() -> Iterator[Cluster]:
             with tied([one.pid for one in set(psutil.Process().children(recursive=True)) - earlier]):
                 yield Cluster(context.address_info["gcs_address"], private=True)
         except Breakdown as failure:
+            keeps_logs = True
             raise Failed(f"{failure}\nRay's logs are in {folder / 'session_latest' / 'logs'}") from failure
-        except BaseException:
-            ray.shutdown()
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
         finally:
             ray.shutdown()
-        shutil.rmtree(folder, ignore_errors=True)
+            if not keeps_logs:
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 @contextmanager

@@ -141,8 +141,7 @@ class SamplerHost:
     @classmethod
     @asynccontextmanager
     async def open(cls, project: Project, now: datetime, sharing: Sharing) -> AsyncIterator["SamplerHost"]:
-        loader = _loader(project, now)
-        sampler = await _compute(loader.sampler, sharing)
+        sampler = await _compute(_loader(project, now).sampler, sharing)
         try:
             yield cls(sampler)
         finally:
@@ -209,8 +208,7 @@ class RolloutHost:
 
         project = await asyncio.to_thread(with_own_python, project)
         async with start_environment(project) as rollouts_of:
-            load, options = project.settings.model.load_format, project.chat_options(now)
-            yield cls(project, await asyncio.to_thread(load, project.model.tokenizer, options), rollouts_of)
+            yield cls(project, await asyncio.to_thread(project.load_format, now), rollouts_of)
 
     async def check_prompts(self, context: int) -> None:
         self.context = context

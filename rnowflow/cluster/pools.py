@@ -13,6 +13,7 @@ from rnowflow.cluster.layout import Seat
 from rnowflow.cluster.team import Team
 from rnowflow.parts import Sampler
 from rnowflow.tasks import cancel_all, gather
+from rnowflow.training.batch import shares
 from rnowflow.types import Completion, Entry, Episode, Group, Request
 from rnowflow.usercode.scorer import Verdict
 
@@ -111,9 +112,8 @@ class Teachers:
 
     async def annotate(self, episodes: Sequence[Episode]) -> list[Episode]:
         """In consecutive shares, which keeps most groups and their prefixes together."""
-        count = min(len(self._pool.teams), len(episodes))
-        shares = (episodes[len(episodes) * at // count : len(episodes) * (at + 1) // count] for at in range(count))
-        scored = await gather(self._pool.call("score episodes", "annotate", share) for share in shares)
+        dealt = shares(episodes, len(self._pool.teams))
+        scored = await gather(self._pool.call("score episodes", "annotate", share) for share in dealt)
         rows = (row for some in scored for row in some)
         return [replace(episode, teacher_logprobs=row) for episode, row in zip(episodes, rows, strict=True)]
 

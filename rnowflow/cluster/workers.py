@@ -98,8 +98,7 @@ async def start_actors(
         await crew.watchdog.guarded(gather(team.ready() for team in crew.teams))
         limit = await crew.watchdog.guarded(starter.context_limit())
         if project.supervised:
-            load, options = project.settings.model.load_format, project.chat_options(now)
-            chat = await asyncio.to_thread(load, project.model.tokenizer, options)
+            chat = await asyncio.to_thread(project.load_format, now)
             await (episodes := Demonstrations(project, chat, project.context(limit))).check_prompts(project.train)
         await starter.learners.recover()
 

@@ -51,6 +51,11 @@ class Composed:
             value = value.get(part) if isinstance(value, dict) else None
         return value
 
+    def extra_keys(self, section: str) -> dict[str, Any]:
+        """Those that the core's schema doesn't have: a part's own, or mistakes."""
+        values, known = self.get(section), SECTIONS[section].model_fields
+        return {key: one for key, one in values.items() if key not in known} if isinstance(values, dict) else {}
+
 
 def compose(layer: Layer, arguments: Sequence[str], problems: Problems) -> Composed:
     overrides = []

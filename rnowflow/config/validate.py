@@ -10,9 +10,10 @@ from pydantic_core import ErrorDetails
 
 from rnowflow import parts
 from rnowflow.config.compose import Composed, unknown_key_fix
-from rnowflow.config.limits import doctor_refusals, notices, refusals, runtime_refusals
-from rnowflow.config.overrides import COMMAND_LINE
-from rnowflow.config.schema import ROLES, SECTIONS, SUPERVISED, Config, Eval, GuestRole
+from rnowflow.config.limits import doctor_refusals, refusals, runtime_refusals
+from rnowflow.config.notices import Notices, cautions, idle_in_training
+from rnowflow.config.schema import ROLES, SECTIONS, Config, Eval, GuestRole
+from rnowflow.config.superseded import drop_replaced_keys, drop_superseded
 from rnowflow.errors import Problems, SettingError, closest, suggest
 from rnowflow.registry import KINDS, Kind, registry
 
@@ -34,7 +35,7 @@ class Settings:
     sandbox: parts.Sandbox
     reward: parts.Reward | None
     tracker: parts.Tracker
-    notices: list[str]
+    notices: Notices
 
     def teacher_engine(self, *, alone: bool) -> parts.StandaloneEngine | None:
         """None means transformers, which unlike a second engine gives its memory back between steps."""
@@ -65,7 +66,7 @@ def validate(composed: Composed, problems: Problems) -> Settings | None:
     def report(key: str, cause: str, fix: str) -> None:
         problems.add(cause, fix, *composed.origin(key))
 
-    config, dropped = None, _drop_superseded(composed)
+    config, dropped = None, drop_superseded(composed)
     try:
         config = Config.model_validate(composed.values)
     except ValidationError as error:
@@ -74,14 +75,14 @@ def validate(composed: Composed, problems: Problems) -> Settings | None:
 
     chosen: dict[str, Any] = {}
     for kind in KINDS.values():
-        dropped += _drop_replaced_keys(kind, composed)
+        dropped += drop_replaced_keys(kind, composed)
         chosen[kind.name], faults = _build_part(kind, composed)
         for key, (cause, fix) in faults.items():
             report(key, cause, fix)
     for key in composed.values.keys() - Config.model_fields.keys():
         report(key, f"unknown key {key}", unknown_key_fix(key))
     for section in SECTIONS.keys() - {kind.section for kind in KINDS.values()}:
-        for key in _extra_keys(section, composed):
+        for key in composed.extra_keys(section):
             report(f"{section}.{key}", f"unknown key {section}.{key}", unknown_key_fix(f"{section}.{key}"))
     for key, cause, fix in (
         *refusals(composed, chosen["algorithm"]),
@@ -93,54 +94,9 @@ def validate(composed: Composed, problems: Problems) -> Settings | None:
     problems.found[before:] = sorted(problems.found[before:], key=lambda one: (one.file or "", one.line or 0))
     if config is None or len(problems) > before:
         return None
-    return Settings(config, **chosen, notices=[*dropped, *notices(composed, config, chosen["algorithm"])])
-
-
-def _extra_keys(section: str, composed: Composed) -> dict[str, Any]:
-    values = composed.get(section)
-    known = SECTIONS[section].model_fields
-    return {key: value for key, value in values.items() if key not in known} if isinstance(values, dict) else {}
-
-
-def _drop_replaced_keys(kind: Kind, composed: Composed) -> list[str]:
-    """A part chosen on the command line replaces the file's, and with it the keys that only that one had."""
-    selector, offers = f"{kind.section}.{kind.selector}", registry().offers[kind.name]
-    name = composed.get(selector)
-    # ReinforceNow's supervised projects may carry an `algorithm` section that nothing reads.
-    replaced = selector in composed.overridden or (
-        kind.name == "algorithm" and composed.dataset_type in SUPERVISED
-    )
-    if not replaced or not isinstance(name, str | None):
-        return []
-    keys = {other: {field.name for field in dataclasses.fields(offer.part)} for other, offer in offers.items()}
-    foreign = set().union(*keys.values()) - keys.get(name or "", set())
-    own_type = str(composed.layer.values.get("dataset_type")).strip().lower()
-    if kind.name == "algorithm" and (own_type == "distill") != (composed.dataset_type == "distill"):
-        foreign.add("kl_penalty_coef")  # in distillation it weighs the teacher, and otherwise the reference
-    dropped = []
-    for key, value in _extra_keys(kind.section, composed).items():
-        if key in foreign and composed.origin(f"{kind.section}.{key}")[0] != COMMAND_LINE:
-            del composed.values[kind.section][key]
-            if value is not None:
-                dropped.append(f"{kind.section}.{key} is dropped: it was for another {kind.name} than {name}.")
-    return dropped
-
-
-def _drop_superseded(composed: Composed) -> list[str]:
-    """`runtime=local` and `rollout=torch` on the command line set aside what a file says for Ray and vLLM."""
-    blank: dict[str, Any] = {}
-    if "runtime.name" in composed.overridden and composed.get("runtime.name") == "local":
-        blank |= {"runtime.address": None, "runtime.gpus": None} | {f"runtime.{role}": {} for role in ROLES}
-    if "rollout.engine" in composed.overridden and composed.get("rollout.engine") != "vllm":
-        blank |= {"teacher.engine": None, "teacher.tensor_parallel": 1}
-    dropped = []
-    for key, nothing in blank.items():
-        value, (section, name) = composed.get(key), key.split(".")
-        is_set = any(value.values()) if isinstance(value, dict) else value not in (None, nothing, "torch")
-        if is_set and composed.origin(key)[0] != COMMAND_LINE:
-            composed.values[section][name] = nothing
-            dropped.append(f"{key} is dropped: it was for {'Ray' if section == 'runtime' else 'vLLM'}.")
-    return dropped
+    algorithm = chosen["algorithm"]
+    notices = Notices(dropped, [*cautions(config, algorithm)], [*idle_in_training(composed, config, algorithm)])
+    return Settings(config, **chosen, notices=notices)
 
 
 def _build_part(kind: Kind, composed: Composed) -> tuple[Any, dict[str, tuple[str, str]]]:
@@ -153,7 +109,7 @@ def _build_part(kind: Kind, composed: Composed) -> tuple[Any, dict[str, tuple[st
     fields = {field.name: field for field in dataclasses.fields(part)} if part else {}
     settings: dict[str, Any] = {}
     faults = {}
-    for key, value in _extra_keys(kind.section, composed).items():
+    for key, value in composed.extra_keys(kind.section).items():
         dotted = f"{kind.section}.{key}"
         if key in fields:
             if _is_no_number(value, fields[key]):

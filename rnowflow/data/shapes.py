@@ -78,9 +78,8 @@ def read_sample(record: dict[str, Any], columns: Columns) -> Sample:
         sample.shape, sample.answer = "verl", fields.pop("reward_model")["ground_truth"]
         worked = extra.get("answer") if isinstance(extra := fields.get("extra_info"), dict) else None
         sample.reply = sample.reply or [_said("assistant", worked or sample.answer)]
-    if (system := fields.pop("system", None) or fields.pop("system_prompt", None)) and sample.messages[0][
-        "role"
-    ] != "system":
+    system = fields.pop("system", None) or fields.pop("system_prompt", None)
+    if system and sample.messages[0]["role"] != "system":
         sample.messages.insert(0, _said("system", system))
     sample.tools = _tools(_parsed(fields.pop("tools", None)))
     sample.rest = {name: value for name, value in record.items() if folded(name) in fields and value != ""}

@@ -24,7 +24,7 @@ _QUANTILES = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
 def data_stats(project: Project, counting: Counting) -> dict[str, Any]:
     """Only the tokenizer is loaded. Lengths are of a sample, and duplicates of all rows."""
     config = project.settings.config
-    chat = project.settings.model.load_format(project.models[0].tokenizer, project.chat_options(datetime.now()))
+    chat = project.load_format(datetime.now())
     report: dict[str, Any] = {"held_out": None, "overlap": _listed([])}
     trained: set[int] = set()
     for side, data in zip(("train", "held_out"), project.data, strict=False):

@@ -10,34 +10,7 @@ from rnowflow.doctor.diagnosis import rules
 from rnowflow.doctor.topics import TOPICS
 
 _SHOWN = 3
-_FILLER = frozenset(
-    [
-        "a",
-        "an",
-        "and",
-        "are",
-        "do",
-        "does",
-        "for",
-        "how",
-        "i",
-        "in",
-        "is",
-        "it",
-        "my",
-        "of",
-        "on",
-        "or",
-        "should",
-        "the",
-        "to",
-        "what",
-        "when",
-        "which",
-        "why",
-        "with",
-    ]
-)
+_FILLER = re.compile("a|an|and|are|do|does|for|how|i|in|is|it|my|of|on|or|should|the|to|what|when|which|why|with")
 _ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|es|s|e)$")
 
 
@@ -70,4 +43,4 @@ def look_up(description: str) -> list[dict[str, Any]]:
 
 def _words(text: str) -> set[str]:
     words = re.findall(r"[a-z0-9@]+", text.casefold().replace("\u2019", "'").replace("n't", " not"))
-    return {_ENDING.sub("", word) for word in words if word not in _FILLER}
+    return {_ENDING.sub("", word) for word in words if not _FILLER.fullmatch(word)}

@@ -12,6 +12,7 @@ from typing import Any
 from rnowflow.doctor.chart import Chart, Row
 from rnowflow.doctor.diagnosis import diagnose, rules
 from rnowflow.doctor.series import Series
+from rnowflow.evaluation.results import HEADLINES
 from rnowflow.redaction import redact
 from rnowflow.runs.folder import RunFolder
 from rnowflow.sdk import text_of
@@ -57,7 +58,7 @@ def _describe(label: str, chart: Chart, run: RunFolder | None) -> dict[str, Any]
     }
     if max(map(abs, chart["loss"].values), default=0) < _ROUNDING:  # as with one on-policy update a step
         curves.pop("loss", None)
-    for key in ("pass@1", "reward/mean", "loss", "teacher/kl"):
+    for key in HEADLINES:
         if points := [[step, result[key]] for step, result in chart.held_out if key in result]:
             curves[f"held out: {key}"] = points
     return {
@@ -143,12 +144,10 @@ def _pieces(rollout: Row, decode: Decode) -> list[list[Any]]:
             advantage = advantages[count] if isinstance(advantages, list) else advantages
             kl = logprobs[count] - teacher[count] if teacher else None
             count += 1
-            if (
-                not (text := decode(pending)).endswith("\ufffd")
-                or len(pending) == 4
-                or at == segment["sampled"][-1]
-            ):
-                pieces.append([text, round(advantage, 3), kl and round(kl, 3)])  # a character may span tokens
+            text = decode(pending)
+            inside_character = text.endswith("\ufffd") and len(pending) < 4 and at != segment["sampled"][-1]
+            if not inside_character:
+                pieces.append([text, round(advantage, 3), kl and round(kl, 3)])
                 pending = []
         pieces.append(["\n"])
     return pieces + [[f"[{len(logprobs) - count:,} more tokens]"]] * (count < len(logprobs))

@@ -55,7 +55,7 @@ class SavedEval:
             "id": path.name,
             "created": datetime.now().astimezone().isoformat(timespec="seconds"),
             "project": str(project.folder),
-            "code": _code_of(project),
+            "code": key_of(project.code),
             "plan": asdict(plan),
             "result": redact(result),
         }
@@ -90,12 +90,6 @@ class SavedEval:
                 if is_redacted(text):
                     log.warning("Rows of %s held a secret that is no longer set, so they show its name.", self.id)
             project = load_project(folder, overrides, stored=self.config_file, data_file=rows)
-        if _code_of(project) != self.record["code"]:
+        if key_of(project.code) != self.record["code"]:
             log.warning("The rewards or the tools have changed since %s was saved.", self.id)
         return project
-
-
-def _code_of(project: Project) -> str:
-    return key_of(
-        [one.text for functions in (project.tools, project.rewards) for one in functions.sources.values()]
-    )

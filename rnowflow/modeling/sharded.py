@@ -71,10 +71,8 @@ def _shard(model: PreTrainedModel, ranks: Ranks, device: torch.device, *, keeps_
     """A layer at a time, so that no device ever holds more than its share and one layer."""
     dtypes = _leaders_dtypes(model, ranks)
     names = {id(tensor): name for name, tensor in _tensors(model).items()}
-    mesh, precision = (
-        init_device_mesh(device.type, (ranks.size,)),
-        MixedPrecisionPolicy(reduce_dtype=torch.float32),
-    )
+    mesh = init_device_mesh(device.type, (ranks.size,))
+    precision = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     arrived: dict[str, Tensor] = {}
     done: set[nn.Module] = set()
     for unit in (*layers_of(model.get_decoder()), model):

@@ -24,7 +24,7 @@ class _Alone:
         self._keys = slice(first, last + 1) if last - first + 1 == len(tile.keys) else torch.tensor(tile.keys)
 
     def queries(self, whole: Tensor) -> Tensor:
-        return whole[self.rows].unflatten(1, self._heads).movedim(0, 2)
+        return torch.unflatten(whole[self.rows], 1, self._heads).movedim(0, 2)
 
     def states(self, whole: Tensor) -> Tensor:
         own = whole[self._keys] if isinstance(self._keys, slice) else whole.index_select(0, self._keys)
@@ -65,7 +65,7 @@ class _Stack:
         total.index_add_(0, self._keys, share.transpose(1, 2).flatten(0, 1))
 
     def _stacked(self, whole: Tensor, rows: Tensor) -> Tensor:
-        return whole.index_select(0, rows).unflatten(0, (len(self.mask), -1)).transpose(1, 2)
+        return torch.unflatten(whole.index_select(0, rows), 0, (len(self.mask), -1)).transpose(1, 2)
 
 
 _Call = _Alone | _Stack

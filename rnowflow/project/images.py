@@ -1,5 +1,6 @@
 """The images that a row names: checked cheaply, and read into data URLs when the row's turn comes."""
 
+import asyncio
 import base64
 import re
 from collections.abc import Sequence
@@ -53,6 +54,14 @@ def inline_images(messages: Sequence[Message], folder: Path) -> list[Message]:
     except Refused as refusal:
         (problem,) = refusal.problems.found
         raise ValueError(f"{problem.cause}; {problem.fix}") from None
+
+
+async def with_images(messages: list[Message], folder: Path) -> list[Message]:
+    """`inline_images`, in a thread if there are any."""
+    parts = (part for one in messages if isinstance(one.get("content"), list) for part in one["content"])
+    if any(part["type"] != "text" for part in parts):
+        return await asyncio.to_thread(inline_images, messages, folder)
+    return messages
 
 
 def _inlined(part: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from rnowflow.config.schema import SUPERVISED
 from rnowflow.config.validate import Settings, validate
 from rnowflow.errors import Problems, Refused, closest
 from rnowflow.home import eval_folder
-from rnowflow.parts import ChatOptions, RemoteEngine
+from rnowflow.parts import ChatFormat, ChatOptions, RemoteEngine
 from rnowflow.project.agents import agent_notices, check_sandboxes
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import EntryRules
@@ -65,12 +65,21 @@ class Project:
         return self.models[0]
 
     @property
+    def code(self) -> list[str]:
+        """The text of its tools' and its rewards' modules."""
+        return [one.text for functions in (self.tools, self.rewards) for one in functions.sources.values()]
+
+    @property
     def has_tools(self) -> bool:
         return bool(self.tools.defined or self.settings.config.rollout.mcp_url)
 
     def chat_options(self, now: datetime) -> ChatOptions:
         rollout = self.settings.config.rollout
         return ChatOptions(reasoning_mode=rollout.reasoning_mode, tool_format=rollout.tool_format, now=now)
+
+    def load_format(self, now: datetime) -> ChatFormat:
+        """That of its first model. It blocks."""
+        return self.settings.model.load_format(self.models[0].tokenizer, self.chat_options(now))
 
     def context(self, model_limit: int | None) -> int:
         return min(filter(None, (self.settings.config.rollout.max_context_window, model_limit)))
@@ -119,10 +128,8 @@ def load_project(
     composed, settings = _load_config(folder, overrides, stored, secrets, problems)
     models = _resolve_models("model.path", folder, composed, problems)
     teachers = _resolve_models("teacher.path", folder, composed, problems)
-    dataset_type, notices = (
-        "distill" if prompts else composed.dataset_type,
-        list(settings.notices) if settings else [],
-    )
+    dataset_type = "distill" if prompts else composed.dataset_type
+    notices = [notice for some in settings.notices for notice in some] if settings else []
     tools, rewards = Functions("tool", folder), Functions("reward", folder)
     if dataset_type != "midtrain":
         tools = load_functions("tool", folder, secrets, problems, sandboxes=dataset_type != "sft")
@@ -248,10 +255,8 @@ def _load_data(
             return Dataset(path, rules, problems)
         return None
 
-    train, eval_file = (
-        load("data.train_file", composed.get("data.train_file"), problems),
-        composed.get("data.eval_file"),
-    )
+    train = load("data.train_file", composed.get("data.train_file"), problems)
+    eval_file = composed.get("data.eval_file")
     if eval_file is not None or composed.get("data.val_split") or not (folder / "eval.jsonl").is_file():
         return train, load("data.eval_file", eval_file, problems)
     # Nobody named this file, so it may be there for some other program.

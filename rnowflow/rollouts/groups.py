@@ -4,18 +4,19 @@ import asyncio
 import itertools
 import logging
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from rnowflow.clock import Clock, OutOfTime
 from rnowflow.errors import Refused, Unavailable
 from rnowflow.project.dataset import Dataset
-from rnowflow.project.images import inline_images
+from rnowflow.project.images import with_images
 from rnowflow.project.load import Project
 from rnowflow.rollouts.conversation import Conversation
 from rnowflow.rollouts.dialogue import Dialogue, Rejected, Speaker
 from rnowflow.rollouts.turns import Turns
 from rnowflow.sandboxing.boxes import Boxes
+from rnowflow.sandboxing.pool import Lease
 from rnowflow.seeds import derive_seed
 from rnowflow.tasks import gather
 from rnowflow.tools.toolbox import Caller, Tool, Toolbox
@@ -77,8 +78,8 @@ class Rollouts:
 
     async def score_reply(self, entry: Entry, reply: str) -> Verdict:
         """What a reply would earn that the model never gave."""
-        prompt = await asyncio.to_thread(inline_images, entry.messages, self._folder)
-        async with self._boxes.lease(entry) if self._boxes else nullcontext() as sandbox:
+        prompt = await with_images(entry.messages, self._folder)
+        async with self._lease(entry) as sandbox:
             messages = [*prompt, {"role": "assistant", "content": reply}]
             return await self._scorer.score(entry, messages, self._seed, None, sandbox)
 
@@ -86,8 +87,11 @@ class Rollouts:
     async def conversation(self, entry: Entry, opening: list[Message]) -> AsyncIterator[Conversation]:
         """With the entry's tools and sandbox."""
         tools = await self._toolbox.offered(entry)
-        async with self._boxes.lease(entry) if self._boxes else nullcontext() as sandbox:
+        async with self._lease(entry) as sandbox:
             yield Conversation(self._config, self._speaker, tools, Caller(entry, Clock(), sandbox), opening)
+
+    def _lease(self, entry: Entry) -> AbstractAsyncContextManager[Lease | None]:
+        return self._boxes.lease(entry) if self._boxes else nullcontext()
 
     async def _open_patiently(self, entry: Entry) -> _Opening:
         for retries in range(self._config.retries):
@@ -97,9 +101,8 @@ class Rollouts:
         return await self._open(entry)
 
     async def _open(self, entry: Entry) -> _Opening:
-        messages, tools = entry.messages, await self._toolbox.offered(entry)
-        if any(map(has_image, messages)):
-            messages = await asyncio.to_thread(inline_images, messages, self._folder)
+        tools = await self._toolbox.offered(entry)
+        messages = await with_images(entry.messages, self._folder)
         return messages, tools, self._speaker.open(messages, [tool.schema for tool in tools.values()])
 
     async def _attempt(
@@ -111,12 +114,10 @@ class Rollouts:
         seed: int,
         temperature: float,
     ) -> Episode:
-        turns, clock = (
-            Turns(self._config, self._speaker, tools, dialogue, [*prompt]),
-            Clock(self._config.rollout_timeout),
-        )
+        turns = Turns(self._config, self._speaker, tools, dialogue, [*prompt])
+        clock = Clock(self._config.rollout_timeout)
         try:
-            async with self._boxes.lease(entry) if self._boxes else nullcontext() as sandbox:
+            async with self._lease(entry) as sandbox:
                 ended = await turns.play(Caller(entry, clock, sandbox), seed, temperature)
                 shown = [*prompt, *map(self._for_rewards, turns.messages[len(prompt) :])]
                 verdict = await self._scorer.score(entry, shown, seed, clock, sandbox)
@@ -149,8 +150,3 @@ class Rollouts:
         if thinking is not None and self._config.include_thinking:
             shown["content"] = f"<think>{thinking}</think>\n\n{shown['content']}"
         return shown
-
-
-def has_image(message: Message) -> bool:
-    content = message.get("content")
-    return isinstance(content, list) and any(part["type"] != "text" for part in content)

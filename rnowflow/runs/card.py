@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from rnowflow.config.layer import to_yaml
-from rnowflow.config.schema import SUPERVISED, Config
+from rnowflow.config.schema import Config
 from rnowflow.evaluation.results import measures
 from rnowflow.runs.folder import RunFolder
 
@@ -29,13 +29,12 @@ def model_card(run: RunFolder, config: Config, step: int, base: str | None, fold
         **({"base_model": base} if on_hub else {}),
         "tags": ["rnowflow", config.algorithm.name, *(["lora"] if is_adapter else [])],
     }
-    sampled = config.dataset_type not in SUPERVISED
     facts = {
         "Base model": base,
         "Run": f"{record['id']}, step {step}",
         "Method": f"{config.algorithm.name}, {config.model.tuning}",
         "Rows a step": f"{config.data.batch_size}"
-        + (f", {config.data.group_size} episodes each" if sampled else ""),
+        + (f", {config.data.group_size} episodes each" if config.samples else ""),
         "Learning rate": f"{config.trainer.learning_rate:g}",
         "Trained with": f"rnowflow {record['rnowflow']}",
     }

@@ -41,9 +41,7 @@ class Loader:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return self.project.settings.model.load_format(
-            self.project.model.tokenizer, self.project.chat_options(self.now)
-        )
+        return self.project.load_format(self.now)
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
@@ -67,11 +65,9 @@ class Loader:
         return engine.start(policy or self._policy()[0], self.chat.decode)
 
     def teacher(self, sharing: Sharing) -> Teacher:
-        source, family, rollout = (
-            self.project.teacher,
-            self.project.settings.model,
-            self.project.settings.config.rollout,
-        )
+        source = self.project.teacher
+        family = self.project.settings.model
+        rollout = self.project.settings.config.rollout
         assert source is not None
         self._check_fit(source, None, (0, 1), self.project.settings.config.teacher.tensor_parallel)
         chat = family.load_format(source.tokenizer, ChatOptions(now=self.now))
@@ -109,11 +105,9 @@ class Loader:
         )
 
     def _policy(self) -> tuple[Policy, _Weights]:
-        source, image_inputs, quantized = (
-            self.project.model,
-            self.project.settings.model.image_inputs,
-            self._tuning == "qlora",
-        )
+        source = self.project.model
+        image_inputs = self.project.settings.model.image_inputs
+        quantized = self._tuning == "qlora"
         if self.ranks.size == 1 or quantized:  # 4-bit weights can't be sharded, so each rank holds them all
             model, weights = self._prepared(self._model(source, self._device, quantized=quantized))
             return Policy(model, image_inputs, self.ranks), weights

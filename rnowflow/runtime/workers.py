@@ -129,6 +129,7 @@ class Workers(ABC):
             yield replace(self, project=project, episodes=rollouts_of(speaker), sampler=sampler, teacher=None)
 
     async def _chat_for(self, project: Project) -> ChatFormat:
+        """Our model's, with that project's options."""
         family, tokenizer = self.project.settings.model, self.project.model.tokenizer
         return await asyncio.to_thread(family.load_format, tokenizer, project.chat_options(self.now))
 

@@ -20,10 +20,8 @@ from rnowflow.tools import addresses
 from rnowflow.tools.mcp_http import Connect, connect_http, is_passing
 from rnowflow.tools.mcp_session import Reach, Session, is_loss
 from rnowflow.tools.mcp_stdio import connect_stdio
-from rnowflow.tools.results import ToolResult
+from rnowflow.tools.results import MAX_IMAGES, ToolResult
 from rnowflow.types import ToolSchema
-
-_MAX_IMAGES = 16
 
 # They log whole URLs and messages, to handlers that don't redact. What matters of it is in our errors.
 for _library in ("mcp", "client", "httpx2", "httpcore2"):
@@ -145,7 +143,7 @@ def _result(result: types.CallToolResult) -> ToolResult:
                 | types.AudioContent(data=data, mime_type=kind)
                 | types.BlobResourceContents(blob=data, mime_type=kind)
             ):
-                if len(images) < _MAX_IMAGES and (image := _data_url(data, kind or "")):
+                if len(images) < MAX_IMAGES and (image := _data_url(data, kind or "")):
                     images.append(image)
                 else:
                     texts.append(f"[{kind or 'binary'} content that can't be shown]")

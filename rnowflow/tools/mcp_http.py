@@ -15,6 +15,7 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from rnowflow.errors import Unavailable
+from rnowflow.machine import is_loopback
 from rnowflow.tools.mcp_session import MAX_BYTES, Session, client_on, root_cause
 
 Connect = Callable[[int], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
@@ -82,7 +83,7 @@ class _Http(httpx2.AsyncClient):
         super().__init__(
             transport=connect and _IntoBox(connect, parts.port or 80),
             verify=_tls_context() if connect is None else True,
-            trust_env=parts.hostname not in ("localhost", "127.0.0.1", "::1"),
+            trust_env=not is_loopback(parts.hostname or ""),
             headers={"Accept-Encoding": "identity"},
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE),
             timeout=httpx2.Timeout(None, connect=30),

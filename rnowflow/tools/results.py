@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+MAX_IMAGES = 16
+
 
 @dataclass(frozen=True)
 class ToolResult:

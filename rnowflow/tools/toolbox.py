@@ -21,7 +21,7 @@ from rnowflow.sandboxing.boxes import Boxes
 from rnowflow.sandboxing.pool import Lease
 from rnowflow.tools.addresses import label_of, sandbox_port
 from rnowflow.tools.arguments import BadArguments, coerce, parse_arguments
-from rnowflow.tools.results import ToolResult
+from rnowflow.tools.results import MAX_IMAGES, ToolResult
 from rnowflow.types import Call, Entry, ToolSchema
 from rnowflow.usercode.client import UserCodeError, as_text
 from rnowflow.usercode.environment import project_python
@@ -33,7 +33,6 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _IMAGE = re.compile(r"data:image/\w+;base64,[\w+/=-]+", re.ASCII)
-_MAX_IMAGES = 16
 _OWN = "tools.py"
 _CAUGHT_ERROR = re.compile(r"\s*error\b", re.IGNORECASE)
 
@@ -179,8 +178,8 @@ def _result(reply: dict[str, Any]) -> ToolResult:
     images = reply.get("images")
     if not (isinstance(reply.get("text"), str) and isinstance(images, list)):
         raise UserCodeError("its process answered with something other than a result")
-    if len(images) > _MAX_IMAGES or not all(isinstance(one, str) and _IMAGE.fullmatch(one) for one in images):
-        raise UserCodeError(f"it may return at most {_MAX_IMAGES} images, each with its `data` in base64")
+    if len(images) > MAX_IMAGES or not all(isinstance(one, str) and _IMAGE.fullmatch(one) for one in images):
+        raise UserCodeError(f"it may return at most {MAX_IMAGES} images, each with its `data` in base64")
     return ToolResult(as_text(reply["text"]), tuple(images), reply.get("failed") is True)
 
 

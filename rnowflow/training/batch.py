@@ -2,9 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from rnowflow.parts import Algorithm
 from rnowflow.types import Batch, Example, Group
+
+Item = TypeVar("Item")
 
 
 def accepted(algorithm: Algorithm, groups: Sequence[Group]) -> list[Group]:
@@ -39,6 +42,11 @@ def make_batch(algorithm: Algorithm, groups: Sequence[Group]) -> Batch:
 
 def minibatches(batch: Batch, count: int) -> list[Batch]:
     """Consecutive slices, which keeps groups and their prefixes together. Their losses average to the batch's."""
-    count = min(count, len(batch))
-    slices = (batch[len(batch) * at // count : len(batch) * (at + 1) // count] for at in range(count))
-    return [[replace(example, weight=example.weight * count) for example in some] for some in slices]
+    slices = shares(batch, count)
+    return [[replace(example, weight=example.weight * len(slices)) for example in some] for some in slices]
+
+
+def shares(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
+    """Consecutive, about equal, and none of them empty."""
+    count = min(most, len(items))
+    return [items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count)]

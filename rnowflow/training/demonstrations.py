@@ -1,6 +1,5 @@
 """Supervised rows as episodes, so that the loop and the learner treat them like any other."""
 
-import asyncio
 import itertools
 from dataclasses import replace
 
@@ -8,9 +7,9 @@ from rnowflow.errors import Refused
 from rnowflow.parts import ChatFormat
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import is_taught
-from rnowflow.project.images import inline_images
+from rnowflow.project.images import with_images
 from rnowflow.project.load import Project
-from rnowflow.rollouts.groups import BAD_PROMPT, has_image
+from rnowflow.rollouts.groups import BAD_PROMPT
 from rnowflow.types import Entry, Episode, Group, Message, Segment, ToolSchema
 
 _PREFLIGHT_ROWS = 4096
@@ -37,9 +36,7 @@ class Demonstrations:
         try:
             if entry.text is not None:
                 return Group(entry, self._chunks(entry.text))
-            messages = entry.messages
-            if any(map(has_image, messages)):
-                messages = await asyncio.to_thread(inline_images, messages, self._project.folder)
+            messages = await with_images(entry.messages, self._project.folder)
             tools = entry.tool_schemas or self._project.tools.schemas(entry.tools)
             return Group(entry, [self._conversation(messages, tools)])
         except ValueError as fault:

@@ -29,10 +29,8 @@ async def measure_held_out(
     seconds_left: Callable[[], float] = lambda: math.inf,
 ) -> Result:
     """Supervised rows give a `loss`, rows with rewards what the plan asks for, and a teacher a `teacher/kl`."""
-    entries, per_token = (
-        takewhile(lambda _: seconds_left() > 0, data),
-        partial(_per_token, project, workers, data.file),
-    )
+    entries = takewhile(lambda _: seconds_left() > 0, data)
+    per_token = partial(_per_token, project, workers, data.file)
     if project.supervised:
         return await per_token("loss", entries, advance)
     if workers.teacher and not has_rewards(project, data):

@@ -116,10 +116,9 @@ class Learner:
 
     async def _update(self, batch: Batch, pace: float) -> dict[str, float]:
         epochs, count = self._algorithm.passes
-        updates, tally = (
-            minibatches(await self._with_old_logprobs(batch) if epochs * count > 1 else batch, count) * epochs,
-            _Tally(),
-        )
+        if epochs * count > 1:
+            batch = await self._with_old_logprobs(batch)
+        updates, tally = minibatches(batch, count) * epochs, _Tally()
         for minibatch in updates:
             await self._update_once(minibatch, pace, tally)
 

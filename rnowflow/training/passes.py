@@ -35,10 +35,8 @@ class Passes:
     def split(self, batch: Batch) -> list[MicroBatch]:
         """This rank's pieces. Every rank gets as many, since a sharded model's pass needs them all."""
         ranks, shared = self._policy.ranks, self._policy.shares_prefixes
-        limit, stretch = (
-            self._micro_batch_tokens or self._capacity.default_limit(),
-            self._micro_batch_tokens is None,
-        )
+        limit = self._micro_batch_tokens or self._capacity.default_limit()
+        stretch = self._micro_batch_tokens is None
         own = microbatches.deal(batch, ranks.size, shared=shared)[ranks.rank]
         pieces = microbatches.split(own, limit, shared=shared, stretch=stretch)
         return microbatches.evened(pieces, max(ranks.collect(len(pieces))), batch, shared=shared)

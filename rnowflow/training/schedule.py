@@ -23,10 +23,8 @@ class Schedule:
         epoch, start = divmod(drawn, len(self._data))
         if epoch != self._epoch:
             size, seed = len(self._data), derive_seed(self._config.seed, "epoch", epoch)
-            self._epoch, self._order = (
-                epoch,
-                shuffled(size, seed) if self._config.data.shuffle else range(size),
-            )
+            self._epoch = epoch
+            self._order = shuffled(size, seed) if self._config.data.shuffle else range(size)
         return [self._data[position] for position in self._order[start : start + count]]
 
     def pace(self, progress: Progress) -> float:

@@ -10,6 +10,7 @@ import psutil
 
 from rnowflow.clock import Clock
 from rnowflow.errors import Unavailable
+from rnowflow.machine import usable_cores
 from rnowflow.usercode.client import UserCodeError, Worker
 from rnowflow.usercode.host import WorkerSpec
 
@@ -89,5 +90,5 @@ def _machine_has_room() -> bool:
     for descendant in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             computing += descendant.status() == psutil.STATUS_RUNNING
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = usable_cores(os.cpu_count() or 1)
     return computing < max(_FIRST_SIZE, cores) and psutil.virtual_memory().available > _MEMORY_RESERVE

@@ -78,8 +78,8 @@ def _huge_rewards(chart: Chart) -> Check:
 
 @cause("bfloat16 overflows or rounds too much.", "Compute in float32.")
 def _low_precision(chart: Chart) -> Check:
-    on_cpu = chart.settings.get("model.dtype") == "float32" or chart["logprob/max_gap"].early < 1e-3
-    return Check(False if on_cpu else None, "it computes in float32" * on_cpu, ["model.dtype=float32"])
+    exact = chart.settings.get("model.dtype") == "float32" or chart["logprob/max_gap"].early < 1e-3
+    return Check(False if exact else None, "it computes in float32" * exact, ["model.dtype=float32"])
 
 
 @dataclass(frozen=True)

@@ -47,10 +47,8 @@ def _too_easy(chart: Chart) -> Check:
 def _identical(chart: Chart) -> Check:
     if "groups/identical" not in chart.keys:
         return Check(None)
-    share, temperature = (
-        chart.share("groups/identical", of="groups/total").late,
-        chart.settings["rollout.temperature"],
-    )
+    share = chart.share("groups/identical", of="groups/total").late
+    temperature = chart.settings["rollout.temperature"]
     overrides = ["rollout.temperature=1.0"] if temperature < 0.7 else chart.scaled("trainer.learning_rate", 0.1)
     return Check(share > 0.7, f"{share:.0%} of groups are, at temperature {temperature:g}", overrides)
 

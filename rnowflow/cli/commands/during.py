@@ -89,11 +89,9 @@ def _start(
 
     if not local and (account := selected_account()):
         return remotely.submit(account, folder, overrides, multirun=multirun, detach=detach)
-    return (
-        detaching.detach(context.obj)
-        if detach
-        else training.start(folder, overrides, multirun=multirun, parent=parent)
-    )
+    if detach:
+        return detaching.detach(context.obj)
+    return training.start(folder, overrides, multirun=multirun, parent=parent)
 
 
 @app.command()
@@ -119,11 +117,7 @@ def logs(
     from rnowflow.cli import watching
 
     if remote := on_cluster(run):
-        return (
-            remote.follow(lines)
-            if follow
-            else remote.forward("logs", *([] if lines is None else ["-n", str(lines)]))
-        )
+        return remote.logs(lines, follow=follow)
     return watching.logs(run, lines, follow=follow)
 
 

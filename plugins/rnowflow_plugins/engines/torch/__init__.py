@@ -6,25 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from rnowflow.api import Engine, Sampler, SettingError
+from rnowflow.api import Engine, Sampler
+from rnowflow_plugins.engines.room import Room
 
 if TYPE_CHECKING:
     from rnowflow.modeling import Policy
 
 
 @dataclass(frozen=True, kw_only=True)
-class TorchEngine(Engine):
-    max_sequences: int = 128
-    """How many sequences decode at once."""
-    cache_gib: float | None = None
-    """Memory for keys and values. Unset, it is a third of what is free."""
-
-    def __post_init__(self) -> None:
-        if self.max_sequences < 1:
-            raise SettingError("max_sequences", "must be at least 1", "raise it, or remove it")
-        if self.cache_gib is not None and self.cache_gib <= 0:
-            raise SettingError("cache_gib", "must be above 0", "raise it, or remove it")
-
+class TorchEngine(Room, Engine):
     def start(self, policy: Policy, decode: Callable[[Sequence[int]], str]) -> Sampler:
         from rnowflow_plugins.engines.torch.sampler import TorchSampler
 

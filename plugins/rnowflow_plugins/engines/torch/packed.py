@@ -45,7 +45,7 @@ class Packed:
             self._multiply = _prepacked(torch.cat([one.weight for one in layers]).addmm_(self._b.T, self._a.T))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return self.of_rows(inputs.flatten(0, -2)).unflatten(0, inputs.shape[:-1])
+        return torch.unflatten(self.of_rows(inputs.flatten(0, -2)), 0, inputs.shape[:-1])
 
     def of_rows(self, rows: Tensor) -> Tensor:
         output: Tensor
@@ -103,11 +103,12 @@ class _Norm:
 
     def __init__(self, norm: Any, weight: Tensor | None = None) -> None:
         width = len(norm.weight)
-        self._weight = (norm.weight if weight is None else weight) * width**0.5
-        self._floor = torch.tensor((width * norm.variance_epsilon) ** 0.5)
+        self._weight: Tensor = (norm.weight if weight is None else weight) * width**0.5
+        self._floor: Tensor = torch.tensor((width * norm.variance_epsilon) ** 0.5)
 
     def __call__(self, rows: Tensor) -> Tensor:
-        return (rows * self._weight).div_(torch.linalg.vector_norm(rows, dim=-1, keepdim=True).hypot_(self._floor))
+        length: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
+        return (rows * self._weight).div_(length.hypot_(self._floor))
 
 
 def _adapter(layer: Factors) -> tuple[Tensor, Tensor]:

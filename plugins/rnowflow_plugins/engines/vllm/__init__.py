@@ -1,11 +1,13 @@
 """`rollout=vllm`: samples with vLLM, which loads the model by itself and is sent each step's weights."""
 
 import os
+import sys
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
 from typing import Self
 
 from rnowflow.api import Engine, Refused, Sampler, ServedModel, SettingError, StandaloneEngine
+from rnowflow_plugins.engines.room import Room
 
 # vLLM reports its usage, and listens on the machine's outside address, unless it is told otherwise.
 _AT_HOME = {
@@ -13,8 +15,7 @@ _AT_HOME = {
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "VLLM_LOOPBACK_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "NCCL_SOCKET_IFNAME": "lo",
+    **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"),
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
 _UNLESS_SET = {
@@ -26,11 +27,8 @@ _UNLESS_SET = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class VllmEngine(StandaloneEngine):
+class VllmEngine(Room, StandaloneEngine):
     max_sequences: int = 256
-    """How many sequences decode at once."""
-    cache_gib: float | None = None
-    """Memory for keys and values, on each GPU. Unset, it is what `gpu_share` leaves."""
     gpu_share: float | None = None
     """The share of each GPU's memory that vLLM takes. Unset, it depends on what else runs there."""
     tensor_parallel: int = 1
@@ -38,11 +36,9 @@ class VllmEngine(StandaloneEngine):
     """Don't compile the model or record CUDA graphs: a quicker start, and slower decoding."""
 
     def __post_init__(self) -> None:
-        for key in ("max_sequences", "tensor_parallel"):
-            if getattr(self, key) < 1:
-                raise SettingError(key, "must be at least 1", "raise it, or remove it")
-        if self.cache_gib is not None and self.cache_gib <= 0:
-            raise SettingError("cache_gib", "must be above 0", "raise it, or remove it")
+        super().__post_init__()
+        if self.tensor_parallel < 1:
+            raise SettingError("tensor_parallel", "must be at least 1", "raise it, or remove it")
         if self.gpu_share is not None and not 0 < self.gpu_share <= 1:
             raise SettingError("gpu_share", "must be above 0 and at most 1", "give a share, such as 0.5")
 

@@ -48,9 +48,7 @@ class VllmSampler(SteppingSampler):
         async with self._weights_in_use:
             if sleeps(self._model) and not self._asleep:
                 self._asleep = True
-                await compute(
-                    self._engine.sleep, level=1
-                )  # the weights move to the host, and the cache is dropped
+                await compute(self._engine.sleep, level=1)  # the weights go to the host, and the cache is dropped
 
     async def close(self) -> None:
         await super().close()

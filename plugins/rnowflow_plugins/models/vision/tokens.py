@@ -24,7 +24,7 @@ class Picture:
     key: int
     url: str = field(repr=False)
     made_by: str
-    """Its processor's `key`. A picture travels between processes, each of which has loaded its own."""
+    """As `Processor.register` gives it. A picture travels between processes, each of which has loaded its own."""
     columns: int | None
     """How many patches make a row, if their positions have a height and a width."""
     lead: int

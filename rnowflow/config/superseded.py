@@ -1,0 +1,50 @@
+"""What a choice on the command line does to the file's keys for the thing that it replaces."""
+
+import dataclasses
+from typing import Any
+
+from rnowflow.config.compose import Composed
+from rnowflow.config.overrides import COMMAND_LINE
+from rnowflow.config.schema import ROLES, SUPERVISED
+from rnowflow.registry import Kind, registry
+
+
+def drop_replaced_keys(kind: Kind, composed: Composed) -> list[str]:
+    """A part chosen on the command line replaces the file's, and with it the keys that only that one had."""
+    selector, offers = f"{kind.section}.{kind.selector}", registry().offers[kind.name]
+    name = composed.get(selector)
+    # ReinforceNow's supervised projects may carry an `algorithm` section that nothing reads.
+    replaced = selector in composed.overridden or (
+        kind.name == "algorithm" and composed.dataset_type in SUPERVISED
+    )
+    if not replaced or not isinstance(name, str | None):
+        return []
+    keys = {other: {field.name for field in dataclasses.fields(offer.part)} for other, offer in offers.items()}
+    foreign = set().union(*keys.values()) - keys.get(name or "", set())
+    own_type = str(composed.layer.values.get("dataset_type")).strip().lower()
+    if kind.name == "algorithm" and (own_type == "distill") != (composed.dataset_type == "distill"):
+        foreign.add("kl_penalty_coef")  # in distillation it weighs the teacher, and otherwise the reference
+    dropped = []
+    for key, value in composed.extra_keys(kind.section).items():
+        if key in foreign and composed.origin(f"{kind.section}.{key}")[0] != COMMAND_LINE:
+            del composed.values[kind.section][key]
+            if value is not None:
+                dropped.append(f"{kind.section}.{key} is dropped: it was for another {kind.name} than {name}.")
+    return dropped
+
+
+def drop_superseded(composed: Composed) -> list[str]:
+    """`runtime=local` and `rollout=torch` on the command line set aside what a file says for Ray and vLLM."""
+    blank: dict[str, Any] = {}
+    if "runtime.name" in composed.overridden and composed.get("runtime.name") == "local":
+        blank |= {"runtime.address": None, "runtime.gpus": None} | {f"runtime.{role}": {} for role in ROLES}
+    if "rollout.engine" in composed.overridden and composed.get("rollout.engine") != "vllm":
+        blank |= {"teacher.engine": None, "teacher.tensor_parallel": 1}
+    dropped = []
+    for key, nothing in blank.items():
+        value, (section, name) = composed.get(key), key.split(".")
+        is_set = any(value.values()) if isinstance(value, dict) else value not in (None, nothing, "torch")
+        if is_set and composed.origin(key)[0] != COMMAND_LINE:
+            composed.values[section][name] = nothing
+            dropped.append(f"{key} is dropped: it was for {'Ray' if section == 'runtime' else 'vLLM'}.")
+    return dropped
