@@ -17,6 +17,7 @@ _KINDS = {
     "products": ("aten::mm", "aten::addmm_", "quantized::linear_dynamic_fp16", "mkldnn::_linear_pointwise"),
     "attention": (
         "aten::bmm",
+        "aten::baddbmm_",
         "aten::_softmax",
         "aten::_scaled_dot_product_flash_attention_for_cpu",
         "aten::_scaled_dot_product_flash_attention_for_cpu_backward",
