@@ -85,7 +85,7 @@ def test_weights_are_halved_only_where_that_loses_nothing(kind, saved_in):
     for name, weight in policy.model.named_parameters():
         if "lora" not in name:
             plain.get_parameter(name).data.copy_(weight.data.copy_(weight.to(saved_in)))
-    sampler, asked = start(policy), [*requests(), Request(prompt=(3, 4) * 100, max_tokens=3, seed=0)]
+    sampler, asked = start(policy), [*requests(), Request(prompt=(3, 4) * 300, max_tokens=3, seed=0)]
     halves = saved_in == torch.bfloat16 and torch.backends.quantized.engine in ("x86", "fbgemm")
     assert {one._halved is not None for one in sampler._merged._products} == {halves}
     for name, weight in policy.adapter_weights().items():

@@ -12,7 +12,7 @@ from torch.nn.functional import linear, silu
 
 from rnowflow.modeling import Attend, Factors, GatedLayer, factors_of, has_onednn
 
-_FEW_ROWS = 128
+_FEW_ROWS = 512
 _HALF_EXPONENT = 14
 _NEGLIGIBLE = 2.0**-16  # beside 2**14, it is a sixtieth of float32's own rounding
 
@@ -64,7 +64,7 @@ class Packed:
 
 
 class PackedLayer(GatedLayer):
-    """For a decoding step, in as few calls as can be. A prefill has enough rows for the weights as they are."""
+    """In as few calls as can be. A long prefill has enough rows for the weights as they are."""
 
     def __init__(self, plain: GatedLayer) -> None:
         super().__init__(plain.layer, plain.scale, plain.window)
