@@ -92,6 +92,15 @@ def test_small_chunks_and_recomputed_activations_change_nothing(kind, monkeypatc
         assert_equals_plain(policy, plain, forest(2), temperature=1.0)
 
 
+def test_the_last_layer_finishes_only_the_rows_that_the_head_reads(monkeypatch):
+    policy, _ = make_policy()
+    rows, feed_forward = [], gated._feed_forward
+    monkeypatch.setattr(gated, "_feed_forward", lambda *given: rows.append(len(given[0])) or feed_forward(*given))
+    replies = [(*range(40), first, 7, 8) for first in (5, 6)]
+    policy.logprobs([Segment(tokens=one, sampled=[40, 41, 42], logprobs=[], versions=[]) for one in replies], 1.0)
+    assert rows == [40 + 2 * 2, 1 + 2 * 2]
+
+
 @pytest.mark.parametrize("onednn", [False, True])
 def test_either_library_gives_the_same_products(onednn, monkeypatch):
     monkeypatch.setattr(products, "_prefers_onednn", lambda: onednn)
@@ -124,7 +133,7 @@ def test_tiles_add_up_to_attention_over_each_tokens_ancestors(seed, monkeypatch)
     rng = random.Random(seed)
     for name, choices in {"_RUN": (1, 4, 9), "_APART": (1, 5, 99), "_SQUARE": (6, 99)}.items():
         monkeypatch.setattr(tiles, name, rng.choice(choices))
-    monkeypatch.setattr(tiled, "_MOST_PADDING", rng.choice((0, 1.4, 99)))
+    monkeypatch.setattr(tiled, "_MOST_PADDING", rng.choice((0, 1.15, 99)))
     tree = PrefixTree([one.tokens for one in forest(seed)])
     seen = torch.zeros(rows := len(tree.tokens), rows, dtype=torch.bool)
     for path in map(torch.tensor, tree.paths):

@@ -32,8 +32,15 @@ class GatedLayer:
         return into_attention, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]
 
     def __call__(
-        self, hidden: Tensor, *, position_embeddings: Sequence[Tensor], rnowflow_attend: Attend, **_: Any
+        self,
+        hidden: Tensor,
+        *,
+        position_embeddings: Sequence[Tensor],
+        rnowflow_attend: Attend,
+        rnowflow_read: Tensor | None = None,
+        **_: Any,
     ) -> Tensor:
+        """`rnowflow_read` lists the rows that the head reads. The last layer leaves the others unfinished."""
         attention, rows = self.layer.self_attn, hidden[0]
         query, key, value = (one.unflatten(1, (-1, attention.head_dim)) for one in self.into_attention(rows))
         if hasattr(attention, "q_norm"):
@@ -44,7 +51,11 @@ class GatedLayer:
             one.transpose(0, 1)[None] for one in (rotate(query, cos, sin), rotate(key, cos, sin), value)
         )
         attended = rnowflow_attend(query, key, value, self.scale, self.window)[0].transpose(0, 1).flatten(1)
-        return self.feed_forward(self.out_of_attention(attended).add_(rows))[None]
+        if rnowflow_read is None or attention.layer_idx + 1 < attention.config.num_hidden_layers:
+            return self.feed_forward(self.out_of_attention(attended).add_(rows))[None]
+        read = rnowflow_read.unique()
+        attended, own = attended.index_select(0, read), rows.index_select(0, read)
+        return rows.index_copy(0, read, self.feed_forward(self.out_of_attention(attended).add_(own)))[None]
 
     def into_attention(self, rows: Tensor) -> Sequence[Tensor]:
         """The queries, keys and values of the normalised rows."""

@@ -96,7 +96,7 @@ class Policy:
         self, tokens: Sequence[int], positions: Sequence[int], rows: Sequence[int], attend: Attend
     ) -> Tensor:
         """Next-token logits at `rows` of a flat row of tokens, whose attention is `attend`."""
-        return self._logits(self._inputs(tokens, positions), rows, attend)
+        return self._logits(self._inputs(tokens, positions) | self._reading(rows), rows, attend)
 
     def text_logits(self, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
         """`logits` of text that is on the device already, as a CUDA graph needs it."""
@@ -132,8 +132,8 @@ class Policy:
         tree = FlashTree(contexts) if self.uses_flash else PrefixTree(contexts)
         paths = zip(tree.paths, segments, strict=True)
         rows = self._row([path[at - 1] for path, segment in paths for at in segment.sampled])[0]
-        hidden = self._hidden(**self._inputs(tree.tokens, tree.positions), rnowflow_attend=tree.attend)
-        return hidden.index_select(0, rows)
+        inputs = self._inputs(tree.tokens, tree.positions) | self._reading(rows)
+        return self._hidden(**inputs, rnowflow_attend=tree.attend).index_select(0, rows)
 
     @contextmanager
     def recomputing_activations(self, share: float = 1.0) -> Iterator[None]:
@@ -155,6 +155,9 @@ class Policy:
         if self._image_inputs and min(tokens) < 0:
             return self._image_inputs(self.model, tokens, positions)
         return {"input_ids": self._row(tokens), "position_ids": self._row(positions)}
+
+    def _reading(self, rows: Sequence[int] | Tensor) -> dict[str, Tensor]:
+        return {"rnowflow_read": torch.as_tensor(rows)} if self.is_fused else {}
 
     def _logits(self, inputs: dict[str, Any], rows: Sequence[int] | Tensor, attend: Attend) -> Tensor:
         with self._head_input(lambda hidden: hidden[:, rows]):

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from rnowflow.modeling.tiles import Tile
+from rnowflow.modeling.tiles import VECTOR, Tile
 
-_VECTOR = 16  # the kernel takes the keys after the last whole vector one at a time
-_MOST_PADDING = 1.4
+_MOST_PADDING = 1.15
 _forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
@@ -147,7 +146,7 @@ def _alike(tiles: Sequence[Tile]) -> Iterator[list[Tile]]:
 
 def _padded_shape(tiles: Sequence[Tile]) -> tuple[int, int]:
     width = max(len(tile.keys) for tile in tiles)
-    return max(len(tile.queries) for tile in tiles), width + -width % _VECTOR
+    return max(len(tile.queries) for tile in tiles), width + -width % VECTOR
 
 
 def _area(tiles: Sequence[Tile]) -> int:

@@ -4,6 +4,7 @@ The rows lie depth first, so the ancestors of a run of rows are in that run or a
 run sees needs no mask, and neighbouring runs that see the same read it together.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
@@ -11,6 +12,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+VECTOR = 16  # the kernel takes the keys after the last whole vector one at a time
 _RUN = 96  # rows: fewer waste less above the diagonal, and more make the kernel efficient
 _SQUARE = 1536  # from this length on, the kernel skips enough of a causal square by itself
 _APART = 96  # fewer shared keys than this are not worth a call of their own
@@ -63,10 +65,10 @@ def _runs(lengths: Sequence[int], depths: Sequence[int]) -> Iterator[list[_Branc
     start = 0
     for length, depth in zip(lengths, depths, strict=True):
         path = [*_start(path, depth), range(start, start + length)]
-        cuts = 1 if length >= _SQUARE else -(-length // _RUN)
-        for index in range(cuts):
-            begin, end = length * index // cuts, length * (index + 1) // cuts
-            branch = _Branch(range(start + begin, start + end), _start(path, depth + begin))
+        even = math.ceil(length / math.ceil(length / _RUN))
+        size = length if length >= _SQUARE else min(_RUN, even + -even % VECTOR)
+        for begin in range(0, length, size):
+            branch = _Branch(path[-1][begin : begin + size], _start(path, depth + begin))
             if run and (branch.rows.stop - run[0].rows.start > _RUN or run[0].depth - branch.depth > _RUN):
                 yield run
                 run = []

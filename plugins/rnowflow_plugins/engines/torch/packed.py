@@ -79,11 +79,11 @@ class PackedLayer(GatedLayer):
             self._head_norm = _Norm(attention.q_norm, torch.cat([one.weight.expand(n, -1) for one, n in norms]))
 
     def __call__(
-        self, hidden: Tensor, *, position_embeddings: Sequence[Tensor], rnowflow_attend: Attend, **_: Any
+        self, hidden: Tensor, *, position_embeddings: Sequence[Tensor], rnowflow_attend: Attend, **others: Any
     ) -> Tensor:
         if (count := hidden.shape[1]) > _FEW_ROWS:
             return super().__call__(
-                hidden, position_embeddings=position_embeddings, rnowflow_attend=rnowflow_attend
+                hidden, position_embeddings=position_embeddings, rnowflow_attend=rnowflow_attend, **others
             )
         into_attention, out_of_attention, widen, narrow = self.products
         rows, (queries, keys, values) = hidden[0], self._heads
