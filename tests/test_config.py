@@ -5,6 +5,7 @@ from ruamel.yaml import YAML
 
 from projects import CONFIG, write_project
 from rnowflow.api import Refused
+from rnowflow.config.notices import Notices
 from rnowflow.config.overrides import expand_sweep
 from rnowflow.project.load import load_project, load_settings
 
@@ -80,7 +81,8 @@ def test_a_part_chosen_on_the_command_line_drops_the_keys_of_the_one_it_replaces
     config = f"{CONFIG}algorithm: {{name: dapo, resamples: 1, kl_penalty_coef: 0.5}}"
     loaded = settings("algo=grpo", config=config)
     assert loaded.algorithm.kl_penalty_coef == 0.5
-    assert loaded.notices.dropped == ["algorithm.resamples is dropped: it was for another algorithm than grpo."]
+    dropped = ["algorithm.resamples is dropped: it was for another algorithm than grpo."]
+    assert loaded.notices == Notices(dropped, [], [])
     assert "unknown key" in problems(settings, "algo=grpo", "algorithm.resamples=2", config=config)[0].cause
 
 
@@ -101,6 +103,7 @@ def test_keys_that_the_algorithm_has_no_use_for_are_announced(settings):
     config = CONFIG.replace(": rl", ": sft") + "algorithm: {loss_fn: ppo}\nteacher: {path: a/b}"
     notices = settings("model.tuning=full", "trainer.critic_learning_rate=1", config=config).notices
     assert [notice.split()[0] for notice in notices.dropped] == ["algorithm.loss_fn"]
+    assert notices.cautions == []
     assert sorted(notice.split()[0] for notice in notices.idle_in_training) == [
         "model.qlora_rank",
         "rollout.max_tokens",

@@ -12,6 +12,7 @@ from rnowflow.cluster import files
 from rnowflow.cluster.layout import Hardware, plan
 from rnowflow.cluster.watchdog import Watchdog
 from rnowflow.config import implied
+from rnowflow.config.notices import Notices
 from rnowflow.project.load import load_settings
 from rnowflow.project.travel import belongs_to_project
 from rnowflow.runtime.choice import choose_runtime
@@ -115,6 +116,7 @@ def test_the_command_line_takes_a_clusters_project_back_to_this_process(tmp_path
     project = write_project(tmp_path / "large", config=CONFIG + for_ray)
     chosen = load_settings(project, ["runtime=local", "rollout=torch"])
     assert (chosen.config.runtime.learner.replicas, chosen.config.teacher.engine) == (None, None)
+    assert chosen.notices.cautions == chosen.notices.idle_in_training == []
     assert [notice.split()[0] for notice in chosen.notices.dropped] == [
         "runtime.address",
         "runtime.learner",
@@ -123,9 +125,8 @@ def test_the_command_line_takes_a_clusters_project_back_to_this_process(tmp_path
 
 
 def test_workers_that_a_run_has_no_use_for_are_announced(settings):
-    assert settings("runtime.teacher.replicas=2").notices.idle_in_training == [
-        "runtime.teacher has no effect on training: grpo has no teacher."
-    ]
+    idle = ["runtime.teacher has no effect on training: grpo has no teacher."]
+    assert settings("runtime.teacher.replicas=2").notices == Notices([], [], idle)
 
 
 def devices(layout):
