@@ -23,8 +23,8 @@ def all_commands() -> dict[str, Any]:
     return dict(typer.main.get_group(app).commands)
 
 
-def summaries() -> dict[str, str]:
-    return {name: command.help or "" for name, command in all_commands().items() if not command.hidden}
+def summaries(commands: dict[str, Any]) -> dict[str, str]:
+    return {name: command.help or "" for name, command in commands.items() if not command.hidden}
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -38,7 +38,7 @@ def dispatch(arguments: list[str]) -> int:
 
         return completing.complete(everything, " ".join(arguments[1:]))
     elif {"-h", "--help"} & set(arguments):
-        return _help()
+        return _help(summaries(commands))
     elif first == "--version":
         terminal.say(f"rnowflow {__version__}")
         return 0
@@ -66,13 +66,13 @@ def _no_such_command(arguments: list[str], names: list[str]) -> Refused:
     return Refused(f"there is no command {first!r}", fix)
 
 
-def _help() -> int:
+def _help(commands: dict[str, str]) -> int:
     import textwrap
 
     from rnowflow.config.groups import config_groups
 
     terminal.say(f"Post-train a language model from a project folder.\n\n{_USAGE}\nCommands:")
-    terminal.say_table([[f"  {name}", summary] for name, summary in summaries().items()])
+    terminal.say_table([[f"  {name}", summary] for name, summary in commands.items()])
     terminal.say("\nConfig groups:")
     for group, options in config_groups().items():
         text = f"  {group}: {', '.join(options)}"

@@ -35,9 +35,9 @@ def init(folder: Path, template: str | None, name: str | None, skills: Path | No
         template = template or (_DEFAULT if yes else _ask())
         files = project_files(template, name or folder.resolve().name)
     if skills:
-        from rnowflow.cli.app import summaries
+        from rnowflow.cli.app import all_commands, summaries
 
-        files |= {skills / path: content for path, content in skill_files(summaries()).items()}
+        files |= {skills / path: content for path, content in skill_files(summaries(all_commands())).items()}
 
     taken = [path for path in files if (folder / path).exists() or (folder / path).is_symlink()]
     if clashes := [path for path in taken if str(path) not in _COURTESIES]:

@@ -76,3 +76,7 @@ class Cache(ABC):
     @abstractmethod
     def decode(self, step: Step) -> Tensor:
         """Store the new tokens' states, and return the logits that follow them."""
+
+
+def round_up(number: int, unit: int) -> int:
+    return number + -number % unit

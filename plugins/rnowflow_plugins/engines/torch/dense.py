@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rnowflow_plugins.engines.torch.cache import Cache, Shape, States, Step, Store
+from rnowflow_plugins.engines.torch.cache import Cache, Shape, States, Step, Store, round_up
 
 _VECTOR = 8  # products are quicker on whole vectors, and the same views then serve several steps
 
@@ -99,7 +99,7 @@ class _Seating(NamedTuple):
 class _DenseStep:
     def __init__(self, prompts: _Tensors, own: _Tensors, step: Step) -> None:
         self._step, self._own = step, own
-        self._widths = [_aligned(max(step.prompt_lengths)), _aligned(max(step.own_lengths) + 1)]
+        self._widths = [round_up(max(step.prompt_lengths), _VECTOR), round_up(max(step.own_lengths) + 1, _VECTOR)]
         self._layers = zip(
             prompts.in_use(len(step.prompt_lengths), self._widths[0]),
             own.in_use(len(step.tokens), self._widths[1]),
@@ -145,7 +145,3 @@ class _DenseStep:
         hidden = (back < 0) | (back >= window) if window else back < 0
         bias = torch.where(hidden, -torch.inf, 0.0).repeat_interleave(heads, 0)[:, None]
         return _Seating((each * self._own.shape.width + length).T[None], occupants, seats, bias)
-
-
-def _aligned(width: int) -> int:
-    return width + -width % _VECTOR

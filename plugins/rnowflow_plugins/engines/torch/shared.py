@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rnowflow.modeling import Policy, positions_of
 from rnowflow_plugins.engines.generation import Generation
-from rnowflow_plugins.engines.torch.cache import Cache, Shape, Step
+from rnowflow_plugins.engines.torch.cache import Cache, Shape, Step, round_up
 from rnowflow_plugins.engines.torch.drawing import draw
 from rnowflow_plugins.engines.torch.prefill import Prefix, prefill
 from rnowflow_plugins.engines.torch.turns import KeptTurns
@@ -209,8 +209,8 @@ class SharedDecoder:
         lengths = [*(len(prompt.tokens) for prompt in self._prompts), *new_prompts]
         history = max([history, *(one.history for one in self._running)])
         sampled = max((one.length - one.history for one in self._running), default=0)
-        width = _round_up(history, _MIN_WIDTH) + growth * max(_MIN_WIDTH, 1 << sampled.bit_length())
-        prompts = Shape(len(lengths), _round_up(max(lengths), _MIN_WIDTH))
+        width = round_up(history, _MIN_WIDTH) + growth * max(_MIN_WIDTH, 1 << sampled.bit_length())
+        prompts = Shape(len(lengths), round_up(max(lengths), _MIN_WIDTH))
         return prompts, Shape(len(self._running) + new_rows, width)
 
     def _reserve(self, prompts: Shape, own: Shape) -> None:
@@ -220,13 +220,9 @@ class SharedDecoder:
             return
         roomy = (
             present[0] if present[0].holds(prompts) else prompts,
-            present[1] if present[1].holds(own) else Shape(_round_up(own.rows, _ROWS_AT_A_TIME), own.width),
+            present[1] if present[1].holds(own) else Shape(round_up(own.rows, _ROWS_AT_A_TIME), own.width),
         )
         self._cache.resize(*(roomy if self._fits(*roomy) else (prompts, own)))
 
     def _fits(self, prompts: Shape, own: Shape) -> bool:
         return prompts.size + own.size + self._kept.tokens <= self._cache.capacity
-
-
-def _round_up(number: int, unit: int) -> int:
-    return number + -number % unit
