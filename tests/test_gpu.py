@@ -10,13 +10,15 @@ import torch
 
 from rnowflow.api import Failed, Request, Segment
 from rnowflow.modeling import Policy, causal_attention, flash_tree, free_memory
+from rnowflow.modeling.ranks import Ranks
+from rnowflow.modeling.sharded import ShardedPolicy
 from rnowflow.training import microbatches
 from rnowflow.training.learner import Learner
 from rnowflow.types import Example
 from rnowflow_plugins.algorithms.grpo import GRPO
 from test_engine import assert_matches, converse, count_tokens, generate, generate_all, requests, start
 from test_prefix_sharing import forest
-from tiny import PLAIN, SHARING, VOCABULARY, make_policy, plain_logprobs
+from tiny import PLAIN, SHARING, VOCABULARY, make_model, make_policy, plain_logprobs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -178,7 +180,7 @@ def long_batch(episodes, length):
 def gradient(policy, batch):
     learner = Learner(policy, GRPO(kl_penalty_coef=0), learning_rate=0, max_grad_norm=1e9)
     asyncio.run(learner.update(batch))
-    return torch.cat([weight.grad.flatten() for weight in policy.adapter_weights().values()])
+    return torch.cat([weight.grad.flatten() for weight in learner._optimizer._exact])
 
 
 def test_running_out_of_memory_splits_the_batch_and_leaves_the_gradient_as_it_was(allow_only):
@@ -203,6 +205,23 @@ def test_a_sampler_that_runs_out_of_memory_says_so_and_recovers(allow_only):
         return await sampler.generate(good)
 
     assert gaps(exact, [(good, asyncio.run(scenario()))]).mean() < 0.15
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_a_sharded_policy_on_nccl_gives_the_gradient_of_a_whole_one(tuning, tmp_path, monkeypatch):
+    """On one rank, since NCCL takes only one for each device."""
+    whole, sharded = (make_policy("qwen3", torch.bfloat16)[1] for _ in range(2))
+    if tuning == "full":
+        whole, sharded = (make_model("qwen3").bfloat16() for _ in range(2))
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        monkeypatch.setenv(name, "lo")
+    ranks, batch = Ranks.join(0, 1, tmp_path / "meeting", None, gpus=True), long_batch(4, 100)
+    try:
+        policy = ShardedPolicy(sharded, None, ranks, torch.device("cuda"), dict if tuning == "full" else None)
+        actual, expected = gradient(policy, batch), gradient(Policy(whole.cuda()), batch)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (actual - expected).norm() < 0.03 * expected.norm()
 
 
 def test_micro_batches_are_sized_from_the_memory_that_is_free():
