@@ -200,6 +200,28 @@ def test_later_turns_go_on_sharing_their_prompt_and_are_prefilled_together():
     assert sampler._decoder._kept.tokens == 100 + 2 * 16 * 20 + sampled - 16
 
 
+def test_a_long_history_is_seldom_moved_to_a_wider_cache(monkeypatch):
+    sampler, shapes = start(make_policy()[0]), []
+    resize = sampler._cache.resize
+    monkeypatch.setattr(sampler._cache, "resize", lambda *wanted: (shapes.append(wanted), resize(*wanted)))
+    asyncio.run(converse(sampler, observed=64, turns=25, prompts=[(7,) * 10], group=2))
+    assert len(shapes) < 12
+
+
+def test_sleeping_frees_the_turns_that_no_episode_came_back_for():
+    policy, plain = make_policy()
+
+    async def scenario():
+        sampler = start(policy)
+        (request, _), *_ = await converse(sampler)
+        assert sampler._decoder._kept.tokens > 0
+        await sampler.sleep()
+        assert (sampler._decoder._kept.tokens, sampler._cache.own.shape.size) == (0, 0)
+        assert_matches(plain, request, await sampler.generate(request))
+
+    asyncio.run(scenario())
+
+
 def test_a_time_limit_counts_from_the_first_token_and_not_in_the_queue(monkeypatch):
     policy, _ = make_policy()
     seen = count_tokens(policy)

@@ -31,9 +31,9 @@ class _Region(Store):
     def copy(self, row: int, length: int) -> Tensor:
         return self.read(row, length).clone()
 
-    def write(self, row: int, states: States) -> None:
+    def write(self, row: int, states: States, start: int = 0) -> None:
         stacked = states if isinstance(states, Tensor) else torch.stack(list(states))
-        self.read(row, stacked.shape[2]).copy_(stacked)
+        self.block[:, row, :, start : start + stacked.shape[2]] = stacked
 
 
 class ArenaCache(Cache):

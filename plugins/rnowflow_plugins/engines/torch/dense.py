@@ -61,13 +61,13 @@ class _Tensors(Store):
     def copy(self, row: int, length: int) -> list[Tensor]:
         return [state.clone() for state in self.read(row, length)]
 
-    def write(self, row: int, states: States) -> None:
+    def write(self, row: int, states: States, start: int = 0) -> None:
         for stored, state in zip(self.states, states, strict=True):
-            stored[row, :, : state.shape[1]] = state
+            stored[row, :, start : start + state.shape[1]] = state
 
 
 class DenseCache(Cache):
-    """For any device and precision. It gives its memory back whenever it is empty."""
+    """For any device and precision. Clearing it gives its memory back."""
 
     prompts: _Tensors
     own: _Tensors

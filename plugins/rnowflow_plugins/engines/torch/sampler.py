@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rnowflow.api import Failed
-from rnowflow.modeling import Policy, free_memory
+from rnowflow.modeling import Policy, compute, free_memory
 from rnowflow_plugins.engines.stepping import SteppingSampler
 from rnowflow_plugins.engines.torch.arena import ArenaCache
 from rnowflow_plugins.engines.torch.cache import Cache
@@ -31,6 +31,11 @@ class TorchSampler(SteppingSampler):
         self._max_sequences = max_sequences
         self._cache = _make_cache(self._policy, cache_bytes or free_memory(policy.device) // 3)
         self._decoder = self._new_decoder()
+
+    async def sleep(self) -> None:
+        """Episodes that ended before their last turn have left their states behind."""
+        async with self._weights_in_use:
+            self._decoder = await compute(self._new_decoder)
 
     def _adopt(self, weights: Mapping[str, Tensor]) -> None:
         self._policy.load_adapter_weights(weights)
@@ -57,7 +62,7 @@ def _make_cache(policy: Policy, cache_bytes: int) -> Cache | None:
     if not policy.shares_prefixes:
         return None
     probe = Prefix((0,))
-    prefill(policy, [probe], [], {})
+    prefill(policy, [probe])
     layout = list(probe.states)
     alike = len({state.shape for state in layout}) == 1
     return (ArenaCache if policy.uses_flash and alike else DenseCache)(policy, layout, cache_bytes)

@@ -17,6 +17,7 @@ from rnowflow_plugins.engines.torch.turns import KeptTurns
 _PREFILL_TOKENS = 4096
 _MIN_WIDTH = 64
 _ROWS_AT_A_TIME = 8
+_WIDENING = 1.5
 _KEPT_SHARE = 0.25  # of the cache, for finished turns that will be continued
 
 
@@ -45,8 +46,11 @@ class _Running:
 class _Entrant:
     generation: Generation
     context: Prefix
-    turn: Prefix | None
-    """The finished turn that it goes on from."""
+
+    @property
+    def turn(self) -> Prefix | None:
+        """The finished turn that it goes on from."""
+        return self.context.root
 
     @property
     def history(self) -> int:
@@ -91,11 +95,11 @@ class SharedDecoder:
         history = max(one.history for one in entrants)
         self._reserve(*self._shapes([*map(len, incoming)], len(entrants), history))
 
-        turns = {one.context: one.turn for one in entrants if one.turn}
+        turns = [one.context for one in entrants if one.turn]
         if fresh := [*(prefix for prefix in incoming.values() if not len(prefix.states)), *turns]:
             read = self._cache.prompts.read
             known = [Prefix(one.tokens, read(one.row, len(one.tokens))) for one in self._prompts]
-            prefill(self._policy, fresh, [*known, *self._kept.roots], turns)
+            prefill(self._policy, fresh, [*known, *self._kept.roots])
         for tokens, prefix in incoming.items():
             resident[tokens] = prompt = _Prompt(tokens, len(self._prompts), prefix.logits)
             self._cache.prompts.write(prompt.row, prefix.states)
@@ -106,7 +110,8 @@ class SharedDecoder:
             prompt, position = resident[one.context.prompt.tokens], positions_of(one.context.tokens)[-1]
             if one.turn:
                 prompt.kept = one.turn.root
-                self._cache.own.write(len(self._running), one.context.states)
+                self._cache.own.write(len(self._running), one.turn.states)
+                self._cache.own.write(len(self._running), one.context.states, one.context.start - one.turn.start)
             logits.append(one.context.logits if one.turn else prompt.logits)
             self._running.append(_Running(one.generation, prompt, position, one.history, one.history))
         draw([one.generation for one in entrants], torch.stack(logits))
@@ -146,8 +151,7 @@ class SharedDecoder:
 
     def _entrant(self, generation: Generation) -> _Entrant:
         context = (*generation.request.prompt, *generation.tokens)
-        turn = self._kept.continued_by(context)
-        return _Entrant(generation, Prefix(context, root=turn.root if turn else None), turn)
+        return _Entrant(generation, Prefix(context, root=self._kept.continued_by(context)))
 
     def _decode(self) -> None:
         while not self._fits(*(shapes := self._shapes())) and len(self._running) > 1:
@@ -191,7 +195,7 @@ class SharedDecoder:
                 if moved is not prompt:
                     prompts.write(prompt.row, prompts.read(moved.row, len(moved.tokens)))
                     self._prompts[prompt.row], moved.row = moved, prompt.row
-        if not self._prompts:  # the learner needs the memory next
+        if not (self._prompts or self._kept.tokens):  # the learner needs the memory next
             self._cache.clear()
 
     def _keep(self, one: _Running, row: int) -> None:
@@ -218,9 +222,12 @@ class SharedDecoder:
         present = self._cache.prompts.shape, self._cache.own.shape
         if present[0].holds(prompts) and present[1].holds(own):
             return
+        rows, width = present[1]
+        if own.width > width:  # by a share at least, or a long history would be copied again for each turn
+            width = max(own.width, round_up(int(_WIDENING * width), _MIN_WIDTH))
         roomy = (
             present[0] if present[0].holds(prompts) else prompts,
-            present[1] if present[1].holds(own) else Shape(round_up(own.rows, _ROWS_AT_A_TIME), own.width),
+            Shape(max(rows, round_up(own.rows, _ROWS_AT_A_TIME)), width),
         )
         self._cache.resize(*(roomy if self._fits(*roomy) else (prompts, own)))
 
