@@ -1,9 +1,14 @@
+import subprocess
+import sys
+
 import pytest
 import torch
 from peft import PeftModel
 
 from rnowflow.api import Refused
 from rnowflow.modeling.adapter import Adapter
+from rnowflow.modeling.frozen import import_bitsandbytes, load_frozen
+from rnowflow_plugins.models.causal_lm import CausalLM
 from tiny import make_model
 
 
@@ -26,3 +31,35 @@ def test_missing_or_damaged_weights_are_refused(damage, tmp_path):
     damage(tmp_path / "adapter_model.safetensors")
     with pytest.raises(Refused, match="copy"):
         Adapter.saved(make_model(), tmp_path)
+
+
+ON_A_CPU_WITH_BFLOAT16 = """
+import ctypes, sys, kernels, torch
+from rnowflow.modeling.frozen import load_frozen
+from rnowflow_plugins.models.causal_lm import CausalLM
+
+ctypes.CDLL.has_avx512bf16_cpu = lambda _: True
+kernels.get_kernel = lambda name, **_: sys.exit(f"fetched {name}")
+load_frozen(CausalLM(), sys.argv[1], torch.device("cpu"), torch.float32, quantized=True)
+assert sys.modules["bitsandbytes"].functional.has_avx512bf16() is True
+assert sys.modules["kernels"] is kernels
+"""
+
+
+def test_bitsandbytes_fetches_no_kernel_from_the_hub(tiny_model):
+    done = subprocess.run(
+        [sys.executable, "-c", ON_A_CPU_WITH_BFLOAT16, tiny_model], capture_output=True, text=True, check=False
+    )
+    assert (done.returncode, "kernels-community" in done.stderr) == (0, False), done.stderr
+
+
+def test_four_bit_layers_compute_the_same_on_a_cpu_with_bfloat16(tmp_path, monkeypatch):
+    make_model(hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained(tmp_path)
+
+    def logits(has_bfloat16):
+        monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: has_bfloat16)
+        model = load_frozen(CausalLM(), str(tmp_path), torch.device("cpu"), torch.float32, quantized=True)
+        return model(torch.tensor([[1, 2, 3]])).logits
+
+    import_bitsandbytes()
+    assert torch.equal(logits(True), logits(False))

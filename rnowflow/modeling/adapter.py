@@ -10,12 +10,14 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rnowflow.errors import Refused
+from rnowflow.modeling.frozen import import_bitsandbytes
 
 
 class Adapter:
     """Adds LoRA layers to `model` in place. They are float32 whatever the model's precision."""
 
     def __init__(self, model: PreTrainedModel, config: LoraConfig) -> None:
+        import_bitsandbytes()
         config.inference_mode = False
         targets = config.target_modules
         with warnings.catch_warnings():

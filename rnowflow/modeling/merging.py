@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 
 from rnowflow.modeling.adapter import Adapter
+from rnowflow.modeling.frozen import load_frozen
 from rnowflow.modeling.placement import check_fit
 from rnowflow.parts import ModelFamily
 
@@ -19,7 +20,7 @@ def merge_in_place(family: ModelFamily, base: str, folder: Path, precision: str,
     if dtype != torch.float32:
         log.warning("In %s, updates much smaller than their weights are rounded away.", precision)
     log.info("Merging the adapter into %s.", base)
-    model = family.load_model(base, device, dtype, quantized=quantized).requires_grad_(False)
+    model = load_frozen(family, base, device, dtype, quantized=quantized)
     if quantized:
         model.dequantize(dtype)
     Adapter.saved(model, folder).merge()

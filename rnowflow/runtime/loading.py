@@ -13,6 +13,7 @@ from rnowflow.errors import Refused
 from rnowflow.modeling import Policy
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.device import usable_threads
+from rnowflow.modeling.frozen import load_frozen
 from rnowflow.modeling.full import FullWeights
 from rnowflow.modeling.placement import check_fit, choose_device, dtype_name
 from rnowflow.modeling.policy import context_limit, vocabulary_size
@@ -153,9 +154,7 @@ class Loader:
             self._device,
             "4 bits" if quantized else dtype_name(self._dtype),
         )
-        return self.project.settings.model.load_model(
-            source.base, device, self._dtype, quantized=quantized
-        ).requires_grad_(False)
+        return load_frozen(self.project.settings.model, source.base, device, self._dtype, quantized=quantized)
 
     def _skeleton(self, source: ModelSource) -> PreTrainedModel:
         return self.project.settings.model.load_skeleton(source.base, self._dtype).requires_grad_(False)
