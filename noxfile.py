@@ -8,7 +8,9 @@ import nox
 
 VLLM_PYTHON = ".venv/vllm/bin/python"
 _TWO_AT_ONCE = "-n", "2", "--dist", "loadfile"  # they spend much of their time waiting
+_GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
+os.environ["CUDA_VISIBLE_DEVICES"] = ""  # results are held to float32's tolerances, and timed on a CPU
 os.environ["OMP_WAIT_POLICY"] = "passive"  # or tests that run side by side spin on each other's cores
 nox.options.default_venv_backend = "none"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -88,6 +90,13 @@ def thorough(session: nox.Session) -> None:
         session.run(
             "scripts/isolated", python, "-m", "pytest", "-q", "-m", markers, *session.posargs, external=True
         )
+
+
+@nox.session(default=False)
+def gpu(session: nox.Session) -> None:
+    """The only session that sees the machine's GPUs."""
+    command = "scripts/isolated", "pytest", "-q", "-m", "gpu"
+    session.run(*command, *session.posargs, env={"CUDA_VISIBLE_DEVICES": _GPUS}, external=True)
 
 
 @nox.session(default=False)
