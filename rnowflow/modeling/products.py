@@ -78,5 +78,6 @@ def _ranks(layers: Sequence[Factors]) -> list[int]:
 
 @cache
 def _prefers_onednn() -> bool:
-    """torch's usual library is a fifth faster with AVX2, but uses no AVX-512 on AMD's processors."""
-    return torch.backends.cpu.get_cpu_capability() == "AVX512"
+    """torch's usual library, MKL, is a tenth to a fifth faster, but uses no AVX-512 on AMD's processors."""
+    on_amd = bool(torch.cpu.get_capabilities().get("sse4a"))  # no Intel processor has it
+    return on_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"

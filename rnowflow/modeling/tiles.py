@@ -14,7 +14,7 @@ from torch import Tensor
 
 VECTOR = 16  # the kernel takes the keys after the last whole vector one at a time
 _RUN = 96  # rows: fewer waste less above the diagonal, and more make the kernel efficient
-_SQUARE = 1536  # from this length on, the kernel skips enough of a causal square by itself
+_SQUARE = 640  # from this length on, the kernel skips enough of a causal square by itself
 _APART = 96  # fewer shared keys than this are not worth a call of their own
 
 
