@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rnowflow.modeling import flash
+from rnowflow.modeling import flash, lanes
 from rnowflow.modeling.attention import Attend, causal_attention
 from rnowflow.modeling.device import prepare_gpu
 from rnowflow.modeling.flash_tree import FlashTree
@@ -60,6 +60,13 @@ class Policy:
         head = self._head_module.get_parameter("weight")
         plain_head = self._head_is_linear and type(self._head_module) is nn.Linear and not head.requires_grad
         self._streams_head = plain_head and head.is_cpu and head.dtype == torch.float32
+        self.uses_lanes = (
+            self.is_fused
+            and self._streams_head
+            and ranks.size == 1
+            and lanes.suit(head.shape[1])
+            and torch.equal(self._trial(causal_attention), self._trial(causal_attention, self._body))
+        )
 
     @property
     def context_limit(self) -> int | None:
@@ -106,12 +113,7 @@ class Policy:
         """The log-probabilities of the segments' sampled tokens, end to end."""
         if self._head_module.weight.requires_grad and torch.is_grad_enabled():
             return self.logprobs_and_entropy(segments, temperature)[0]
-        # Copied before the model runs, since a copy to a GPU waits for all the work that is queued there.
-        targets = self._targets(segments)
-        states, head = self.states(segments), factors_of(self._head_module)
-        if self._streams_head and head:
-            return streamed_logprobs(head.weight, head.bias, states, targets, temperature)
-        return token_logprobs(self._head, states, targets, temperature, self._head_weight)
+        return self._spread(partial(self._logprobs, temperature=temperature), segments)
 
     def logprobs_and_entropy(self, segments: Sequence[Segment], temperature: float) -> tuple[Tensor, Tensor]:
         """With the entropy of each token's distribution. Its backward pass computes the logits again."""
@@ -120,20 +122,7 @@ class Policy:
 
     def states(self, segments: Sequence[Segment]) -> Tensor:
         """The head's input for each sampled token: the last hidden state of the token before it."""
-        contexts = [segment.tokens[: segment.sampled[-1]] for segment in segments]
-        if not self.shares_prefixes:
-            pairs = zip(contexts, segments, strict=True)
-            return torch.cat(
-                [
-                    self._hidden(input_ids=self._row(context))[[at - 1 for at in one.sampled]]
-                    for context, one in pairs
-                ]
-            )
-        tree = FlashTree(contexts) if self.uses_flash else PrefixTree(contexts)
-        paths = zip(tree.paths, segments, strict=True)
-        rows = self._row([path[at - 1] for path, segment in paths for at in segment.sampled])[0]
-        inputs = self._inputs(tree.tokens, tree.positions) | self._reading(rows)
-        return self._hidden(**inputs, rnowflow_attend=tree.attend).index_select(0, rows)
+        return self._spread(self._states, segments)
 
     @contextmanager
     def recomputing_activations(self, share: float = 1.0) -> Iterator[None]:
@@ -147,6 +136,36 @@ class Policy:
                     _forward_replaced(layer, partial(checkpoint, layer.forward, use_reentrant=False))
                 )
             yield
+
+    def _spread(self, read: lanes.Read, segments: Sequence[Segment]) -> Tensor:
+        if not self.uses_lanes or any(min(one.tokens) < 0 for one in segments):  # images share a cache
+            return read(segments)
+        return lanes.run(read, segments, [weight for weight in self._trained.values() if weight.requires_grad])
+
+    def _logprobs(self, segments: Sequence[Segment], temperature: float) -> Tensor:
+        # Copied before the model runs, since a copy to a GPU waits for all the work that is queued there.
+        targets = self._targets(segments)
+        states, head = self.states(segments), factors_of(self._head_module)
+        if self._streams_head and head:
+            return streamed_logprobs(head.weight, head.bias, states, targets, temperature)
+        return token_logprobs(self._head, states, targets, temperature, self._head_weight)
+
+    def _states(self, segments: Sequence[Segment]) -> Tensor:
+        contexts = [segment.tokens[: segment.sampled[-1]] for segment in segments]
+        if not self.shares_prefixes:
+            pairs = zip(contexts, segments, strict=True)
+            return torch.cat(
+                [
+                    self._hidden(input_ids=self._row(context))[[at - 1 for at in one.sampled]]
+                    for context, one in pairs
+                ]
+            )
+        tree = FlashTree(contexts) if self.uses_flash else PrefixTree(contexts)
+        paths = zip(tree.paths, segments, strict=True)
+        rows = self._row([path[at - 1] for path, segment in paths for at in segment.sampled])[0]
+        inputs = self._inputs(tree.tokens, tree.positions) | self._reading(rows)
+        hidden = self._body if self.uses_lanes else self._hidden
+        return hidden(**inputs, rnowflow_attend=tree.attend).index_select(0, rows)
 
     def _targets(self, segments: Sequence[Segment]) -> Tensor:
         return self._row([segment.tokens[at] for segment in segments for at in segment.sampled])[0]
@@ -165,8 +184,8 @@ class Policy:
         return logits[0]
 
     @torch.no_grad()
-    def _trial(self, attend: Attend) -> Tensor:
-        return self._hidden(input_ids=self._row([3, 1, 4]), rnowflow_attend=attend)
+    def _trial(self, attend: Attend, hidden: Callable[..., Tensor] | None = None) -> Tensor:
+        return (hidden or self._hidden)(input_ids=self._row([3, 1, 4]), rnowflow_attend=attend)
 
     @torch.no_grad()
     def _flash_takes_every_layer(self) -> bool:
@@ -191,6 +210,11 @@ class Policy:
         with self._head_input(take):
             self.model(**inputs, use_cache=False)
         return taken[0]
+
+    def _body(self, **inputs: Any) -> Tensor:
+        """For most models that is `_hidden`, without the hook that two threads can't share."""
+        hidden: Tensor = self.model.base_model(**inputs, use_cache=False)[0]
+        return hidden[0]
 
     def _head(self, hidden: Tensor) -> Tensor:
         return self._head_module(hidden) if self._head_is_linear else self._stock_head(hidden)

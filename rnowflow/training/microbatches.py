@@ -53,6 +53,16 @@ def split(batch: Batch, limit: int, *, shared: bool, stretch: bool) -> list[Micr
     return pieces
 
 
+def paired(pieces: list[MicroBatch], most: int) -> list[MicroBatch]:
+    """Neighbours joined in twos, which a policy runs side by side, if they have at most `most` tokens."""
+    joined = []
+    for pair in (pieces[at : at + 2] for at in range(0, len(pieces), 2)):
+        examples = [example for one in pair for example in one.examples]
+        both = MicroBatch(examples, sum(one.tokens for one in pair), sum(one.prefixes for one in pair))
+        joined += [both] if both.tokens <= most else pair
+    return joined
+
+
 def halve(piece: MicroBatch, *, shared: bool) -> list[MicroBatch]:
     middle = len(piece.examples) // 2
     return [_whole(half, shared=shared) for half in (piece.examples[:middle], piece.examples[middle:])]

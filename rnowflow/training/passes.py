@@ -38,7 +38,11 @@ class Passes:
         limit = self._micro_batch_tokens or self._capacity.default_limit()
         stretch = self._micro_batch_tokens is None
         own = microbatches.deal(batch, ranks.size, shared=shared)[ranks.rank]
-        pieces = microbatches.split(own, limit, shared=shared, stretch=stretch)
+        if stretch and self._policy.uses_lanes:
+            halves = microbatches.split(own, limit // 2, shared=shared, stretch=True)
+            pieces = microbatches.paired(halves, min(2 * limit, self._capacity.tokens()))
+        else:
+            pieces = microbatches.split(own, limit, shared=shared, stretch=stretch)
         return microbatches.evened(pieces, max(ranks.collect(len(pieces))), batch, shared=shared)
 
     async def measure(
