@@ -90,7 +90,8 @@ class Cluster:
     def start_node(self, resources, hidden, gpus=0):
         """To which the folder `hidden` looks empty."""
         hiding = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs none "$0"; exec "$@"', str(hidden)]
-        return self._start(hiding, resources, f"--address={self.address}", f"--num-gpus={gpus}")
+        devices = ["env", f"CUDA_VISIBLE_DEVICES={','.join(map(str, range(gpus)))}"]
+        return self._start([*devices, *hiding], resources, f"--address={self.address}", f"--num-gpus={gpus}")
 
     def python(self, script, **options):
         """A driver that has joined it."""
