@@ -1,5 +1,6 @@
 """Whole runs on a tiny model."""
 
+import asyncio
 import json
 from statistics import fmean
 
@@ -10,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from episodes import RL
 from projects import CONFIG, REWARDS, jsonl, metrics, rollouts, row, weights, write_project
+from rnowflow.modeling import compute
 from tiny import CHAT_TEMPLATE, make_model, make_tokenizer, plain_logprobs
 
 
@@ -134,6 +136,15 @@ def test_a_seed_fixes_the_run_and_batching_does_not_change_it(rnowflow, project,
         == sampled("b", "rollout.max_sequences=3", "trainer.micro_batch_tokens=1")
         != sampled("c", "seed=1")
     )
+
+
+def test_a_runs_threads_are_not_the_default_of_the_next(rnowflow, project):
+    def threads(*overrides):
+        rnowflow("run", "-d", project, "trainer.max_steps=1", *overrides)
+        return asyncio.run(compute(torch.get_num_threads))
+
+    usual = threads()
+    assert (threads(f"runtime.threads={usual + 1}"), threads()) == (usual + 1, usual)
 
 
 def test_a_failing_reward_is_counted_and_left_out(rnowflow, tmp_path, tiny_model):

@@ -18,6 +18,7 @@ Result = TypeVar("Result")
 # Every thread that runs torch gets an OpenMP team of its own, and two teams fight over the cores.
 _THREAD = ThreadPoolExecutor(1, thread_name_prefix="rnowflow-compute")
 _TURNS: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
+_TORCHS_THREADS = torch.get_num_threads()  # asked later, it would be the setting of an earlier run
 
 
 async def compute(
@@ -42,7 +43,7 @@ def prepare_gpu(device: torch.device) -> None:
 
 def usable_threads() -> int:
     """torch's own choice, lowered to this process's share of the machine."""
-    return usable_cores(torch.get_num_threads())
+    return usable_cores(_TORCHS_THREADS)
 
 
 def release_memory() -> None:
