@@ -11,11 +11,11 @@ from heapq import nsmallest
 from pathlib import Path
 from typing import Any, TextIO
 
-from rnowflow.data.keys import prompt_key
 from rnowflow.data.shapes import BadRecord, Columns, Sample, folded, read_sample, read_text
 from rnowflow.data.sources import Source
 from rnowflow.errors import Problems, Refused
 from rnowflow.project.entries import EntryRules
+from rnowflow.project.splits import prompt_key
 from rnowflow.types import Message
 
 _USUAL_SHARE, _USUAL_MOST = 0.1, 500

@@ -8,7 +8,7 @@ import random
 import tempfile
 import weakref
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, Self
@@ -97,14 +97,16 @@ class Dataset:
         short._lines = {index: self._lines[index] for index in kept}
         return short
 
-    def split(self, held_out: int, seed: int) -> tuple[Self, Self]:
-        """The rows to train on, and `held_out` others chosen at random."""
+    def split(self, count: int, seed: int) -> tuple[Self, Self]:
+        """Return all but `count` random rows, and those rows. Rows with the same prompt may be separated."""
         order = shuffled(len(self), derive_seed(seed, "split"))
-        train, rest = copy.copy(self), copy.copy(self)
-        train._indices, rest._indices = (
-            array("Q", sorted(self._indices[at] for at in part)) for part in (order[held_out:], order[:held_out])
-        )
-        return train, rest
+        return self.select(order[count:]), self.select(order[:count])
+
+    def select(self, positions: Iterable[int]) -> Self:
+        """Return the rows at `positions`, in the file's order."""
+        subset = copy.copy(self)
+        subset._indices = array("Q", sorted(self._indices[position] for position in positions))
+        return subset
 
 
 def shuffled(count: int, seed: int) -> "array[int]":
