@@ -1,0 +1,73 @@
+"""Loads a model's tokenizer, and builds its chat format."""
+
+import logging
+from contextlib import suppress
+from typing import Any
+
+from rnowflow.api import ChatFormat, ChatOptions, Refused
+from rnowflow_plugins.models.hub import base_of, has_tower, loading, read_config
+from rnowflow_plugins.models.vision.architectures import ARCHITECTURES
+
+log = logging.getLogger(__name__)
+
+
+def load_format(path: str, options: ChatOptions, max_image_pixels: int | None, split_images: bool) -> ChatFormat:
+    """Build the chat format of a model or an adapter."""
+    from rnowflow_plugins.models.chat import TemplateFormat
+
+    base = base_of(path)
+    config = read_config(base)
+    tokenizer, stop_ids = _tokenizer(path, base, config), _stop_ids(path, config)
+    image_settings = {"max_image_pixels": max_image_pixels, "split_images": split_images}
+    if not (architecture := ARCHITECTURES.get(config.model_type)):
+        reason = "this model reads no images"
+        if has_tower(config):
+            reason = f"images are not supported for {config.model_type} models"
+            log.warning("Only text can be used: %s. They are for %s.", reason, ", ".join(ARCHITECTURES))
+        _warn_of_idle(image_settings, dict.fromkeys(image_settings, reason))
+        return TemplateFormat(tokenizer, stop_ids, options)
+
+    from rnowflow_plugins.models.vision.format import VisionFormat
+    from rnowflow_plugins.models.vision.processor import Processor
+
+    with loading(base):
+        processor = Processor(base, architecture, tokenizer)
+    idle = architecture.configure(processor.stock.image_processor, max_image_pixels, split_images)
+    _warn_of_idle(image_settings, idle)
+    return VisionFormat(tokenizer, stop_ids, options, processor)
+
+
+def _warn_of_idle(settings: dict[str, Any], reasons: dict[str, str]) -> None:
+    for key, reason in reasons.items():
+        if settings[key]:
+            log.warning("model.%s has no effect: %s.", key, reason)
+
+
+def _tokenizer(path: str, base: str, config: Any) -> Any:
+    from transformers import AutoTokenizer, ProcessorMixin
+
+    with loading(path):
+        # With mistral-common, which vLLM requires, Mistral would otherwise get a tokenizer without Jinja.
+        tokenizer = AutoTokenizer.from_pretrained(
+            path, config=config, trust_remote_code=False, mistral_format=False
+        )
+        # The processor's template is the one that knows images, but an adapter keeps the one it was trained with.
+        if has_tower(config) and (path == base or not tokenizer.chat_template):
+            settings, _ = ProcessorMixin.get_processor_dict(base)
+            tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise Refused(f"{path} has no tokenizer", "save the tokenizer's files beside the model")
+    return tokenizer
+
+
+def _stop_ids(path: str, config: Any) -> list[int]:
+    """Of the generation config only the stop tokens count: its top_k or penalties would bias the gradient."""
+    from transformers import GenerationConfig
+
+    sources = [config, config.get_text_config()]
+    with suppress(OSError):
+        sources.insert(0, GenerationConfig.from_pretrained(path))
+    for source in sources:
+        if (stops := getattr(source, "eos_token_id", None)) is not None:
+            return [stops] if isinstance(stops, int) else list(stops)
+    return []
