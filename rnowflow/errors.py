@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from difflib import get_close_matches
 
+from rnowflow.sdk import Unavailable as Unavailable  # user code raises it too
+
 MAX_PROBLEMS = 1000
 
 
@@ -35,11 +37,18 @@ class Failed(Exception):
     """The work broke off for a reason that the message fully explains. The command exits with status 1."""
 
 
-class Unavailable(Exception):
-    """Infrastructure failed: an engine is down, or a sandbox was lost. It is never the model's fault.
+class EpisodeFailed(Exception):
+    """The episode can't go on, and the model could have caused that: its code destroyed its sandbox, say.
 
-    The episode is tried again, and then left out and counted.
+    The episode counts as failed and is not tried again. `kind` is a few words that all such failures share.
     """
+
+    def __init__(self, kind: str, detail: str = "") -> None:
+        super().__init__(kind, detail)
+        self.kind, self.detail = kind, detail
+
+    def __str__(self) -> str:
+        return f"{self.kind}: {self.detail}" if self.detail else self.kind
 
 
 class LearnerLost(Exception):

@@ -12,6 +12,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _THINKING = re.compile(r"\A\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
 
 
+class Unavailable(Exception):
+    """Infrastructure is down, such as an engine, the Docker daemon or a service that a reward or tool calls.
+
+    The work is tried again for long enough to outlast a restart, and the episode is then left out and counted.
+    Raise it only for what no reply could have caused. Any other exception in a reward counts against the episode.
+    """
+
+
 @dataclass
 class RewardArgs:
     """The entry's `metadata` and `variables`, and the project's `.env`."""

@@ -102,12 +102,25 @@ class Call:
     error: str | None = None
 
 
+@dataclass(frozen=True)
+class Failure:
+    """Something that went wrong in an episode and that the episode itself could have caused."""
+
+    kind: str
+    """A few words that are the same for every failure like this one, such as "reward correct: ValueError"."""
+    message: str
+    """The whole account, with the traceback if there is one."""
+
+    def __str__(self) -> str:
+        return self.message
+
+
 @dataclass(frozen=True, kw_only=True)
 class Episode:
-    """One attempt at an entry. With an `error` it has no reward, and is left out of training.
+    """One attempt at an entry. It was scored, or it has a `failure`, or it has an `error`.
 
-    It `ended` by: stop, length (a reply was cut off), context (no room for another turn), max_turns; or, with an
-    error, timeout, unavailable, bad_prompt or stale.
+    `ended` is stop, length (a reply was cut off), context (no room for another turn) or max_turns. With a failure
+    it may also be timeout or aborted. With an error it is unavailable, bad_prompt or stale.
     """
 
     segments: list[Segment]
@@ -116,8 +129,15 @@ class Episode:
     token_limit: int
     """The run's limit on sampled tokens, the same for all of its episodes."""
     scores: dict[str, float] = field(default_factory=dict)
+    """What each reward returned, before its weight. A failed episode has only those that ran before it failed."""
     reward: float = 0.0
+    """The weighted sum of the scores. For a failed episode it is the lowest of 0 and its group's other totals."""
+    deciders: tuple[str, ...] | None = None
+    """The names of the scores that decide whether it passes. None means all of them."""
+    failure: Failure | None = None
+    """A failed episode counts: it doesn't pass, and it is trained on."""
     error: str | None = None
+    """Why it is left out of scores and of training, for a cause that the model had no part in."""
     turns: int = 0
     tools: list[ToolSchema] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
@@ -143,7 +163,12 @@ class Episode:
 
     @property
     def passed(self) -> bool:
-        return self.error is None and min(self.scores.values(), default=0) >= 1
+        return self.passes()
+
+    def passes(self, threshold: float = 1.0) -> bool:
+        """Whether it was scored, and every reward that decides a pass gave at least `threshold`."""
+        deciding = [self.scores[name] for name in self.deciders or self.scores]
+        return self.error is None and self.failure is None and bool(deciding) and min(deciding) >= threshold
 
     @property
     def length(self) -> int:

@@ -8,19 +8,20 @@ from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcon
 from dataclasses import replace
 
 from rnowflow.clock import Clock, OutOfTime
-from rnowflow.errors import Refused, Unavailable
+from rnowflow.errors import EpisodeFailed, Refused, Unavailable
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.images import with_images
 from rnowflow.project.load import Project
 from rnowflow.rollouts.conversation import Conversation
 from rnowflow.rollouts.dialogue import Dialogue, Rejected, Speaker
+from rnowflow.rollouts.failures import with_failure_totals
 from rnowflow.rollouts.turns import Turns
 from rnowflow.sandboxing.boxes import Boxes
 from rnowflow.sandboxing.pool import Lease
 from rnowflow.seeds import derive_seed
 from rnowflow.tasks import gather
 from rnowflow.tools.toolbox import Caller, Tool, Toolbox
-from rnowflow.types import Entry, Episode, Group, Message
+from rnowflow.types import Entry, Episode, Failure, Group, Message
 from rnowflow.usercode.scorer import Scorer, Verdict
 
 log = logging.getLogger(__name__)
@@ -74,7 +75,7 @@ class Rollouts:
                 await asyncio.sleep(RETRY_PAUSE * 2**retries)
             return replace(attempt, retries=retries)
 
-        return Group(entry, await gather(map(episode, range(size))))
+        return Group(entry, with_failure_totals(await gather(map(episode, range(size)))))
 
     async def score_reply(self, entry: Entry, reply: str) -> Verdict:
         """What a reply would earn that the model never gave."""
@@ -115,19 +116,21 @@ class Rollouts:
         temperature: float,
     ) -> Episode:
         turns = Turns(self._config, self._speaker, tools, dialogue, [*prompt])
-        clock = Clock(self._config.rollout_timeout)
+        clock, error = Clock(self._config.rollout_timeout), None
         try:
             async with self._lease(entry) as sandbox:
                 ended = await turns.play(Caller(entry, clock, sandbox), seed, temperature)
                 shown = [*prompt, *map(self._for_rewards, turns.messages[len(prompt) :])]
                 verdict = await self._scorer.score(entry, shown, seed, clock, sandbox)
         except OutOfTime:
-            error = f"the episode passed rollout.rollout_timeout, {self._config.rollout_timeout:g} s"
-            ended, verdict = "timeout", Verdict(error=error)
+            message = f"the episode passed rollout.rollout_timeout, {self._config.rollout_timeout:g} s"
+            ended, verdict = "timeout", Verdict(failure=Failure("rollout_timeout", message))
+        except EpisodeFailed as fault:
+            ended, verdict = "aborted", Verdict(failure=Failure(fault.kind, str(fault)))
         except Unavailable as fault:
-            ended, verdict = "unavailable", Verdict(error=str(fault))
+            ended, verdict, error = "unavailable", Verdict(), str(fault)
         except Rejected as fault:
-            ended, verdict = BAD_PROMPT, Verdict(error=str(fault))
+            ended, verdict, error = BAD_PROMPT, Verdict(), str(fault)
         return Episode(
             segments=list(turns.dialogue.segments),
             messages=turns.messages,
@@ -135,7 +138,9 @@ class Rollouts:
             token_limit=self._token_limit,
             scores=verdict.scores,
             reward=verdict.total,
-            error=verdict.error,
+            deciders=verdict.deciders,
+            failure=verdict.failure,
+            error=error,
             turns=turns.count,
             tools=[tool.schema for tool in tools.values()],
             calls=turns.calls,

@@ -5,7 +5,7 @@ from hashlib import sha256
 from typing import Any
 
 from rnowflow.redaction import redact
-from rnowflow.types import Batch, Group, Message
+from rnowflow.types import Batch, Episode, Group, Message
 
 
 def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[str, Any]]:
@@ -23,7 +23,7 @@ def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[
                 "prompt_messages": len(group.entry.messages),
                 "rewards": episode.scores,
                 "total": episode.reward if episode.error is None else None,
-                "errors": redact([episode.error] if episode.error else []),
+                **outcome_of(episode),
                 "ended": episode.ended,
                 "calls": redact([vars(call) for call in episode.calls]),
                 **({"teacher_logprobs": episode.teacher_logprobs} if episode.teacher_logprobs else {}),
@@ -34,6 +34,16 @@ def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[
             }
         )
     return records
+
+
+def outcome_of(episode: Episode) -> dict[str, Any]:
+    """Whether it `passed`, the kind of its `failure`, and in `errors` the account of a failure or an outage."""
+    trouble = episode.failure or episode.error
+    return {
+        "passed": episode.passed,
+        "failure": redact(episode.failure.kind) if episode.failure else None,
+        "errors": redact([str(trouble)] if trouble else []),
+    }
 
 
 def storable(messages: Sequence[Message]) -> list[Message]:

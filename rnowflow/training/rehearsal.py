@@ -80,7 +80,7 @@ async def _constants(project: Project, rollouts: _Scores, groups: Sequence[Group
     results = []
     for reply in dict.fromkeys(["", "I don't know.", *commonest]):
         verdicts = await gather(rollouts.score_reply(entry, reply) for entry in entries)
-        if scored := [one for one in verdicts if one.error is None and one.scores]:
+        if scored := [one for one in verdicts if one.failure is None and one.scores]:
             passed = fmean(min(one.scores.values()) >= 1 for one in scored)
             results.append({"reply": reply, "reward": fmean(one.total for one in scored), "passed": passed})
     return results

@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
+from rnowflow.errors import Unavailable
 from rnowflow.textfiles import UNDECODABLE, shown
 
 IMPORT_TIMEOUT = 300.0
@@ -66,6 +67,11 @@ class UserCodeError(Exception):
         super().__init__(traceback or summary)
         self.summary, self.places = summary, places
 
+    @property
+    def kind(self) -> str:
+        """The exception's type, or else what became of the process."""
+        return self.summary.partition(":")[0][:80]
+
 
 class Worker:
     def __init__(self, channel: Channel) -> None:
@@ -103,6 +109,8 @@ class Worker:
         except BaseException:
             await self.kill()
             raise
+        if reply.get("unavailable") is True and request["do"] != "load":
+            raise Unavailable(f"{request['name']} reported an outage: {as_text(reply.get('error'))}")
         if "error" in reply:
             raise UserCodeError(as_text(reply["error"]), as_text(reply.get("traceback")), reply.get("places", ()))
         return reply

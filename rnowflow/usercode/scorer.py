@@ -16,7 +16,7 @@ from rnowflow.project.load import Project
 from rnowflow.registry import registry
 from rnowflow.sandboxing.pool import Lease
 from rnowflow.seeds import derive_seed
-from rnowflow.types import Entry, Message
+from rnowflow.types import Entry, Failure, Message
 from rnowflow.usercode.client import FunctionInfo, UserCodeError
 from rnowflow.usercode.host import WorkerSpec
 from rnowflow.usercode.pool import WorkerPool
@@ -26,9 +26,12 @@ _JUDGES_SHARE = 0.03
 
 @dataclass(frozen=True)
 class Verdict:
+    """What an entry's rewards made of one conversation. The fields mean what they do in `Episode`."""
+
     scores: dict[str, float] = field(default_factory=dict)
     total: float = 0.0
-    error: str | None = None
+    deciders: tuple[str, ...] | None = None
+    failure: Failure | None = None
     second_total: float | None = None
     seconds: float = 0.0
 
@@ -61,10 +64,10 @@ class Scorer:
         """The sum of the rewards. Preconditions run first, and one that scores 0 ends it with a total of 0."""
         started = time.monotonic()
         verdict = await self._score(entry, messages, seed, clock, sandbox)
-        if verdict.error is None and random.Random(seed).random() < (self._rescore_share or 0):
+        if verdict.failure is None and random.Random(seed).random() < (self._rescore_share or 0):
             with suppress(Unavailable):
                 second = await self._score(entry, messages, derive_seed(seed, "again"), None, sandbox)
-                verdict = replace(verdict, second_total=None if second.error else second.total)
+                verdict = replace(verdict, second_total=None if second.failure else second.total)
         return replace(verdict, seconds=time.monotonic() - started)
 
     async def _score(
@@ -83,7 +86,8 @@ class Scorer:
             try:
                 scores[name] = _score(await runner.ask(request, reward.timeout or self._timeout, clock or Clock()))
             except UserCodeError as error:
-                return Verdict(scores, error=f"the reward {name} failed: {error}".rstrip())
+                failure = Failure(f"reward {name}: {error.kind}", f"the reward {name} failed: {error}".rstrip())
+                return Verdict(scores, failure=failure)
             if reward.precondition and scores[name] == 0:
                 return Verdict(scores, 0.0)
         return Verdict(scores, math.fsum(scores.values()))

@@ -171,6 +171,8 @@ def _failure(error: BaseException) -> dict[str, Any]:
     if isinstance(error, SyntaxError):
         places.append([error.filename, error.lineno])
     summary, text = f"{type(error).__name__}: {error}", "".join(report.format())
+    if isinstance(error, getattr(sys.modules.get("rnowflow.sdk"), "Unavailable", ())):
+        return {"error": _shortened(str(error) or summary), "unavailable": True}
     return {"error": _shortened(summary), "traceback": _shortened(text), "places": places[-100:]}
 
 
