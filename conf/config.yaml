@@ -35,6 +35,8 @@ data:
   shuffle: true
 
 model:
+  revision: null
+  base: null
   family: causal_lm
   tuning: lora
   qlora_rank: 32
@@ -49,6 +51,7 @@ algorithm:
 rollout:
   engine: null  # vllm on GPUs if it is installed, and otherwise torch
   max_tokens: null
+  thinking_tokens: null  # added to max_tokens for a model that thinks
   temperature: 1.0
   ignore_eos: false
   max_context_window: 32768
@@ -65,11 +68,12 @@ rollout:
   tool_workers: 128
   max_tool_response: null
   stop_if_tools_fail: true
-  retries: 2
+  outage_timeout: 120
+  retries: null
   max_staleness: 0
 
 trainer:
-  learning_rate: 0.0001
+  learning_rate: null  # 1e-4 for an adapter; in full tuning 1e-6, or 1e-5 on supervised data
   critic_learning_rate: null
   lr_schedule: constant
   warmup_steps: 0
@@ -84,6 +88,8 @@ trainer:
 
 reward:
   name: null
+  weights: {}
+  pass_on: []
 
 sandbox:
   name: docker

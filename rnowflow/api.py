@@ -3,7 +3,7 @@
 from rnowflow.advantages import centered, gae, standardized, token_rewards, whitened
 from rnowflow.doctor.chart import Chart
 from rnowflow.doctor.series import Series
-from rnowflow.errors import Failed, Refused, SettingError, Unavailable
+from rnowflow.errors import EpisodeFailed, Failed, Refused, SettingError, Unavailable
 from rnowflow.indexes import uv_environment
 from rnowflow.objectives import PolicyGradient, per_sequence, per_token
 from rnowflow.parts import (
@@ -39,6 +39,7 @@ from rnowflow.types import (
     Completion,
     Entry,
     Episode,
+    Failure,
     Group,
     LossInputs,
     Message,
@@ -66,7 +67,9 @@ __all__ = [
     "Engine",
     "Entry",
     "Episode",
+    "EpisodeFailed",
     "Failed",
+    "Failure",
     "Group",
     "LossInputs",
     "Message",

@@ -80,7 +80,7 @@ def _started() -> Iterator[Cluster]:
         keeps_logs = False
         try:
             earlier = set(psutil.Process().children(recursive=True))
-            with _environment({"HOME": str(folder)}):
+            with _environment({"HOME": str(folder)}), _surviving_hangups():
                 context = _init("local", options, folder)
             # Ray's agents would outlive a killed driver by a minute.
             with tied([one.pid for one in set(psutil.Process().children(recursive=True)) - earlier]):
@@ -141,6 +141,16 @@ def _with_real_home() -> dict[str, Any]:
 
 def _first_line(error: Exception) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+@contextmanager
+def _surviving_hangups() -> Iterator[None]:
+    """Processes started in the block ignore SIGHUP, so the driver can still save when its terminal closes."""
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGHUP, previous)
 
 
 @contextmanager

@@ -19,7 +19,16 @@ def fill_in(composed: "Composed") -> None:
     _pair_algorithm_and_data(composed)
     if isinstance(composed.get("rollout"), dict) and composed.get("rollout.engine") is None:
         composed.values["rollout"]["engine"] = "vllm" if _suits_vllm(composed) else "torch"
+    if isinstance(composed.get("trainer"), dict) and composed.get("trainer.learning_rate") is None:
+        composed.values["trainer"]["learning_rate"] = default_learning_rate(composed)
     _correct_mismatch(composed)
+
+
+def default_learning_rate(composed: "Composed") -> float:
+    """An adapter's rate would destroy a model whose own weights are trained."""
+    if str(composed.get("model.tuning")).strip().lower() != "full":
+        return 1e-4
+    return 1e-5 if composed.dataset_type in SUPERVISED else 1e-6
 
 
 def _pair_algorithm_and_data(composed: "Composed") -> None:

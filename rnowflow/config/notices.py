@@ -24,6 +24,8 @@ def cautions(config: Config, algorithm: Algorithm) -> Iterator[str]:
         yield "trainer.max_billing is ignored, since runtime.price_per_hour is not set."
     if config.rollout.max_staleness and config.samples and not getattr(algorithm, "mismatch_cap", None):
         yield "Stale tokens are not corrected, since algorithm.mismatch_cap is not set."
+    if config.rollout.thinking_tokens and config.rollout.max_tokens is None and config.samples:
+        yield "rollout.thinking_tokens has no effect, since rollout.max_tokens sets no limit to add it to."
 
 
 def idle_in_training(composed: Composed, config: Config, algorithm: Algorithm) -> Iterator[str]:

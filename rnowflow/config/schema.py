@@ -51,6 +51,8 @@ class Data(Section):
 
 class Model(Section):
     path: Text | Annotated[list[Text], Field(min_length=1)]
+    revision: Text | None
+    base: Text | None
     family: str
     tuning: Word[Literal["lora", "qlora", "full"]]
     qlora_rank: Count
@@ -67,10 +69,11 @@ class Named(Section):
 class Rollout(Section):
     engine: str
     max_tokens: Count | None
+    thinking_tokens: Tally | None
     temperature: Positive
     ignore_eos: bool
     max_context_window: Count
-    reasoning_mode: Word[Literal["disabled", "none", "minimal", "low", "medium", "high", "xhigh"]] | None
+    reasoning_mode: Word[Literal["least", "disabled", "none", "minimal", "low", "medium", "high", "xhigh"]] | None
     include_thinking: bool
     reward_timeout: Positive
     rollout_timeout: Positive
@@ -83,12 +86,17 @@ class Rollout(Section):
     tool_workers: Count
     max_tool_response: Count | None
     stop_if_tools_fail: bool
-    retries: Tally
+    outage_timeout: NonNegative
+    retries: Tally | None
     max_staleness: Tally
 
     @property
     def mcp_addresses(self) -> list[str]:
         return [self.mcp_url] if isinstance(self.mcp_url, str) else self.mcp_url or []
+
+    def turn_tokens(self, thinks: bool) -> int | None:
+        """The most tokens that a model may write in one turn. None leaves the limit to the context window."""
+        return self.max_tokens and self.max_tokens + ((self.thinking_tokens or 0) if thinks else 0)
 
 
 class Trainer(Section):
@@ -109,6 +117,8 @@ class Trainer(Section):
 
 class Reward(Section):
     name: str | None
+    weights: dict[Text, Number[float]]
+    pass_on: Names
 
 
 class Sandbox(Named):

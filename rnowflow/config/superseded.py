@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from rnowflow.config.compose import Composed
+from rnowflow.config.implied import default_learning_rate
 from rnowflow.config.overrides import COMMAND_LINE
 from rnowflow.config.schema import ROLES, SUPERVISED
 from rnowflow.registry import Kind, registry
@@ -48,3 +49,14 @@ def drop_superseded(composed: Composed) -> list[str]:
             composed.values[section][name] = nothing
             dropped.append(f"{key} is dropped: it was for {'Ray' if section == 'runtime' else 'vLLM'}.")
     return dropped
+
+
+def drop_adapter_rate(composed: Composed) -> list[str]:
+    """`model.tuning=full` on the command line sets aside the learning rate of a file that asks for an adapter."""
+    model, key = composed.layer.values.get("model"), "trainer.learning_rate"
+    written = str(model.get("tuning")).strip().lower() if isinstance(model, dict) else None
+    replaced = written in ("lora", "qlora") and str(composed.get("model.tuning")).strip().lower() == "full"
+    if not replaced or key not in composed.layer.lines or composed.origin(key)[0] == COMMAND_LINE:
+        return []
+    composed.values["trainer"]["learning_rate"] = rate = default_learning_rate(composed)
+    return [f"{key} is dropped: it was for {written}. Full tuning takes {rate:g}."]

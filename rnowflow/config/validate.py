@@ -13,7 +13,7 @@ from rnowflow.config.compose import Composed, unknown_key_fix
 from rnowflow.config.limits import doctor_refusals, refusals, runtime_refusals
 from rnowflow.config.notices import Notices, cautions, idle_in_training
 from rnowflow.config.schema import ROLES, SECTIONS, Config, Eval, GuestRole
-from rnowflow.config.superseded import drop_replaced_keys, drop_superseded
+from rnowflow.config.superseded import drop_adapter_rate, drop_replaced_keys, drop_superseded
 from rnowflow.errors import Problems, SettingError, closest, suggest
 from rnowflow.registry import KINDS, Kind, registry
 
@@ -66,7 +66,7 @@ def validate(composed: Composed, problems: Problems) -> Settings | None:
     def report(key: str, cause: str, fix: str) -> None:
         problems.add(cause, fix, *composed.origin(key))
 
-    config, dropped = None, drop_superseded(composed)
+    config, dropped = None, drop_superseded(composed) + drop_adapter_rate(composed)
     try:
         config = Config.model_validate(composed.values)
     except ValidationError as error:
