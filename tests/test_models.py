@@ -11,7 +11,6 @@ from rnowflow.api import Refused
 from rnowflow.config.groups import config_groups
 from rnowflow.modeling import placement
 from rnowflow.project.load import load_settings
-from rnowflow_plugins.models.causal_lm import CausalLM
 from tiny import make_model, make_tokenizer
 
 
@@ -51,11 +50,10 @@ def test_a_preset_is_sized_without_the_hub(rnowflow, project, monkeypatch):
     assert "model.dtype=bfloat16, or model.tuning=qlora" in error
 
 
-def test_every_preset_names_a_model_and_the_large_ones_have_a_known_size(project):
+def test_every_preset_names_a_model(project):
     for preset in config_groups()["model"]:
         path = load_settings(project, [f"model={preset}"]).config.model.path
         assert preset.replace("-base", "") in path.lower()
-        assert "/Smol" in path or CausalLM().count_parameters(path) > 1e9
 
 
 def test_cuda_is_used_when_present_with_bfloat16(monkeypatch):

@@ -23,6 +23,8 @@ class ChatOptions:
     """How the model writes tool calls. None finds that out from its chat template."""
     now: datetime
     """The date for templates that print one. It is the run's start, so a resumed run sees the same prompts."""
+    base: str | None = None
+    """Where the model's config and processor are, if the tokenizer is loaded from an adapter's folder."""
 
 
 class ChatFormat(ABC):
@@ -33,6 +35,10 @@ class ChatFormat(ABC):
 
     stop_ids: frozenset[int]
     stop_texts: tuple[str, ...] = ()
+    thinks: bool = False
+    """Whether the model thinks before it answers, under the options that this format was loaded with."""
+    can_disable_thinking: bool = False
+    """Whether `reasoning_mode="disabled"` switches its thinking off."""
 
     @abstractmethod
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> tuple[int, ...]:
@@ -52,6 +58,13 @@ class ChatFormat(ABC):
         """
         return self.render([*history, *added], tools)
 
+    def render_prefill(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
+    ) -> tuple[tuple[int, ...], list[int]]:
+        """For messages that end with an unfinished assistant turn: its prompt, and the reply so far."""
+        prompt, reply = self.render_turn(messages, tools)
+        return prompt, reply[:-1]
+
     @abstractmethod
     def parse(self, prompt: Sequence[int], sampled: Sequence[int], tools: Sequence[ToolSchema] = ()) -> Message:
         """The assistant's message: `content`, `reasoning_content` if it thought, `tool_calls` if it made any.
@@ -59,6 +72,14 @@ class ChatFormat(ABC):
         Without `tools`, all is content. A call that is cut off or malformed is a call too: its `arguments` is
         the text as written, and its name "" if none can be read. The core gives an id to calls that have none.
         """
+
+    def written_thinking(self, prompt: Sequence[int], sampled: Sequence[int]) -> str:
+        """The text before the reply's content: the thinking as the model wrote it, in `<think>` tags.
+
+        The tags are closed only if the model ended its thought. The text is empty if it didn't think.
+        """
+        thinking = self.parse(prompt, sampled).get("reasoning_content")
+        return "" if thinking is None else f"<think>{thinking}</think>\n\n"
 
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str: ...
@@ -104,6 +125,14 @@ class ModelFamily(ABC):
         import torch
 
         return self.load_model(path, torch.device("meta"), dtype)
+
+    def quantization(self, path: str) -> str | None:
+        """The format of a checkpoint that is stored quantised, such as "MXFP4", "FP8" or "INT4"."""
+        return None
+
+    def stored_bytes(self, path: str, dtype: torch.dtype) -> int:
+        """The size of the weights in an engine that keeps a quantised checkpoint quantised, as vLLM does."""
+        return self.count_parameters(path) * dtype.itemsize
 
     @abstractmethod
     def load_format(self, path: str, options: ChatOptions) -> ChatFormat: ...

@@ -1,0 +1,155 @@
+"""The architecture of each preset in `conf/model`, so that a run can be planned without the Hub or a token.
+
+These are the fields of each `config.json` that decide memory. Training always reads the checkpoint's own config.
+"""
+
+from typing import Any
+
+Fields = dict[str, Any]
+
+
+def _decoder(hidden: int, intermediate: int, layers: int, heads: int, kv_heads: int, head_dim: int) -> Fields:
+    return {
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_hidden_layers": layers,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+        "head_dim": head_dim,
+    }
+
+
+def _context(tokens: int) -> Fields:
+    return {"max_position_embeddings": tokens}
+
+
+def _qwen3_vl(text: Fields) -> Fields:
+    return {
+        "model_type": "qwen3_vl_moe",
+        "text_config": text | _context(262144) | {"model_type": "qwen3_vl_moe_text"},
+        "vision_config": {"depth": 27, "hidden_size": 1152, "out_hidden_size": text["hidden_size"]},
+    }
+
+
+def _smolvlm(text: Fields) -> Fields:
+    return {
+        "model_type": "idefics3",
+        "scale_factor": 4,
+        "text_config": text | {"vocab_size": 49280, "pad_token_id": 2} | _UNTIED,
+        "vision_config": {"hidden_size": 768, "num_attention_heads": 12, "image_size": 512, "patch_size": 16},
+    }
+
+
+_TIED, _UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
+
+_SMOLLM2 = {"model_type": "llama", "vocab_size": 49152} | _context(8192) | _TIED
+_SMOLLM2_135M = _SMOLLM2 | _decoder(576, 1536, 30, 9, 3, 64)
+_SMOLLM2_360M = _SMOLLM2 | _decoder(960, 2560, 32, 15, 5, 64)
+_SMOLLM2_1_7B = _SMOLLM2 | _decoder(2048, 8192, 24, 32, 32, 64)
+
+_LLAMA = {"model_type": "llama", "vocab_size": 128256} | _context(131072) | _UNTIED
+_LLAMA_8B = _LLAMA | _decoder(4096, 14336, 32, 32, 8, 128)
+_LLAMA_70B = _LLAMA | _decoder(8192, 28672, 80, 64, 8, 128)
+
+_QWEN3 = {"model_type": "qwen3", "vocab_size": 151936} | _context(40960) | _UNTIED
+_QWEN3_8B = _QWEN3 | _decoder(4096, 12288, 36, 32, 8, 128)
+_QWEN3_MOE = _QWEN3 | {"model_type": "qwen3_moe", "num_experts": 128, "num_experts_per_tok": 8}
+_QWEN3_30B = _QWEN3_MOE | _decoder(2048, 6144, 48, 32, 4, 128) | {"moe_intermediate_size": 768}
+_QWEN3_235B = _QWEN3_MOE | _decoder(4096, 12288, 94, 64, 4, 128) | {"moe_intermediate_size": 1536}
+
+_GPT_OSS = _context(131072) | {
+    "model_type": "gpt_oss",
+    "vocab_size": 201088,
+    "num_experts_per_tok": 4,
+    "sliding_window": 128,
+    "quantization_config": {
+        "quant_method": "mxfp4",
+        "modules_to_not_convert": [
+            "model.layers.*.self_attn",
+            "model.layers.*.mlp.router",
+            "model.embed_tokens",
+            "lm_head",
+        ],
+    },
+}
+
+_DEEPSEEK_LAYERS = {
+    "moe_intermediate_size": 2048,
+    "num_experts_per_tok": 8,
+    "q_lora_rank": 1536,
+    "kv_lora_rank": 512,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 128,
+}
+_DEEPSEEK_V3 = {
+    **_DEEPSEEK_LAYERS | _decoder(7168, 18432, 61, 128, 128, 64) | _context(163840),
+    "model_type": "deepseek_v3",
+    "vocab_size": 129280,
+    "n_routed_experts": 256,
+    "first_k_dense_replace": 3,
+    "quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+}
+_KIMI_K2_THINKING = {
+    **_DEEPSEEK_LAYERS | _decoder(7168, 18432, 61, 64, 64, 64) | _context(262144),
+    "model_type": "kimi_k2",
+    "vocab_size": 163840,
+    "n_routed_experts": 384,
+    "first_k_dense_replace": 1,
+    "n_group": 1,
+    "topk_group": 1,
+    "quantization_config": {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "ignore": [
+            "lm_head",
+            "re:.*self_attn.*",
+            "re:.*shared_experts.*",
+            r"re:.*mlp\.(gate|up|gate_up|down)_proj.*",
+        ],
+        "config_groups": {
+            "group_0": {
+                "targets": ["Linear"],
+                "weights": {
+                    "type": "int",
+                    "num_bits": 4,
+                    "strategy": "group",
+                    "group_size": 32,
+                    "symmetric": True,
+                },
+            }
+        },
+    },
+}
+
+PRESETS: dict[str, Fields] = {
+    "HuggingFaceTB/SmolLM2-135M": _SMOLLM2_135M,
+    "HuggingFaceTB/SmolLM2-135M-Instruct": _SMOLLM2_135M,
+    "HuggingFaceTB/SmolLM2-360M": _SMOLLM2_360M,
+    "HuggingFaceTB/SmolLM2-360M-Instruct": _SMOLLM2_360M,
+    "HuggingFaceTB/SmolLM2-1.7B": _SMOLLM2_1_7B,
+    "HuggingFaceTB/SmolLM2-1.7B-Instruct": _SMOLLM2_1_7B,
+    "HuggingFaceTB/SmolVLM-256M-Instruct": _smolvlm(_SMOLLM2_135M),
+    "HuggingFaceTB/SmolVLM-500M-Instruct": _smolvlm(_SMOLLM2_360M),
+    "meta-llama/Llama-3.2-1B": _LLAMA | _decoder(2048, 8192, 16, 32, 8, 64) | _TIED,
+    "meta-llama/Llama-3.2-3B": _LLAMA | _decoder(3072, 8192, 28, 24, 8, 128) | _TIED,
+    "meta-llama/Llama-3.1-8B": _LLAMA_8B,
+    "meta-llama/Llama-3.1-8B-Instruct": _LLAMA_8B,
+    "meta-llama/Llama-3.1-70B": _LLAMA_70B,
+    "meta-llama/Llama-3.3-70B-Instruct": _LLAMA_70B,
+    "Qwen/Qwen3-4B-Instruct-2507": _QWEN3 | _decoder(2560, 9728, 36, 32, 8, 128) | _context(262144) | _TIED,
+    "Qwen/Qwen3-8B": _QWEN3_8B,
+    "Qwen/Qwen3-8B-Base": _QWEN3_8B | _context(32768),
+    "Qwen/Qwen3-32B": _QWEN3 | _decoder(5120, 25600, 64, 64, 8, 128),
+    "Qwen/Qwen3-30B-A3B": _QWEN3_30B,
+    "Qwen/Qwen3-30B-A3B-Base": _QWEN3_30B | _context(32768),
+    "Qwen/Qwen3-30B-A3B-Instruct-2507": _QWEN3_30B | _context(262144),
+    "Qwen/Qwen3-235B-A22B-Instruct-2507": _QWEN3_235B | _context(262144),
+    "Qwen/Qwen3-VL-30B-A3B-Instruct": _qwen3_vl(_QWEN3_30B),
+    "Qwen/Qwen3-VL-235B-A22B-Instruct": _qwen3_vl(_QWEN3_235B),
+    "openai/gpt-oss-20b": _GPT_OSS | _decoder(2880, 2880, 24, 64, 8, 64) | {"num_local_experts": 32},
+    "openai/gpt-oss-120b": _GPT_OSS | _decoder(2880, 2880, 36, 64, 8, 64) | {"num_local_experts": 128},
+    "deepseek-ai/DeepSeek-V3.1": _DEEPSEEK_V3,
+    "deepseek-ai/DeepSeek-V3.1-Base": _DEEPSEEK_V3,
+    "moonshotai/Kimi-K2-Thinking": _KIMI_K2_THINKING,
+}
