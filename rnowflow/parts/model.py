@@ -25,6 +25,10 @@ class ChatOptions:
     """The date for templates that print one. It is the run's start, so a resumed run sees the same prompts."""
     base: str | None = None
     """Where the model's config and processor are, if the tokenizer is loaded from an adapter's folder."""
+    uses_tools: bool = False
+    """Whether the project offers tools or its rows hold calls. A saved template then has to print them."""
+    teaches_reasoning: bool = False
+    """Whether SFT rows hold reasoning. Without a `reasoning_mode`, that switches the model's thinking on."""
 
 
 class ChatFormat(ABC):
@@ -91,6 +95,10 @@ class ChatFormat(ABC):
     @abstractmethod
     def render_document(self, text: str) -> list[int]:
         """Raw text as pretraining would have shown it, from a start token to an end token."""
+
+    def as_turns(self, messages: Sequence[Message]) -> list[Message]:
+        """The same conversation in turns that this model can take. Some make only one call in a turn."""
+        return list(messages)
 
     @abstractmethod
     def render_turn(
