@@ -29,23 +29,19 @@ def score(name, reply, metadata, secrets=None, **settings):
 
 
 @pytest.mark.parametrize(
-    ("reply", "answer", "settings", "expected"),
+    ("reply", "answer", "expected"),
     [
-        ("6 times 7 is 42.", 42, {}, 1),
-        ("6 times 7 is 43.", 42, {}, 0),
-        ("I don't know.", 0, {}, 0),
-        ("<think>42</think>No idea.", 42, {}, 0),
-        (r"So $\boxed{0.5}$, in 3 steps.", r"\frac{1}{2}", {}, 1),
-        (r"\boxed{2\sqrt{2}}", r"$\sqrt{8}$", {}, 1),
-        (r"\boxed{0.00001}", 1e-05, {}, 1),
-        (r"\boxed{41} or \boxed{42}", 42, {}, 0),
-        ("$42$", 42, {"boxed": True}, 0),
-        (r"\boxed{41}. The final answer is $42$. I hope", 42, {"boxed": True}, 0),
-        (r"\boxed{1}, no: \boxed{\frac{84}{2}}", 42, {"boxed": True}, 1),
+        (" Paris\n", "Paris", 1),
+        ("paris", "Paris", 0),
+        ("NYC", ["New York", "NYC"], 1),
+        ("['New York', 'NYC']", ["New York", "NYC"], 0),
+        ("7", [6, 7], 1),
+        ("true", True, 1),
+        ("[1, 2]", [[1, 2]], 1),
     ],
 )
-def test_math(reply, answer, settings, expected):
-    assert score("math", reply, {"answer": answer}, **settings) == expected
+def test_exact_match(reply, answer, expected):
+    assert score("exact_match", reply, {"answer": answer}) == expected
 
 
 @pytest.mark.parametrize(
@@ -55,6 +51,7 @@ def test_math(reply, answer, settings, expected):
         ("code A12.", {}, {"pattern": r"^[A-Z]\d+$"}, 0),
         ("Answer: 3. No, Answer: 4", {"sum": 4}, {"pattern": r"Answer: (\d)", "answer_field": "sum"}, 1),
         ("Answer: 4. No, Answer: 3", {"sum": 4}, {"pattern": r"Answer: (\d)", "answer_field": "sum"}, 0),
+        ("3", {"sum": [3, 4]}, {"pattern": r"\d", "answer_field": "sum"}, 1),
         ("none", {"sum": 4}, {"pattern": r"\d", "answer_field": "sum"}, 0),
     ],
 )

@@ -1,48 +1,59 @@
-"""`reward=math`: 1 if the reply's final answer equals the entry's, as Math-Verify judges it."""
+"""`reward=math`: 1 if the reply's final answer is mathematically equal to the gold answer."""
 
 import re
 from dataclasses import dataclass
-from decimal import Decimal
 from typing import Any
 
 from rnowflow import RewardArgs, get_response
 from rnowflow.api import Message, Reward
-from rnowflow_plugins.rewards.metadata import required
+from rnowflow_plugins.rewards import math_extraction as extraction
+from rnowflow_plugins.rewards.math_equality import are_equal
+from rnowflow_plugins.rewards.math_notation import plain
+from rnowflow_plugins.rewards.metadata import gold_answers
 
-_BOX = "\\boxed{"
+_OPTION = re.compile(r"\(?([A-Z])\)?")
+_WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
+_PRODUCT = re.compile(r"(?!no$|yes$)[a-z]{2,3}")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Math(Reward):
+    """Grades a reply's final answer against a number, a LaTeX expression, an option's letter or a word."""
+
     field: str = "answer"
-    """The key of the entry's metadata that holds the answer: a number, or LaTeX."""
+    """The key of the entry's metadata that holds the gold answer, or a list of acceptable ones."""
     boxed: bool = False
-    r"""Whether only the last `\boxed{}` counts."""
+    r"""Whether only an answer in `\boxed{}` counts."""
 
     def score(self, args: RewardArgs, messages: list[Message]) -> float:
-        from math_verify import parse, verify  # type: ignore[import-untyped]
-
-        answer = required(args, self.field)
-        expected = parse(_as_latex(answer))
-        if not expected:
-            raise ValueError(f"the entry's {self.field}, {answer!r}, can't be read; write a number or LaTeX")
+        golds = [self._read_gold(gold) for gold in gold_answers(args, self.field)]
+        question = " ".join(str(message.get("content")) for message in messages if message["role"] == "user")
         reply = get_response(messages)
-        return float(verify(expected, parse(_last_box(reply) if self.boxed else reply)))
+        return float(any(self._matches(gold, reply, question) for gold in golds))
 
+    def _read_gold(self, gold: Any) -> str:
+        """A gold answer may be a whole worked solution, which ends in a box or in `#### 42`."""
+        text = ", ".join(extraction.marked_answers(str(gold))) or str(gold)
+        if isinstance(gold, dict | list) or gold != gold or not plain(text):
+            raise ValueError(f"the entry's {self.field}, {gold!r}, can't be read; write a number or LaTeX")
+        return text
 
-def _last_box(reply: str) -> str:
-    _, box, rest = reply.rpartition(_BOX)
-    depth = 1
-    for brace in re.finditer(r"(?<!\\)[{}]", rest if box else ""):
-        depth += 1 if brace[0] == "{" else -1
-        if depth == 0:
-            return box + rest[: brace.end()]
-    return ""
-
-
-def _as_latex(answer: Any) -> str:
-    text = format(Decimal(repr(answer)), "f") if isinstance(answer, float) else str(answer).strip()
-    return text if _BOX in text or text.startswith(("\\(", "\\[")) else f"{_BOX}{text.strip('$')}}}"
+    def _matches(self, gold: str, reply: str, question: str) -> bool:
+        if option := _OPTION.fullmatch(plain(gold)):
+            return set(extraction.final_answers(reply, extraction.options, self.boxed)) == {option[1]}
+        if _WORDS.fullmatch(plain(gold)):
+            stated = extraction.final_answers(reply, extraction.words, self.boxed)
+            if stated and all(extraction.says(text, plain(gold)) for text in stated):
+                return True
+            if not _PRODUCT.fullmatch(gold.strip("$ ")):
+                return False
+        answers = extraction.final_answers(reply, extraction.values, self.boxed)
+        if not answers:
+            return False
+        # Several answers are right if each is the gold in another form, or if together they are its solution set.
+        return all(are_equal(gold, answer, question) for answer in answers) or (
+            len(answers) > 1 and are_equal(gold, ", ".join(answers), question)
+        )
 
 
 def rnowflow_rewards() -> dict[str, type[Reward]]:

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 
 from rnowflow import RewardArgs, get_response
 from rnowflow.api import Message, Reward, SettingError
-from rnowflow_plugins.rewards.metadata import required
+from rnowflow_plugins.rewards.metadata import accepted_texts, required
 
 
 @dataclass(frozen=True, kw_only=True)
 class Regex(Reward):
+    """Searches the reply for a pattern, and optionally compares the match with the gold answer."""
+
     pattern: str | None = None
     """For every entry. Unset, each has its own."""
     field: str = "pattern"
@@ -32,9 +34,9 @@ class Regex(Reward):
         reply = get_response(messages).strip()
         if self.answer_field is None:
             return float(pattern.search(reply) is not None)
-        answer = str(required(args, self.answer_field, "answer_field")).strip()
+        accepted = accepted_texts(args, self.answer_field, "answer_field")
         found = [(match[1] or "") if pattern.groups else match[0] for match in pattern.finditer(reply)]
-        return float(bool(found) and found[-1].strip() == answer)
+        return float(bool(found) and found[-1].strip() in accepted)
 
 
 def rnowflow_rewards() -> dict[str, type[Reward]]:

@@ -1,0 +1,267 @@
+"""Finds the final answer in a reply, without looking at the gold answer's value.
+
+A reply that offers alternatives ("41 or 42") yields all of them, so that hedging earns nothing.
+"""
+
+import re
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from rnowflow_plugins.rewards.math_notation import plain, without_wrappers
+
+Setting = Literal["enclosed", "announced", "unmarked"]
+"""Whether a text is all answer (a box), starts with the answer ("The answer is ..."), or is a whole reply."""
+Reader = Callable[[str, Setting], list[str]]
+
+_MAX_CHARACTERS = 2000
+_MAX_MARKS = 100
+
+_BOX = re.compile(r"\\(?:boxed|fbox|framebox)(?:\s*\{| +([^\s$]+))")
+_TAG = re.compile(
+    r"<(answer|final_answer)>((?:(?!<\1>).)*?)</\1>|<\|begin_of_box\|>([^|]*)<\|end_of_box",
+    re.IGNORECASE | re.DOTALL,
+)
+_HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(?![*\s]*(?:\d+[.):][*\s]+)?[^\W\d_]{2})(\S.*)")  # not a heading
+_PHRASE = re.compile(
+    r"(?:\b(?P<final>final )?(?:answer|(?:correct|right|best) (?:option|choice))\b"
+    r"(?:(?: (?:to|for|of|in) [^.:\n]{1,60}?)?[* ]{1,4}(?:is|would be|should be|must be)\b"
+    r"|[* ]{0,3}[:=\uff1a]|\*{0,2}\n)"
+    r"|答案[是为為:\uff1a])[*:\uff1a\s]*+(?=(?P<rest>.{1,300}))",
+    re.IGNORECASE | re.DOTALL,
+)
+_SENTENCE_END = re.compile(r"(?<!\b[ap]\.m)[.!?]\**(?:\s|$)|\n|。")
+
+_TEXT_COMMAND = r"\\(?:text\w*|math\w+|mbox|operatorname|begin|end)\s*\{[^{}]*\}"
+_MATH_WORD = r"(?:sqrt|pi|sin|cos|tan|log|ln|percent|per cent|thousand|million|billion|trillion)(?![a-z])"
+_ATOM = (
+    rf"{_TEXT_COMMAND}|\\[a-zA-Z]+|\\[^a-zA-Z()\[\]]|{_MATH_WORD}|\d+(?:(?:[.:]|,(?:\\!)?|\{{,\}})\d+)*|\.\d+"
+    r"|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z'])|[(\[][^()\[\]\na-zA-Z]*,[^()\[\]\na-zA-Z]*[)\]]|(?<!\*)\*(?!\*)|\$(?=\d)"
+    r"|[-+/^=<>(){}\[\]%_&°±·\xd7÷√π∞≈≤≥\u2212\u2070-\u207b¹²³¼-¾\u2153-\u215e]"
+)
+_VALUE = re.compile(
+    r"(?:\$\$(?P<display>[^$]+)\$\$|\\\[(?P<bracketed>(?:(?!\\\[).)+?)\\\]|\\\((?P<inline>(?:(?!\\\().)+?)\\\)"
+    r"|(?<![\\\d])\$(?P<dollars>(?:\\.|[^$\n\\])+)\$(?!\d))(?P<percent> ?\\?%)?"
+    rf"|(?!{_MATH_WORD})[a-zA-Z]{{2,}}(?:/[a-z]+)?(?:\^\{{?-?\d\}}?|[²³]|-?\d+)?|^ *[-*] "  # words and bullets
+    rf"|(?P<bare>(?:{_ATOM})(?:(?:(?<!\d) +|(?<=\d) +(?!\())?(?:{_ATOM}))*+)",
+    re.DOTALL | re.MULTILINE,
+)
+_PROSE = re.compile(
+    rf"(?<![a-z\\])(?!{_MATH_WORD})(?:[a-z]{{3,}}|(?:i[stnf]|o[frn]|[tsn]o|[bwh]e|a[st])\b)", re.IGNORECASE
+)
+_UNIT_AFTER = re.compile(r"[*$ ]*([a-zA-Z]{2,}(?:/[a-z]+)?(?:\^\d|[²³])?)")
+_CONNECTIVES = {"or", "and", "to", "maybe", "perhaps", "possibly", "alternatively", "either", "also"}
+_FILLERS = {"it", "the", "be", "could", "might", "may", "else", "even", "text", "quad", "qquad"}
+_LEAD_IN = re.compile(
+    r"\W*(?:(?:about|approximately|around|roughly|exactly|either|between|not|simply|just|therefore|indeed)\W+)?",
+    re.IGNORECASE,
+)
+_DENIAL = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?[\s*$(]*$", re.IGNORECASE)
+_OPTION = re.compile(
+    r"(?<![\w\\'^+/=-])(?!I(?:'| [a-z])|A (?!(?:or|and|is|because|since|as)\b)[a-z])[A-Z](?![\w'^+/=-]|\.\w)"
+)
+
+
+class _Span(NamedTuple):
+    start: int
+    end: int
+    text: str
+
+
+def marked_answers(solution: str) -> list[str]:
+    """Return what a worked solution puts in its last boxes or after its last `####`."""
+    spans = _boxes(solution) or _hashes(solution)
+    return [span.text for span in _last_group(solution, spans)]
+
+
+def final_answers(reply: str, read: Reader, only_boxed: bool = False) -> list[str]:
+    """Return the answers that `read` finds at the reply's last explicit mark, or failing that in its prose."""
+    if only_boxed:
+        return _read_last(reply, _boxes(reply), read, "enclosed")[1]
+    if tagged := _last_group(reply, _tags(reply)):
+        return [answer for tag in tagged for answer in _untagged(tag.text, read, "announced")]
+    return _untagged(reply, read, "unmarked")
+
+
+def _untagged(text: str, read: Reader, setting: Setting) -> list[str]:
+    phrases = list(_PHRASE.finditer(text))[-_MAX_MARKS:]
+    _, answers = max(
+        _read_last(text, _boxes(text), read, "enclosed"),
+        _read_last(text, _hashes(text), read, "announced"),
+        _read_last(text, [_announcement(phrase) for phrase in phrases if phrase["final"]], read, "announced"),
+    )
+    return (
+        answers
+        or _read_last(text, list(map(_announcement, phrases)), read, "announced")[1]
+        or read(text[-_MAX_CHARACTERS:].strip(), setting)
+    )
+
+
+def _read_last(text: str, spans: list[_Span], read: Reader, setting: Setting) -> tuple[int, list[str]]:
+    """Return the position and the answers of the last group of marks that holds any."""
+    group = _last_group(text, [span for span in spans[-_MAX_MARKS:] if read(span.text, setting)])
+    answers = [answer for span in group for answer in read(span.text, setting)]
+    return (group[-1].start if group else -1), answers
+
+
+def _boxes(text: str) -> list[_Span]:
+    spans: list[_Span] = []
+    for box in list(_BOX.finditer(text))[-_MAX_MARKS:]:
+        if box[1]:
+            spans.append(_Span(*box.span(), box[1].rstrip(".,")))
+            continue
+        depth, rest = 1, text[box.end() : box.end() + _MAX_CHARACTERS]
+        for brace in re.finditer(r"\\.|[{}]", rest):
+            depth += {"{": 1, "}": -1}.get(brace[0], 0)
+            if depth == 0:
+                spans.append(_Span(box.start(), box.end() + brace.end(), rest[: brace.start()]))
+                break
+    return spans
+
+
+def _tags(text: str) -> list[_Span]:
+    return [_Span(*tag.span(), tag[2] or tag[3] or "") for tag in _TAG.finditer(text)][-_MAX_MARKS:]
+
+
+def _hashes(text: str) -> list[_Span]:
+    return [_Span(*line.span(), line[1][:_MAX_CHARACTERS]) for line in _HASHES.finditer(text)]
+
+
+def _announcement(phrase: re.Match[str]) -> _Span:
+    return _Span(phrase.start(), phrase.end() + len(_first_sentence(phrase["rest"])), phrase["rest"])
+
+
+def _first_sentence(text: str) -> str:
+    return _SENTENCE_END.split(text, maxsplit=1)[0]
+
+
+def _last_group(text: str, spans: list[_Span]) -> list[_Span]:
+    """Return the last span, with those before it that the text offers as alternatives to it."""
+    group = spans[-1:]
+    for earlier, later in reversed(list(pairwise(spans))):
+        if not _are_alternatives(text, earlier, later, adjacent_counts=True):
+            break
+        group.insert(0, earlier)
+    return group
+
+
+def _are_alternatives(text: str, earlier: _Span, later: _Span, *, adjacent_counts: bool) -> bool:
+    gap = text[earlier.end : later.start]
+    if earlier.end > later.start or len(gap) > 60:
+        return False
+    unit = _UNIT_AFTER.match(text, later.end)
+    named = re.sub(r"\b[a-zA-Z](?:_\S+)?\s*=", "", gap)
+    between = set(re.findall(r"[^\W_]+|[=:]", named.lower())) - _FILLERS
+    if unit and unit[1].lower() not in _CONNECTIVES:
+        between.discard(unit[1].lower())
+    if between:
+        return between != {"is"} and between - {"is"} <= _CONNECTIVES
+    return "," in gap or ";" in gap or (adjacent_counts and "=" not in earlier.text + later.text)
+
+
+def values(text: str, setting: Setting) -> list[str]:
+    """Read numbers and expressions: the first of an announcement that opens with one, and otherwise the last."""
+    text = text.strip()
+    if setting == "enclosed" and not _PROSE.search(without_wrappers(text).partition(" ")[0]):
+        return [text] if plain(text) else []
+    is_formula = not (_has_prose(text) or _SENTENCE_END.search(text.rstrip(".")) or re.search(r"^- |\d \(", text))
+    if is_formula:
+        return [text] if plain(text) else []
+    return _values_in_prose(without_wrappers(text) if setting == "enclosed" else text, setting)
+
+
+def _values_in_prose(text: str, setting: Setting) -> list[str]:
+    spans = list(_value_spans(text))
+    if setting != "unmarked" and spans:
+        if _LEAD_IN.fullmatch(text[: spans[0].start]):
+            group = spans[:1]
+            for earlier, later in pairwise(spans):
+                if not _are_alternatives(text, earlier, later, adjacent_counts=False):
+                    break
+                group.append(later)
+            return _stated(text, group)
+        spans = [span for span in spans if span.start < len(_first_sentence(text))]
+    asides = [
+        aside.span() for aside in re.finditer(r"\((?!or\b)[^()]*[a-z]{3}[^()]*\)", text) if _has_prose(aside[0])
+    ]
+    spans = [span for span in spans if not any(start < span.end <= end for start, end in asides)] or spans
+    group = _last_group(text, spans)
+    if len(group) == 1:
+        last_line = text.rfind("\n", 0, group[0].start)
+        bold = [span for span in spans if span.start > last_line and text.endswith("**", 0, span.start)]
+        group = bold if len(bold) == 1 and not text[last_line + 1 :].startswith("**") else group
+    return _stated(text, group)
+
+
+def _stated(text: str, group: list[_Span]) -> list[str]:
+    """Return each value with the word after it, which may be its unit, unless the text denies the value."""
+    if group and _DENIAL.search(text[max(0, group[0].start - 30) : group[0].start]):
+        return ["not " + group[0].text]
+    if len(group) == 1 and (unit := _UNIT_AFTER.match(text, group[0].end)) and unit[1] not in _CONNECTIVES:
+        return [f"{group[0].text} \\text{{{unit[1]}}}"]
+    return [span.text for span in group]
+
+
+def _value_spans(text: str, position: int = 0) -> Iterator[_Span]:
+    while match := _VALUE.search(text, position):
+        position = match.end()
+        if match["dollars"] and _has_prose(match["dollars"]) and match["dollars"][0].isdigit():
+            position = match.start() + 1  # these are two prices, not a formula
+        elif formula := match["display"] or match["bracketed"] or match["inline"] or match["dollars"]:
+            yield _Span(*match.span(), formula + (match["percent"] or ""))
+        elif match["bare"] and re.search(r"[\d\\π∞¼-¾\u2153-\u215e]", match["bare"]):
+            bare = re.sub(r"^(?:[aI] |[=)\]>/ ])+|(?: [aI]|[-+*/=<(\[ ])+$", "", match["bare"])
+            if bare.count("(") + bare.count("[") != bare.count(")") + bare.count("]"):
+                bare = bare.strip("()[] ")
+            start = match.start() + match["bare"].find(bare)
+            yield _Span(start, start + len(bare), bare)
+
+
+def _has_prose(text: str) -> bool:
+    return _PROSE.search(re.sub(_TEXT_COMMAND, "", text)) is not None or not re.sub(r"\W", "", text).isascii()
+
+
+def options(text: str, setting: Setting) -> list[str]:
+    """Read the letters of multiple-choice options. A reply with no mark must name one letter, or open with it."""
+    text = plain(text, keep_lines=True)
+    if alone := re.fullmatch(r"\W*([a-zA-Z])\W*", text if setting == "enclosed" else text.partition("\n")[0]):
+        return [alone[1].upper(), *re.findall(r"^\W*([A-Z])\W*$", text, re.MULTILINE)]
+    spans = [_Span(*letter.span(), letter[0]) for letter in _OPTION.finditer(text)]
+    if setting == "unmarked":
+        labelled = re.findall(r"^\(?([A-Z])[.):]", text, re.MULTILINE)
+        if len(labelled) == 1 and spans and spans[0].start <= 1:
+            return options(text, "announced")
+        correct = re.findall(r"\b([A-Z])\)? is (?:the )?(?:correct|right|best|answer)", text)
+        return correct or ["" if _DENIAL.search(text[: span.start][-30:]) else span.text for span in spans]
+    if not spans or spans[0].start > len(_first_sentence(text)):
+        return re.findall(r"^\(?([A-Z])[.)]", text.upper())
+    if _DENIAL.search(text[: spans[0].start]):
+        return [""]
+    group = spans[:1]
+    for earlier, later in pairwise(spans):
+        is_offered = re.search(r"\bor\W*(?:option\W*)?$", text[earlier.end : later.start])
+        if not (
+            _are_alternatives(text, earlier, later, adjacent_counts="\n" not in text[: later.start]) or is_offered
+        ):
+            break
+        if re.match(r"\)? (?:is|are|was)\b", text[later.end :]):
+            break
+        group.append(later)
+    return [span.text for span in group]
+
+
+def words(text: str, setting: Setting) -> list[str]:
+    """Read the sentence that states the answer. With no mark it is the last, or a first that is just one word."""
+    sentences = [sentence.strip() for sentence in _SENTENCE_END.split(plain(text, keep_lines=True))]
+    sentences = [sentence for sentence in sentences if sentence]
+    if setting == "unmarked" and sentences and not re.match(r"\w+(?:,|$)", sentences[0]):
+        return sentences[-1:]
+    return sentences[:1]
+
+
+def says(sentence: str, gold: str) -> bool:
+    """Tell whether a sentence opens with the gold words or ends in "is" and them, and offers no alternative."""
+    sentence, wanted = sentence.casefold(), re.escape(gold.casefold())
+    hedged = re.search(rf"{wanted}\W+(?:or|and)\b|\bor\W+{wanted}|^{wanted}(?:, \w+)+$", sentence)
+    stated = re.search(rf"^{wanted}(?:$|[,;:]| \(| because\b)|\b(?:is|are|was)(?: an?| the)? {wanted}$", sentence)
+    return bool(stated and not hedged)
