@@ -2,6 +2,8 @@
 
 import asyncio
 import logging
+import shlex
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -17,6 +19,7 @@ from rnowflow.project.load import DEMO, Project, load_project, load_settings, pr
 from rnowflow.redaction import is_redacted, redact
 from rnowflow.runs.folder import RunFolder, ensure_vacant, is_run, new_run_id, run_folder_for
 from rnowflow.runs.meter import Meter
+from rnowflow.runs.sources import ModelSource, find_base, project_of
 from rnowflow.textfiles import shown
 
 log = logging.getLogger(__name__)
@@ -49,6 +52,9 @@ _RESUMABLE = (
     "rollout.tensor_parallel",
     "rollout.gpu_share",
     "rollout.eager",
+    "rollout.outage_timeout",
+    "model.base",
+    "teacher.path",
     "teacher.tensor_parallel",
 )
 
@@ -85,16 +91,26 @@ def start(
     run = RunFolder(run_folder_for(run_id, project.settings.config.run.dir, None if folder == DEMO else folder))
     ensure_vacant(run.path)
     created = datetime.now().astimezone().isoformat(timespec="seconds")
-    record = {"id": run_id, "created": created, "project": str(folder), "data": project.train.fingerprint}
-    return _train(project, run, record | {"started_from": project.model.path, "tracker_parent": parent})
+    project = project.pinned()
+    record = {
+        "id": run_id,
+        "created": created,
+        "project": str(folder),
+        "data": project.train.fingerprint,
+        "split": "by_prompt",
+        "started_from": project.model.path,
+        "base_model": project.model.identity,
+        "teacher": project.teacher and project.teacher.identity,
+        "tracker_parent": parent,
+    }
+    return _train(project, run, record)
 
 
 def resume(name: str, folder: Path | None, overrides: list[str]) -> int:
     run = RunFolder.find(name)
     for override in overrides:
         if not override.lstrip("+~").startswith(_RESUMABLE):
-            fix = f"start a new run from it: rnowflow run --model {shown(run.path)} {override}"
-            raise Refused(f"{override.partition('=')[0]} can't change within a run", fix, COMMAND_LINE)
+            raise _unchangeable(run, override)
     record, state = run.record(), run.state()
     if state == "running":
         raise Refused("is still being trained by another process", "stop that one first", shown(run.path))
@@ -103,12 +119,7 @@ def resume(name: str, folder: Path | None, overrides: list[str]) -> int:
         terminal.say("To train it further, add a larger trainer.num_epochs or trainer.max_steps.")
         return 0
 
-    own = [assignment("run.dir", str(run.path))]
-    if run.start_folder.is_dir():
-        own.append(assignment("model.path", str(run.start_folder)))
-    project = load_project(
-        (folder or Path(record["project"])).resolve(), [*overrides, *own], stored=run.config_file
-    )
+    project = _load_resumed(run, (folder or project_of(run)).resolve(), overrides)
     if project.train.fingerprint != record["data"]:
         fix = f"restore it, or start a new run from this one: rnowflow run --model {shown(run.path)}"
         raise Refused("has changed since the run began, so its place in the data is lost", fix, project.train.file)
@@ -123,6 +134,44 @@ def resume(name: str, folder: Path | None, overrides: list[str]) -> int:
         if is_redacted(str(value)):
             raise Refused(f"{key} held a secret, which was not stored", f"add {key}=... again")
     return _train(project, run, None)
+
+
+def _unchangeable(run: RunFolder, override: str) -> Refused:
+    key, _, value = override.partition("=")
+    name = shlex.quote(shown(run.path))
+    if key.lstrip("+") in ("model", "model.path", "model.revision"):  # a new run on these would lack the adapter
+        place = shlex.quote(f"model.base={value if key.endswith('path') else 'FOLDER'}")
+        fix = f"leave it out, or if the base model has moved: rnowflow resume {name} {place}"
+    else:
+        fix = f"start a new run from it: rnowflow run --model {name} {shlex.quote(override)}"
+    return Refused(f"{key} can't change within a run", fix, COMMAND_LINE)
+
+
+def _load_resumed(run: RunFolder, folder: Path, overrides: list[str]) -> Project:
+    """Load the run's project, with the base model and the teacher that it began with, wherever they are now."""
+    record, near = run.record(), [folder, run.path]
+    config = load_settings(folder, overrides, run.config_file).config
+    fixed = [assignment("run.dir", str(run.path))]
+    if run.start_folder.is_dir():
+        fixed.append(assignment("model.path", str(run.start_folder)))
+    elif "base_model" in record or Path(str(config.model.path)).is_absolute():
+        trained = ModelSource.from_identity(record.get("base_model", {}) | {"name": config.model.path})
+        base = find_base(trained, near, config.model.base, "model.base=FOLDER")
+        fixed += [assignment("model.path", base.base), "model.base=null"]
+    teacher = ModelSource.from_identity(record["teacher"]) if record.get("teacher") else None
+    if teacher and not Path(config.teacher.path or "", "adapter_config.json").is_file():
+        given = config.teacher.path if any("teacher.path" in override for override in overrides) else None
+        stored = replace(teacher, base=teacher.base if given else str(config.teacher.path))
+        fixed.append(assignment("teacher.path", find_base(stored, near, given, "teacher.path=FOLDER").base))
+    elif any("teacher.path" in override for override in overrides):
+        raise _unchangeable(run, "teacher.path=")
+
+    project = load_project(
+        folder, [*overrides, *fixed], stored=run.config_file, split_by_row="split" not in record
+    )
+    if teacher and project.teacher:
+        project = replace(project, teacher=replace(project.teacher, revision=teacher.revision))
+    return project.pinned()
 
 
 def _train(project: Project, run: RunFolder, new: dict[str, Any] | None) -> int:

@@ -9,6 +9,7 @@ from rnowflow.config.schema import SUPERVISED
 from rnowflow.errors import Refused
 from rnowflow.project.load import DEMO, Project, load_project, load_settings, project_or_demo
 from rnowflow.runs.folder import RunFolder
+from rnowflow.runs.sources import project_of
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +27,8 @@ def load_with_model(
     if file and not file.exists():
         file = folder / file
     arguments = [*choosing(model, api_url), *overrides]
-    project = load_project(folder, arguments, stored=stored, data_file=file, prompts=prompts)
+    by_row = stored is not None and "split" not in RunFolder(stored.parent).record()
+    project = load_project(folder, arguments, stored=stored, data_file=file, prompts=prompts, split_by_row=by_row)
     notices = project.settings.notices
     beside_the_point = [*notices.idle_in_training, *(notices.dropped if stored else ())]
     for notice in project.notices:
@@ -39,7 +41,7 @@ def project_for(named_folder: Path | None, model: str | None) -> tuple[Path, Pat
     """Its folder, and a run's config to use in place of the one there."""
     folder = project_or_demo(named_folder)
     if run := _run_named(model):
-        own = Path(run.record()["project"])
+        own = project_of(run)
         # In its own project a run keeps its config, or another seed would hold out rows that it trained on.
         if (folder == own and not _is_warm_start(run, folder)) or (named_folder is None and folder == DEMO != own):
             return own, run.config_file

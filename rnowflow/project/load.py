@@ -2,16 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from rnowflow import redaction
 from rnowflow.config.compose import Composed, compose
 from rnowflow.config.layer import Layer, read_layer
 from rnowflow.config.limits import mcp_addresses
-from rnowflow.config.overrides import COMMAND_LINE
+from rnowflow.config.overrides import COMMAND_LINE, assignment
 from rnowflow.config.schema import SUPERVISED
 from rnowflow.config.validate import Settings, validate
 from rnowflow.errors import Problems, Refused, closest
@@ -22,13 +22,13 @@ from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import EntryRules
 from rnowflow.project.functions import Functions, load_functions
 from rnowflow.project.secrets import load_secrets
+from rnowflow.project.splits import also_trained_on, split_by_prompt
 from rnowflow.registry import registry
-from rnowflow.runs.sources import ModelSource, resolve_model
+from rnowflow.runs.sources import CONFIG_NAMES, ModelSource, resolve_model
 from rnowflow.textfiles import shown
 from rnowflow.tools.addresses import address_fault, sandbox_port
 
 DEMO = Path(__file__).resolve().parent.parent / "demo"
-CONFIG_NAMES = ("config.yml", "config.yaml")
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,13 @@ class Project:
 
     def load_format(self, now: datetime) -> ChatFormat:
         """That of its first model. It blocks."""
-        return self.settings.model.load_format(self.models[0].tokenizer, self.chat_options(now))
+        return self.models[0].load_format(self.settings.model, self.chat_options(now))
+
+    def pinned(self) -> Self:
+        """Return the project with its models fixed to a Hub commit or a fingerprint, for the record."""
+        if isinstance(self.settings.engine, RemoteEngine):
+            return self
+        return replace(self, models=[self.model.pinned()], teacher=self.teacher and self.teacher.pinned())
 
     def context(self, model_limit: int | None) -> int:
         return min(filter(None, (self.settings.config.rollout.max_context_window, model_limit)))
@@ -88,6 +94,8 @@ class Project:
         """Every key, with models named so that they resolve from any folder. It is not yet redacted."""
         resolved = self.settings.resolved()
         resolved["model"]["path"], resolved["run"]["dir"] = self.model.path, run_dir
+        resolved["model"]["revision"] = self.model.revision
+        resolved["model"]["base"] = self.model.base if resolved["model"]["base"] and self.model.adapter else None
         resolved["teacher"]["path"] = self.teacher and self.teacher.path
         return resolved
 
@@ -97,6 +105,12 @@ def project_or_demo(folder: Path | None) -> Path:
     if folder is None and not any(Path(name).exists() for name in (*CONFIG_NAMES, "train.jsonl", "rewards.py")):
         return DEMO
     return (folder or Path()).resolve()
+
+
+def model_overrides(source: ModelSource) -> list[str]:
+    """The overrides that make any project load this model, with a base that has moved found again."""
+    base = [assignment("model.base", source.base)] if source.adapter and source.is_local else ["model.base=null"]
+    return [assignment("model.path", source.path), "model.revision=null", *base]
 
 
 def load_settings(folder: Path, overrides: Sequence[str], stored: Path | None = None) -> Settings:
@@ -114,10 +128,12 @@ def load_project(
     stored: Path | None = None,
     data_file: Path | None = None,
     prompts: bool = False,
+    split_by_row: bool = False,
 ) -> Project:
     """`stored` is a run's config.yaml, to use in place of the project's. `data_file` replaces all its data.
 
     With `prompts` the rows are read as prompts with optional rewards, whatever the project trains on.
+    `split_by_row` repeats the split of a run whose record has no `split`, which could separate a prompt's rows.
     """
     if not folder.is_dir():
         raise Refused("there is no such folder", "point -d at the folder that holds config.yml", shown(folder))
@@ -166,7 +182,19 @@ def load_project(
         if count >= len(train):
             cause = f"data.val_split leaves none of the {len(train)} rows to train on"
             raise Refused(cause, "lower it, or add rows", *composed.origin("data.val_split"))
-        train, held_out = train.split(count, settings.config.seed)
+        seed = settings.config.seed
+        sides = train.split(count, seed) if split_by_row else split_by_prompt(train, count, seed, tools)
+        if sides is None:
+            cause = "data.val_split has nothing to hold out, since every row has the same prompt"
+            fix = "remove it, and put the held-out rows in eval.jsonl"
+            raise Refused(cause, fix, *composed.origin("data.val_split"))
+        train, held_out = sides
+    may_overlap = not data_file and (split_by_row or not share)
+    if held_out and may_overlap and (lines := also_trained_on(held_out, train, tools)):
+        notices.append(
+            f"{len(lines):,} of the {len(held_out):,} held-out rows have a prompt that is also trained on (the "
+            f"first is {held_out.file}:{lines[0]}), so their score is too high. `rnowflow data stats` lists them."
+        )
     teacher = teachers[0] if teachers else None
     return Project(
         folder, settings, models, teacher, dataset_type, train, held_out, rewards, tools, secrets, notices
@@ -223,20 +251,37 @@ def _load_config(
 def _resolve_models(key: str, folder: Path, composed: Composed, problems: Problems) -> list[ModelSource]:
     paths, place = composed.get(key), composed.origin(key)
     engine = registry().offers["engine"].get(str(composed.get("rollout.engine")))
+    options = _base_options(composed) if key == "model.path" else {}
     if engine and issubclass(engine.part, RemoteEngine):  # the names are the endpoint's
+        for name in options:
+            problems.add(
+                f"model.{name} has no meaning for an endpoint", "remove it", *composed.origin(f"model.{name}")
+            )
         return [ModelSource(str(path)) for path in (paths if isinstance(paths, list) else [paths]) if path]
     bases = [Path.cwd(), folder] if place[0] == COMMAND_LINE else [folder]
     models = []
     for path in paths if isinstance(paths, list) else [paths]:
         if isinstance(path, str | int) and path != "":
             try:
-                models.append(resolve_model(str(path), bases))
+                models.append(resolve_model(str(path), bases, **options))
             except Refused as refusal:
                 (problem,) = refusal.problems.found
                 problems.add(
                     problem.cause, problem.fix, *((problem.file, problem.line) if problem.file else place)
                 )
     return models
+
+
+def _base_options(composed: Composed) -> dict[str, str]:
+    """`model.revision` and `model.base`. A config file's describe its own model, not one given in its place."""
+    in_file = composed.layer.values.get("model")
+    replaced = not isinstance(in_file, dict) or in_file.get("path") != composed.get("model.path")
+    overridden = composed.origin("model.path")[0] == COMMAND_LINE and replaced
+    return {
+        name: str(value)
+        for name in ("revision", "base")
+        if (value := composed.get(f"model.{name}")) and (not overridden or f"model.{name}" in composed.overridden)
+    }
 
 
 def _load_data(
