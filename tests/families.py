@@ -35,11 +35,12 @@ KIMI = (
     "{% endfor %}<|tool_calls_section_end|>{% endif %}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_assistant|>assistant<|im_middle|>{% endif %}"
 )
+SHIPPED = Path(find_spec("trl").origin).parent / "chat_templates"
 
 
 def shipped(name):
     """A model's real template, from the copies that TRL installs. Importing TRL would take seconds."""
-    return (Path(find_spec("trl").origin).parent / f"chat_templates/{name}.jinja").read_text(encoding="utf-8")
+    return (SHIPPED / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 @dataclass
@@ -101,6 +102,17 @@ def tokenizer_of(name):
     tokenizer.add_tokens([AddedToken(text, special=True) for text in dict.fromkeys(special)], special_tokens=True)
     tags = re.findall(r"<｜[\w▁]+｜>|</?(?:think|tool_call|tool_response)>", template)
     tokenizer.add_tokens([text for text in dict.fromkeys(tags) if text not in special])
+    return tokenizer
+
+
+def tokenizer_for(template):
+    """The tiny tokenizer with any template, and with the control tokens that the template spells."""
+    tokenizer = make_tokenizer(template)
+    special = re.findall(
+        r"<\|[\w\"]+\|?>|<\w+\|>|<｜end▁of\S{9}｜>|<\w+_of_\w+>|\[/?THINK\]|</s>|</assistant>", template
+    )
+    tags = re.findall(r"<｜[\w▁]+｜>|</?(?:think|tool_call)>", template)
+    tokenizer.add_tokens([AddedToken(text, special=text in special) for text in sorted({*special, *tags})])
     return tokenizer
 
 

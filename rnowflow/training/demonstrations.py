@@ -38,7 +38,7 @@ class Demonstrations:
                 return Group(entry, self._chunks(entry.text))
             messages = await with_images(entry.messages, self._project.folder)
             tools = entry.tool_schemas or self._project.tools.schemas(entry.tools)
-            return Group(entry, [self._conversation(messages, tools)])
+            return Group(entry, [self._conversation(self._chat.as_turns(messages), tools)])
         except ValueError as fault:
             return Group(entry, [replace(self._blank, ended=BAD_PROMPT, error=str(fault))])
 

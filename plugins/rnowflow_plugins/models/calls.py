@@ -27,6 +27,8 @@ class Syntax(ABC):
     """Shown to the model if its template doesn't describe the tools."""
     stops: tuple[str, ...] = ()
     """Tokens that end a turn that made a call."""
+    after_text: str = ""
+    """What stands between a turn's text and its calls, for a template that would print only the calls."""
 
     @abstractmethod
     def read(self, tokenizer: Any, reply: str, tools: Sequence[ToolSchema]) -> Message:
@@ -173,7 +175,9 @@ SYNTAXES: dict[str, Syntax] = {
         read_call=_json_call,
         example='<tool_call>{"name": NAME, "arguments": {...}}</tool_call>',
     ),
-    "llama3": BareJson(example='{"name": NAME, "parameters": {...}}', stops=("<|eom_id|>",)),
+    "llama3": BareJson(
+        example='{"name": NAME, "parameters": {...}}', stops=("<|eom_id|>",), after_text="<|python_tag|>"
+    ),
     "deepseek_v3": _sectioned(_DEEPSEEK, _fenced_deepseek_call, "function<｜tool▁sep｜>NAME\n```json\n{...}\n```"),
     "deepseek_v3.1": _sectioned(_DEEPSEEK, _deepseek_call, "NAME<｜tool▁sep｜>{...}"),
     # Of the reply's messages, `split_thinking` leaves a header only on those that have a recipient.

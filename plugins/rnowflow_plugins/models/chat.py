@@ -1,25 +1,41 @@
 """A model's own chat template as a chat format, or a plain one for base models that have none."""
 
+import copy
+import json
 import logging
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import GenerationConfig
 
 from rnowflow.api import ChatFormat, ChatOptions, Message, Refused, ToolSchema
-from rnowflow_plugins.models.calls import Syntax
+from rnowflow_plugins.models.calls import Syntax, json_object
 from rnowflow_plugins.models.fallback import FALLBACK
-from rnowflow_plugins.models.messages import Dialect, image_urls
-from rnowflow_plugins.models.template import PLAIN, PLAIN_STOP, Template
-from rnowflow_plugins.models.thinking import reasoning_variables, split_thinking
+from rnowflow_plugins.models.layout import Layout
+from rnowflow_plugins.models.messages import Dialect, image_urls, one_call_at_a_time
+from rnowflow_plugins.models.modes import ReasoningModes, with_defaults, without_defaults
+from rnowflow_plugins.models.template import PLAIN, PLAIN_STOP, Template, rewritten
+from rnowflow_plugins.models.thinking import Thought, read_thought
 from rnowflow_plugins.models.tool_format import settle_tool_format
+from rnowflow_plugins.models.turns import TurnWriter
+from rnowflow_plugins.models.untrained import with_other_ending
 from rnowflow_plugins.models.vocabulary import IMAGE, Vocabulary
 
 log = logging.getLogger(__name__)
 
 _THOUGHT, _LAST_WORD = "rnowflow_thought", "rnowflow_last_word"
+
+
+@dataclass(frozen=True)
+class Weights:
+    """What a chat format has to know of its model's weights."""
+
+    rows: int | None = None
+    """How many tokens the model has embeddings for."""
+    is_untrained: Callable[[int], bool] = lambda token: False
 
 
 class TemplateFormat(ChatFormat):
@@ -34,32 +50,57 @@ class TemplateFormat(ChatFormat):
         stop_ids: Sequence[int],
         options: ChatOptions,
         images: Callable[[str], Sequence[int]] | None = None,
+        weights: Weights | None = None,
     ) -> None:
+        weights = weights or Weights()
         if not tokenizer.chat_template:
             log.info("This model has no chat template, so prompts are written as `User: ...` and `Assistant:`.")
             adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
             tokenizer.chat_template = ("{{ bos_token }}" if adds_bos else "") + PLAIN
         self._tokenizer, self._images = tokenizer, images
         self._placeholder: str | None = getattr(images, "placeholder", None)
-        self._vocabulary = vocabulary = Vocabulary(tokenizer)
+        self._vocabulary = vocabulary = Vocabulary(tokenizer, weights.rows)
         self._template = template = Template(tokenizer, options.now)
-        prompt = template.attempt([template.message("user", "hello")])
-        template.variables = reasoning_variables(template.source, prompt, options.reasoning_mode)
+        saved_variables = without_defaults(template.source)[0]
+        template.rewrite(lambda source: without_defaults(source)[1])
+        self._layout = layout = Layout(template, vocabulary.controls)
+        modes = ReasoningModes(template, layout.tags)
+        template.variables = modes.variables(options, saved_variables)
+        self.thinks, self.can_disable_thinking = modes.thinks(template.variables), modes.can_disable
         self._knows_thinking = bool(re.search(r"</think>|reasoning_content|\.thinking", template.source))
+
+        own_ending = self._end_of_turn = self._find_end_of_turn()
+        if own_ending is not None and weights.is_untrained(own_ending):
+            self._replace_ending(own_ending, stop_ids, weights)
+        self._is_declared = self._end_of_turn in (None, tokenizer.eos_token_id, *stop_ids)
+        self._without_tools = tokenizer.chat_template
+        self._uses_tools = options.uses_tools or options.tool_format is not None
         self.tool_format = settle_tool_format(template, tokenizer, options.tool_format)
         self._dialect = Dialect(template, self.tool_format, vocabulary, self._placeholder)
+        is_switched_off = modes.can_disable and options.reasoning_mode in ("disabled", "none")
+        self._writer = TurnWriter(template, layout, self._dialect, self.tool_format.syntax, not is_switched_off)
 
         call_stops = self.tool_format.syntax.stops if self.tool_format.syntax else ()
         self._ends_of_call = {vocabulary.controls[stop] for stop in call_stops if stop in vocabulary.controls}
-        self._end_of_turn = self._find_end_of_turn()
-        stops = (*stop_ids, *self._ends_of_call, tokenizer.eos_token_id, self._end_of_turn)
+        stops = (*stop_ids, *self._ends_of_call, tokenizer.eos_token_id, own_ending, self._end_of_turn)
         self.stop_ids = frozenset(stop for stop in stops if stop is not None)
         self.stop_texts = (PLAIN_STOP,) if template.source.endswith(PLAIN) else ()
         spellings = [re.escape(text) for text, token in vocabulary.controls.items() if token in self.stop_ids]
         self._any_stop = re.compile("|".join(spellings) or "(?!)")
 
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> tuple[int, ...]:
+        if len(messages) > 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+            prompt, begun = self.render_prefill(messages, tools)
+            return (*prompt, *begun)
         return tuple(self._encode(self._print(messages, tools), messages))
+
+    def render_prefill(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
+    ) -> tuple[tuple[int, ...], list[int]]:
+        if tools:
+            self._syntax()
+        prompt, begun = self._write_turn(messages, tools, finished=False)
+        return prompt, self._vocabulary.encode(begun, continues=True)
 
     def extend(
         self,
@@ -74,17 +115,14 @@ class TemplateFormat(ChatFormat):
         return (*tokens, *self._encode(self._unwritten(tokens, sequel), added, continues=True))
 
     def parse(self, prompt: Sequence[int], sampled: Sequence[int], tools: Sequence[ToolSchema] = ()) -> Message:
-        text = self.decode(sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled)
-        prompt_end = self.decode(prompt[-16:])
-        for stop in self.stop_texts:
-            text = text.partition(stop)[0].strip()
-        # The space after `Assistant:` belongs to the template.
-        thinking, reply = split_thinking(prompt_end, text.removeprefix(" ") if prompt_end.endswith(":") else text)
+        thought, reply = self._read(prompt, sampled)
         message = {"role": "assistant", "content": reply}
-        if thinking is not None:
-            message["reasoning_content"] = thinking
+        if thought:
+            message["reasoning_content"] = thought.text.strip()
         if tools:
             message |= self._syntax().read(self._tokenizer, reply, tools)
+        for lead in self._layout.leads:
+            message["content"] = message["content"].removeprefix(lead)
         for token in {token for token in sampled if token in self._vocabulary.special or token in self.stop_ids}:
             message["content"] = message["content"].replace(self.decode([token]), "")
         if message.get("tool_calls"):
@@ -93,21 +131,24 @@ class TemplateFormat(ChatFormat):
             message.pop("tool_calls", None)
         return message
 
+    def written_thinking(self, prompt: Sequence[int], sampled: Sequence[int]) -> str:
+        thought, _ = self._read(prompt, sampled)
+        return thought.written if thought else ""
+
+    def as_turns(self, messages: Sequence[Message]) -> list[Message]:
+        return list(messages if self.tool_format.several_calls else one_call_at_a_time(messages))
+
     def render_turn(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> tuple[tuple[int, ...], list[int]]:
-        earlier = messages[:-1]
-        prompt, whole = self._print(earlier, tools), self._print(messages, tools, prompt=False)
-        start = len(prompt)
-        while not whole.startswith(prompt[:start]):  # it opens a thought, say, which this turn doesn't have
-            start = max(prompt.rfind(mark, 0, start - 1) for mark in "\n>") + 1
-        reply = self._encode(whole[start:], messages[-1:], continues=True)
-        if min(reply, default=0) < 0:
-            raise ValueError("an assistant's turn holds an image, which no model can be taught to write")
-        stops = [at for at, token in enumerate(reply) if token in self.stop_ids]
-        if not stops:
-            reply = self._encode(whole[start:].rstrip(), [], continues=True) + self._end_of_text()
-        return tuple(self._encode(whole[:start], earlier)), reply[: stops[-1] + 1] if stops else reply
+        for call in () if self.tool_format.text_arguments else messages[-1].get("tool_calls") or ():
+            arguments = call["function"].get("arguments") or {}
+            if not isinstance(json_object(arguments) if isinstance(arguments, str) else arguments, dict):
+                raise ValueError(f"the arguments of a call of {call['function']['name']} are not a JSON object")
+        prompt, reply = self._write_turn(messages, tools, finished=True)
+        if stops := list(self._any_stop.finditer(reply)):
+            return prompt, self._vocabulary.encode(reply[: stops[-1].end()], continues=True)
+        return prompt, self._vocabulary.encode(reply.rstrip(), continues=True) + self._end_of_text()
 
     def render_document(self, text: str) -> list[int]:
         start = [token for token in self._tokenizer.encode("a")[:1] if token == self._tokenizer.bos_token_id]
@@ -123,8 +164,42 @@ class TemplateFormat(ChatFormat):
         return self._vocabulary.shorten(text, tokens)
 
     def save(self, folder: Path) -> None:
-        self._tokenizer.save_pretrained(folder)
-        GenerationConfig(eos_token_id=sorted(self.stop_ids)).save_pretrained(folder)
+        served = copy.copy(self._tokenizer)
+        sources = served.chat_template if self._uses_tools else self._without_tools
+        served.chat_template = rewritten(sources, lambda source: with_defaults(source, self._template.variables))
+        served.save_pretrained(folder)
+        if self._end_of_turn is not None and not self._is_declared and "eos_token" not in str(sources):
+            # Converters to GGUF, and some servers, know only the tokenizer's end token.
+            file = folder / "tokenizer_config.json"
+            settings = json.loads(file.read_bytes()) | {"eos_token": self.decode([self._end_of_turn])}
+            file.write_text(json.dumps(settings, indent=2), encoding="utf-8")
+        # Under the name `stop_strings`, `generate` would fail unless it is given a tokenizer.
+        texts = {"stop_texts": list(self.stop_texts)} if self.stop_texts else {}
+        GenerationConfig(eos_token_id=sorted(self.stop_ids), **texts).save_pretrained(folder)
+
+    def _read(self, prompt: Sequence[int], sampled: Sequence[int]) -> tuple[Thought | None, str]:
+        text = self.decode(sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled)
+        prompt_end = self.decode(prompt[-32:])
+        for stop in self.stop_texts:
+            text = text.partition(stop)[0].strip()
+        # The space after `Assistant:` belongs to the template.
+        text = text.removeprefix(" ") if prompt_end.endswith(":") else text
+        return read_thought(prompt_end, text, self._layout.tags)
+
+    def _write_turn(
+        self, messages: Sequence[Message], tools: Sequence[ToolSchema], *, finished: bool
+    ) -> tuple[tuple[int, ...], str]:
+        if image_urls(messages[-1:]):
+            raise ValueError("an assistant's turn holds an image, which no model can be taught to write")
+        self._note_tools(messages, tools)
+        printable, start = self._dialect.messages(messages), len(self.as_turns(messages[:-1]))
+        prompt, reply = self._writer.write(
+            printable[:start], printable[start:], self._dialect.tools(tools), finished=finished
+        )
+        return tuple(self._encode(prompt, messages)), reply
+
+    def _note_tools(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> None:
+        self._uses_tools = self._uses_tools or bool(tools) or any(turn.get("tool_calls") for turn in messages)
 
     def _end_of_text(self) -> list[int]:
         return [token for token in [self._tokenizer.eos_token_id] if token is not None]
@@ -135,10 +210,11 @@ class TemplateFormat(ChatFormat):
             raise Refused(cause, "set rollout.tool_format=fallback, or give its tokenizer a response template")
         return self.tool_format.syntax
 
-    def _print(self, messages: Sequence[Message], tools: Sequence[ToolSchema], *, prompt: bool = True) -> str:
+    def _print(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str:
         if tools:
             self._syntax()
-        return self._template.print(self._dialect.messages(messages), self._dialect.tools(tools), prompt=prompt)
+        self._note_tools(messages, tools)
+        return self._template.print(self._dialect.messages(messages), self._dialect.tools(tools))
 
     def _encode(self, text: str, messages: Sequence[Message], *, continues: bool = False) -> list[int]:
         """`text` was printed from `messages`, whose images are spliced in."""
@@ -210,7 +286,32 @@ class TemplateFormat(ChatFormat):
         """The control token that the template puts after a reply. Base models often leave it out of their EOS."""
         turns = [self._template.message("user", "hello"), self._template.message("assistant", _LAST_WORD)]
         ending = self._template.attempt(turns, prompt=False).partition(_LAST_WORD)[2]
-        return next((one for one in self._vocabulary.encode(ending)[:2] if one in self._vocabulary.special), None)
+        # A token that also ends a thought doesn't end the turn.
+        inner = self._vocabulary.encode(self._layout.between)
+        tokens = self._vocabulary.encode(ending)[:2]
+        return next((token for token in tokens if token in self._vocabulary.special and token not in inner), None)
+
+    def _replace_ending(self, untrained: int, stop_ids: Sequence[int], weights: Weights) -> None:
+        """Have the template end the assistant's turns with a token that the model has learned."""
+        tokenizer, question = self._tokenizer, [self._template.message("user", "hello")]
+        prompt, asked = self._template.attempt(question), self._template.attempt(question, prompt=False)
+        header = (
+            self._layout.split_prompt(prompt)[0].removeprefix(asked).strip() if prompt.startswith(asked) else ""
+        )
+        header = header or prompt.rpartition(self.decode([untrained]))[2].strip()
+        ends = (*stop_ids, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id)
+        others = (
+            token for token in dict.fromkeys(ends) if token in self._vocabulary.special and token != untrained
+        )
+        trained = next((token for token in others if not weights.is_untrained(token)), None)
+        old = self.decode([untrained])
+        if trained is None or not header or "hello" in header:
+            log.warning("This model never learned %s, which ends its turns. Only model.tuning=full can.", old)
+            return
+        new = self.decode([trained])
+        log.info("This model never learned %s, so the assistant's turns end with %s.", old, new)
+        self._template.rewrite(lambda source: with_other_ending(source, header, old, new))
+        self._end_of_turn = trained
 
 
 def _abridged(messages: list[Message]) -> list[Message]:

@@ -1,4 +1,4 @@
-"""Reads a model's config from a Hub id or a folder, without running any of its code."""
+"""What the loaders of weights and of tokenizers share."""
 
 import json
 from collections.abc import Iterator
@@ -14,13 +14,6 @@ def base_of(path: str) -> str:
     if (file := Path(path, "adapter_config.json")).is_file():
         return str(json.loads(file.read_bytes())["base_model_name_or_path"])
     return path
-
-
-def read_config(path: str) -> Any:
-    from transformers import AutoConfig
-
-    with loading(path):
-        return AutoConfig.from_pretrained(path, trust_remote_code=False)
 
 
 def has_tower(config: Any) -> bool:

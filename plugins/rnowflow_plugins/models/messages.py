@@ -13,6 +13,9 @@ from rnowflow_plugins.models.template import Template, text_part
 from rnowflow_plugins.models.tool_format import ToolFormat, example_exchange
 from rnowflow_plugins.models.vocabulary import IMAGE, Escape, Vocabulary
 
+REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
+"""The names under which templates look for a turn's reasoning."""
+
 _ASSISTANT_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 _MAX_DEPTH = 64
 
@@ -36,13 +39,19 @@ class Dialect:
         if self._format.name == "kimi":
             messages = list(_with_kimi_ids(messages))
         if not self._format.several_calls:
-            messages = list(_one_call_at_a_time(messages))
+            messages = list(one_call_at_a_time(messages))
         return [self._message(message) for message in messages]
 
     def tools(self, tools: Sequence[ToolSchema]) -> list[ToolSchema]:
         if self._format.name == "gpt_oss":  # its template fails on a tool without a description
             tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
         return [self._escaped(tool) for tool in tools]
+
+    def with_texts(self, message: Message, thought: str, content: str) -> Message:
+        """Return a message of this dialect with other reasoning and content, which are escaped already."""
+        message = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
+        message["content"] = [text_part(content)] if self._wants_parts else content
+        return self._with_thought(message, thought) if thought else message
 
     def _message(self, given: Message) -> Message:
         role = "system" if given["role"] == "developer" and not self._knows_developer else given["role"]
@@ -52,13 +61,14 @@ class Dialect:
         message |= {"role": role, "content": self._content(role, given.get("content") or "")}
         if given.get("tool_calls"):
             message["tool_calls"] = [self._call(call) for call in given["tool_calls"]]
-        if "reasoning_content" in message:
-            if self._format.name == "gpt_oss" and "tool_calls" in message and message["content"]:
-                # Its template has one place for what precedes a call.
-                message["reasoning_content"] += "\n\n" + message["content"]
-                message["content"] = ""
-            message["thinking"] = message["reasoning_content"]
-        return message
+        thoughts = [message[field] for field in REASONING_FIELDS if isinstance(message.get(field), str)]
+        return self._with_thought(message, max(thoughts, key=bool)) if thoughts else message
+
+    def _with_thought(self, message: Message, thought: str) -> Message:
+        if self._format.name == "gpt_oss" and "tool_calls" in message and message["content"]:
+            # Its template has one place for what precedes a call.
+            thought, message = f"{thought}\n\n{message['content']}", message | {"content": ""}
+        return message | dict.fromkeys(REASONING_FIELDS, thought)
 
     def _content(self, role: str, content: str | list[dict[str, Any]]) -> str | list[dict[str, str]]:
         escape = {"tool": self._escape, "assistant": self._escape_reply}.get(role, self._escape_prompt)
@@ -132,7 +142,7 @@ def _with_kimi_ids(messages: Sequence[Message]) -> Iterator[Message]:
         yield message | {"tool_calls": calls, "tool_call_id": renamed.get(answered, answered)}
 
 
-def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
+def one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
     """Several calls and then their results become pairs of a call and its result."""
     at = 0
     while at < len(messages):
@@ -149,5 +159,7 @@ def _one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
             calls, key=lambda call: order.index(call["id"]) if call.get("id", 0) in order else len(order)
         )
         for index, call in enumerate(calls):
-            yield ({"role": "assistant"} if index else message) | {"tool_calls": [call]}
+            yield ({"role": "assistant", "weight": message.get("weight")} if index else message) | {
+                "tool_calls": [call]
+            }
             yield from results[index : index + 1]

@@ -1,9 +1,10 @@
 """Runs a tokenizer's Jinja chat template."""
 
+import copy
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any
+from typing import Any, Self
 
 from jinja2 import TemplateError
 
@@ -14,6 +15,9 @@ PLAIN = (
     "{% if add_generation_prompt %}Assistant:{% endif %}"
 )
 PLAIN_STOP = "\nUser:"
+
+Sources = str | dict[str, str]
+"""A tokenizer's `chat_template`: one template, or several by name."""
 
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
@@ -34,6 +38,15 @@ class Template:
     @source.setter
     def source(self, source: str) -> None:
         self._tokenizer.chat_template = source
+
+    def rewrite(self, change: Callable[[str], str]) -> None:
+        """Change the source, and that of any second template for conversations with tools."""
+        self._tokenizer.chat_template = rewritten(self._tokenizer.chat_template, change)
+
+    def with_variables(self, variables: dict[str, Any]) -> Self:
+        other = copy.copy(self)
+        other.variables = variables
+        return other
 
     def print(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), *, prompt: bool = True) -> str:
         # A tokenizer may have a second template for conversations with tools.
@@ -62,6 +75,10 @@ class Template:
 
     def message(self, role: str, text: str, **fields: Any) -> Message:
         return {"role": role, "content": [text_part(text)] if self.wants_parts else text, **fields}
+
+
+def rewritten(sources: Sources, change: Callable[[str], str]) -> Sources:
+    return change(sources) if isinstance(sources, str) else {name: change(text) for name, text in sources.items()}
 
 
 def text_part(text: str) -> dict[str, str]:

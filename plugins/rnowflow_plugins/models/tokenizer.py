@@ -5,7 +5,9 @@ from contextlib import suppress
 from typing import Any
 
 from rnowflow.api import ChatFormat, ChatOptions, Refused
-from rnowflow_plugins.models.hub import base_of, has_tower, loading, read_config
+from rnowflow_plugins.models.configs import read_config
+from rnowflow_plugins.models.hub import base_of, has_tower, loading
+from rnowflow_plugins.models.untrained import is_untrained
 from rnowflow_plugins.models.vision.architectures import ARCHITECTURES
 
 log = logging.getLogger(__name__)
@@ -13,11 +15,19 @@ log = logging.getLogger(__name__)
 
 def load_format(path: str, options: ChatOptions, max_image_pixels: int | None, split_images: bool) -> ChatFormat:
     """Build the chat format of a model or an adapter."""
-    from rnowflow_plugins.models.chat import TemplateFormat
+    from rnowflow_plugins.models.chat import TemplateFormat, Weights
 
-    base = base_of(path)
+    base = options.base or base_of(path)
     config = read_config(base)
     tokenizer, stop_ids = _tokenizer(path, base, config), _stop_ids(path, config)
+    is_adapter = base_of(path) != path
+
+    def untrained(token: int) -> bool:
+        """An adapter keeps the template that it was trained with."""
+        with loading(base):
+            return not is_adapter and is_untrained(base, token, declared=token in stop_ids)
+
+    weights = Weights(getattr(config.get_text_config(), "vocab_size", None), untrained)
     image_settings = {"max_image_pixels": max_image_pixels, "split_images": split_images}
     if not (architecture := ARCHITECTURES.get(config.model_type)):
         reason = "this model reads no images"
@@ -25,7 +35,7 @@ def load_format(path: str, options: ChatOptions, max_image_pixels: int | None, s
             reason = f"images are not supported for {config.model_type} models"
             log.warning("Only text can be used: %s. They are for %s.", reason, ", ".join(ARCHITECTURES))
         _warn_of_idle(image_settings, dict.fromkeys(image_settings, reason))
-        return TemplateFormat(tokenizer, stop_ids, options)
+        return TemplateFormat(tokenizer, stop_ids, options, weights=weights)
 
     from rnowflow_plugins.models.vision.format import VisionFormat
     from rnowflow_plugins.models.vision.processor import Processor
@@ -34,7 +44,7 @@ def load_format(path: str, options: ChatOptions, max_image_pixels: int | None, s
         processor = Processor(base, architecture, tokenizer)
     idle = architecture.configure(processor.stock.image_processor, max_image_pixels, split_images)
     _warn_of_idle(image_settings, idle)
-    return VisionFormat(tokenizer, stop_ids, options, processor)
+    return VisionFormat(tokenizer, stop_ids, options, processor, weights)
 
 
 def _warn_of_idle(settings: dict[str, Any], reasons: dict[str, str]) -> None:
@@ -45,8 +55,13 @@ def _warn_of_idle(settings: dict[str, Any], reasons: dict[str, str]) -> None:
 
 def _tokenizer(path: str, base: str, config: Any) -> Any:
     from transformers import AutoTokenizer, ProcessorMixin
+    from transformers.models.auto.tokenization_auto import get_tokenizer_config
+
+    from rnowflow_plugins.models.kimi import is_kimi, kimi_tokenizer
 
     with loading(path):
+        if is_kimi(settings := get_tokenizer_config(path)):
+            return kimi_tokenizer(path, settings)
         # With mistral-common, which vLLM requires, Mistral would otherwise get a tokenizer without Jinja.
         tokenizer = AutoTokenizer.from_pretrained(
             path, config=config, trust_remote_code=False, mistral_format=False

@@ -5,11 +5,17 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rnowflow.api import Refused
+
 # Valid text holds no surrogates, and `clean` removes them from the rest, so no input can forge these marks.
 BREAK = "\ud800"
 """The text on either side of it is encoded apart."""
 IMAGE = "\ud801"
 """Where an image's tokens go."""
+CURSOR = "\ud802"
+"""Where an unfinished turn ends."""
+IN_THOUGHT, IN_CONTENT = "\ud803", "\ud804"
+"""They identify a turn's reasoning and its content in a template's output."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TAG = re.compile(r"[<\[].+[>\]]")
@@ -37,7 +43,9 @@ class Escape:
 
 
 class Vocabulary:
-    def __init__(self, tokenizer: Any) -> None:
+    """A tokenizer, for a model that has embeddings for `rows` tokens."""
+
+    def __init__(self, tokenizer: Any, rows: int | None = None) -> None:
         self._tokenizer, self._size = tokenizer, len(tokenizer)
         added = tokenizer.added_tokens_decoder.items()
         self.special: dict[int, str] = {index: token.content for index, token in added if token.special}
@@ -46,6 +54,12 @@ class Vocabulary:
         }
         """Tags such as <think> are often not marked as special. Other added tokens are words or whitespace."""
         self.escape = Escape(self.controls)
+        # Some tokenizers have a few control tokens that their model lacks and never needs, such as Gemma 3 1B's
+        # image token. Those are refused only where a text holds one.
+        self._rows = rows if rows and rows < self._size else None
+        if self._rows:
+            optional = set(self.controls.values()) - {tokenizer.eos_token_id}
+            self._check([token for token in range(self._rows, self._size) if token not in optional])
         self._newline = self._encode("\n")
 
     def encode(self, text: str, *, continues: bool = False) -> list[int]:
@@ -54,6 +68,7 @@ class Vocabulary:
         tokens = self._encode_continuation(first) if continues else self._encode(first)
         for piece in rest:
             tokens += self._encode_continuation(piece)
+        self._check(tokens)
         return tokens
 
     def decode(self, tokens: Sequence[int]) -> str:
@@ -72,6 +87,15 @@ class Vocabulary:
         # A cut inside a character decodes to U+FFFD, and the last word may encode differently once it is cut.
         starts = (self.decode(tokens[:kept]).rstrip("\ufffd") for kept in range(limit, -1, -1))
         return next(start for start in starts if len(self._encode_as_text(start)) <= limit)
+
+    def _check(self, tokens: Sequence[int]) -> None:
+        if self._rows and (last := max(tokens, default=0)) >= self._rows:
+            cause = (
+                f"the tokenizer has more tokens ({self._size:,}) than the model has embeddings ({self._rows:,}), "
+                f"so the model can't read {self.decode([last])!r}"
+            )
+            fix = "use the model's own tokenizer, or save the model after resize_token_embeddings(len(tokenizer))"
+            raise Refused(cause, fix)
 
     def _encode_as_text(self, text: str) -> list[int]:
         return self.encode(self.escape(text))

@@ -5,16 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.api import ChatOptions
-from rnowflow_plugins.models.chat import TemplateFormat
+from rnowflow_plugins.models.chat import TemplateFormat, Weights
 from rnowflow_plugins.models.vision.processor import Processor
 from rnowflow_plugins.models.vision.tokens import ImageTokens
 
 
 class VisionFormat(TemplateFormat):
     def __init__(
-        self, tokenizer: Any, stop_ids: Sequence[int], options: ChatOptions, processor: Processor
+        self, tokenizer: Any, stop_ids: Sequence[int], options: ChatOptions, processor: Processor, weights: Weights
     ) -> None:
-        super().__init__(tokenizer, stop_ids, options, images=ImageTokens(processor))
+        super().__init__(tokenizer, stop_ids, options, ImageTokens(processor), weights)
         self.processor = processor
 
     def save(self, folder: Path) -> None:
