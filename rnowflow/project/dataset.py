@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import random
+import re
 import tempfile
 import weakref
 from array import array
@@ -15,11 +16,14 @@ from typing import Any, Self
 
 from rnowflow.config.schema import SUPERVISED
 from rnowflow.errors import Problems
-from rnowflow.project.entries import EntryRules, to_entry
+from rnowflow.project.entries import EntryRules, is_taught, to_entry
 from rnowflow.project.rows import Row, read_rows
+from rnowflow.sdk import text_of
 from rnowflow.seeds import derive_seed
 from rnowflow.textfiles import shown
-from rnowflow.types import Entry
+from rnowflow.types import Entry, Message
+
+_INLINE_THOUGHT = re.compile(r"\s*+<think>\s*+(?!</think>).+?</think>|\s*+(?!</?think>).+?\n</think>", re.DOTALL)
 
 
 class Dataset:
@@ -33,6 +37,8 @@ class Dataset:
         self.image_rows: dict[str, int] = {}
         self.sandbox_user_rows: dict[str, int] = {}
         self.offers_all_tools = self.has_unused_image = False
+        self.shows_tools = self.has_reasoning = False
+        """Whether any row holds tool schemas, calls or results, and whether any taught turn holds reasoning."""
         self._dataset_type = rules.dataset_type
         spool, lines = _Spool(), array("Q")
         self._spool: _Spool | dict[int, bytes] = spool
@@ -47,6 +53,8 @@ class Dataset:
             digest.update(encoded)
             spool.append(encoded)
             lines.append(row.line)
+            if rules.dataset_type != "midtrain":
+                self._note_content(to_entry(row.value, 0, row.line, rules.dataset_type))
             if rules.dataset_type not in SUPERVISED:
                 self._note_uses(row, rules)
         if not self._lines and len(problems) == problems_before:
@@ -54,6 +62,13 @@ class Dataset:
         self.fingerprint = digest.hexdigest()
         self.rows_in_file = len(self._lines)
         self._indices: range | array[int] = range(len(self._lines))
+
+    def _note_content(self, entry: Entry) -> None:
+        self.shows_tools |= bool(entry.tool_schemas) or any(
+            message["role"] == "tool" or message.get("tool_calls") for message in entry.messages
+        )
+        if self._dataset_type == "sft" and not self.has_reasoning:
+            self.has_reasoning = any(map(_has_reasoning, filter(is_taught, entry.messages)))
 
     def _note_uses(self, row: Row, rules: EntryRules) -> None:
         index = len(self._lines) - 1
@@ -107,6 +122,10 @@ class Dataset:
         subset = copy.copy(self)
         subset._indices = array("Q", sorted(self._indices[position] for position in positions))
         return subset
+
+
+def _has_reasoning(turn: Message) -> bool:
+    return bool(turn.get("reasoning_content") or _INLINE_THOUGHT.match(text_of(turn.get("content"))))
 
 
 def shuffled(count: int, seed: int) -> "array[int]":

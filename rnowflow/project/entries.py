@@ -10,6 +10,8 @@ from typing import Any
 
 from rnowflow.errors import closest, suggest
 from rnowflow.project.images import image_fault
+from rnowflow.project.messages import LOSS_KEYS, normalised
+from rnowflow.sdk import text_of
 from rnowflow.types import Entry, Message
 
 Fault = tuple[str, str]
@@ -49,9 +51,16 @@ class EntryRules:
             if (meant := _misspelt_field(key)) and meant not in row:
                 yield f"unknown field `{key}`", f"did you mean '{meant}'?"
         yield from (malformed := list(_message_faults(row.get("messages"), self.folder)))
+        if not malformed and _has_loose_images(row):
+            yield "the row's images are outside its messages", "`rnowflow data convert` moves them into place"
         if self.dataset_type == "sft":
-            if not malformed and not any(map(is_taught, row["messages"][1:])):
+            if not malformed and not any(is_taught(normalised(message)) for message in row["messages"][1:]):
                 yield "the row has no assistant turn to learn", "end it with the reply that the model should give"
+            if key := rejecting_key(row):
+                yield (
+                    f"`{key}` marks the row as one not to learn from",
+                    "remove the row, or rename the field if it means something else",
+                )
             if not _are_schemas(row.get("tools")):
                 yield from self._tool_faults(row.get("tools"))
         elif faults := [*self._reward_faults(row.get("rewards")), *self._tool_faults(row.get("tools"))]:
@@ -116,14 +125,26 @@ class EntryRules:
 
 
 def is_taught(message: Message) -> bool:
-    """Whether SFT learns this message. As in OpenAI's format, a `weight` of 0 makes it mere context."""
-    return bool(message["role"].strip().lower() == "assistant" and message.get("weight") != 0)
+    """Tell whether SFT learns a normalised message. As in OpenAI's format, a `weight` of 0 makes it context."""
+    return bool(message["role"] == "assistant" and message.get("weight") != 0)
+
+
+def rejecting_key(row: dict[str, Any]) -> str | None:
+    """Return the field, if any, that marks a whole row's reply as a bad example or gives it no weight."""
+    labelled = (key for key in ("label", "kto_tag") if row.get(key) is False)
+    return next(labelled, None) or next((key for key in ("loss", "loss_weight") if row.get(key) == 0), None)
+
+
+def _has_loose_images(row: dict[str, Any]) -> bool:
+    if not (row.get("images") or row.get("image")):
+        return False
+    return any("<image>" in text_of(normalised(message).get("content")) for message in row["messages"])
 
 
 def to_entry(row: dict[str, Any], index: int, line: int, dataset_type: str) -> Entry:
     if dataset_type == "midtrain":
         return Entry(index=index, line=line, messages=[], rewards=[], text=row["text"])
-    messages = [{**message, "role": message["role"].strip().lower()} for message in row["messages"]]
+    messages = [normalised(message) for message in row["messages"]]
     if dataset_type == "sft":
         names, schemas = (None, row["tools"]) if _are_schemas(row.get("tools")) else (row.get("tools"), [])
         return Entry(index=index, line=line, messages=messages, rewards=[], tools=names, tool_schemas=schemas)
@@ -151,15 +172,17 @@ def _message_faults(messages: Any, folder: Path) -> Iterator[Fault]:
         if not (isinstance(message, dict) and isinstance(role := message.get("role"), str)):
             yield f"message {number} has no `role`", f"write {_EXAMPLE}"
             continue
-        if role.strip().lower() not in _ROLES:
+        for key in LOSS_KEYS:
+            if message.get(key) not in (None, 0, 1):
+                yield f"message {number} has a `{key}` other than 0 or 1", 'write "weight": 0 to leave it untaught'
+        message = normalised(message)
+        if message["role"] not in _ROLES:
             yield f"message {number} has the unknown role {role!r}", suggest(role, _ROLES)
         if (calls := message.get("tool_calls")) and not (
             isinstance(calls, list) and all(map(_names_a_function, calls))
         ):
             example = '[{"id": "1", "type": "function", "function": {"name": "add", "arguments": "{}"}}]'
             yield f"message {number} has malformed `tool_calls`", f"write them as {example}"
-        if message.get("weight") not in (None, 0, 1):
-            yield f"message {number} has a `weight` other than 0 or 1", "use 0 to leave it out of the loss"
         content = message.get("content")
         if isinstance(content, list):
             yield from _part_faults(number, content, folder)
@@ -187,6 +210,8 @@ def _part_faults(number: int, parts: list[Any], folder: Path) -> Iterator[Fault]
                 yield f"message {number}: {fault[0]}", fault[1]
         elif kind != "text" or not isinstance(part.get("text"), str):
             yield f"message {number} has a malformed part", 'write it as {"type": "text", "text": "..."}'
+        elif any(part.get(key) == value for key, value in LOSS_KEYS.items()):
+            yield f"message {number} masks one of its parts", 'only a whole turn can be: give it "weight": 0'
 
 
 @lru_cache(maxsize=1024)

@@ -71,6 +71,8 @@ def _equal_values(gold: str, answer: str, factor: Fraction = Fraction(1)) -> boo
     """Tell whether `gold` equals `answer` times `factor`."""
     if factor == 1 and (gold == answer or (_CLOCK.fullmatch(gold) and _CLOCK.fullmatch(answer))):
         return gold == answer
+    if re.fullmatch(r"-?\d+,\d+ -?\d+\.\d+|-?\d+\.\d+ -?\d+,\d+", f"{gold} {answer}"):
+        gold, answer = gold.replace(",", "."), answer.replace(",", ".")  # a decimal comma
     gold_number, answer_number = _number(gold), _number(answer)
     tolerance = max(_tolerance(gold), _tolerance(answer) * factor)
     if gold_number is not None and answer_number is not None:

@@ -1,0 +1,93 @@
+"""Rewrites the spellings that other trainers and APIs use for a chat message into OpenAI's."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from rnowflow.types import Message
+
+LOSS_KEYS = {
+    **dict.fromkeys(("weight", "loss", "loss_weight", "loss_mask", "step_loss_mask", "train", "training"), 0),
+    **dict.fromkeys(("mask", "masked"), 1),
+}
+"""The keys that can make a turn context only, each with the value that does so."""
+
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "think", "thought", "reasoning_details")
+_REASONING_PARTS = ("thinking", "reasoning")
+_TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def normalised(message: Message) -> Message:
+    """Return the message with `"weight": 0` if it is context only, and any reasoning in `reasoning_content`.
+
+    What is malformed is left as it is, for validation to name.
+    """
+    message = {**message, "role": message["role"].strip().lower()}
+    if any(message.get(key) == value for key, value in LOSS_KEYS.items()):
+        message = {key: value for key, value in message.items() if key not in LOSS_KEYS} | {"weight": 0}
+    if isinstance(message.get("content"), list):
+        message["content"] = [_part(part) for part in message["content"]]
+    if message["role"] == "assistant":
+        _gather_reasoning(message)
+        if isinstance(message.get("function_call"), dict) and not message.get("tool_calls"):
+            message["tool_calls"] = [message.pop("function_call")]
+    if isinstance(message.get("tool_calls"), list):
+        message["tool_calls"] = [_call(call) for call in message["tool_calls"]]
+    return message
+
+
+def _part(part: Any) -> Any:
+    if isinstance(part, dict) and part.get("type") in _TEXT_PARTS:
+        text = next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
+        return {key: value for key, value in part.items() if key not in ("value", "content")} | {
+            "type": "text",
+            "text": text,
+        }
+    return part
+
+
+def _gather_reasoning(message: Message) -> None:
+    """An API may repeat the reasoning under several keys, so only the first that holds any is kept."""
+    found = [_reasoning_text(message.pop(key, None)) for key in _REASONING_KEYS]
+    if isinstance(parts := message.get("content"), list):
+        thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") in _REASONING_PARTS]
+        found.append(_reasoning_text(thoughts))
+        message["content"] = [part for part in parts if part not in thoughts] or ""
+    if reasoning := next(filter(str.strip, found), None):
+        message["reasoning_content"] = reasoning
+        if message.get("content") is None:
+            message["content"] = ""
+
+
+def _reasoning_text(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n\n".join(filter(None, map(_reasoning_text, value)))
+    if isinstance(value, dict):
+        keys = ("thinking", "reasoning", "text", "value", "content", "summary")
+        return next(filter(None, (_reasoning_text(value.get(key)) for key in keys)), "")
+    return value if isinstance(value, str) else ""
+
+
+def _call(call: Any) -> Any:
+    if isinstance(call, dict) and "function" not in call and "name" in call:
+        function = {"name": call["name"], "arguments": call.get("arguments", call.get("args", "{}"))}
+        call = {"type": "function", "function": function} | ({"id": call["id"]} if "id" in call else {})
+    if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
+        return call
+    if not isinstance(written := function.get("arguments"), str):
+        return call
+    return {**call, "function": {**function, "arguments": _decoded_arguments(written)}}
+
+
+def _decoded_arguments(written: str) -> str:
+    r"""Undo a second JSON encoding and `\uXXXX` escapes, either of which a model would learn to write."""
+    if not written.lstrip().startswith('"') and "\\u" not in written:
+        return written
+    value: Any = written
+    with suppress(ValueError, RecursionError):
+        while isinstance(value, str):
+            value = json.loads(value)
+        decoded = json.dumps(value, ensure_ascii=False)
+        decoded.encode()  # half of a surrogate pair must stay escaped
+        return decoded
+    return written
