@@ -13,19 +13,24 @@ import torch
 
 from pictures import noise, user
 from rnowflow.api import Episode, Group, Segment
+from rnowflow.modeling import full
 from rnowflow.modeling.ranks import ALONE, Ranks, local
 from rnowflow.project.load import load_settings
-from rnowflow.runs.sources import ModelSource
+from rnowflow.runs.sources import resolve_model
 from rnowflow.runtime.loading import Loader
 from rnowflow.training.batch import make_batch
 from rnowflow_plugins.models.causal_lm import CausalLM
 
 
-def played(chat, seed, sizes):
+def load_trainee(project, ranks=ALONE):
+    return Loader(project, datetime(2020, 1, 1), ranks=ranks).trainee()
+
+
+def played(chat, seed, sizes, images=True):
     """Groups with replies of 1, 3, 9 and 27 tokens."""
     rng, groups = random.Random(seed), []
     for index, size in enumerate(sizes):
-        sees = index == 0 and hasattr(chat, "processor")
+        sees = images and index == 0 and hasattr(chat, "processor")
         prompt = chat.render([user(noise(), "What?") if sees else user("a" * rng.randint(1, 30))])
         episodes = []
         for length in (1, 3, 9, 27)[:size]:
@@ -58,7 +63,7 @@ async def step(project, trainee, seed, sizes):
 
 async def run_case(project, folder, ranks, sizes):
     """A step, a checkpoint and a second step. Then the second again, from the checkpoint of any other size."""
-    trainee = Loader(project, datetime(2020, 1, 1), ranks=ranks).trainee()
+    trainee = load_trainee(project, ranks)
     results = {"first": await step(project, trainee, 0, sizes)}
     (checkpoint := folder / f"checkpoint-{ranks.size}").mkdir(parents=True, exist_ok=True)
     await trainee.save(checkpoint, with_optimizer=True)
@@ -78,18 +83,23 @@ async def resume(project, trainee, checkpoint, sizes):
 
 def case_project(base, model, overrides):
     settings = load_settings(base.folder, [*overrides, "runtime.threads=1", "trainer.learning_rate=1e-4"])
-    return replace(base, settings=settings, models=[ModelSource(str(model))])
+    return replace(base, settings=settings, models=[resolve_model(str(model), [Path()])])
 
 
 async def main(folder, base, ranks):
     loaded, load_model = [], CausalLM.load_model
     CausalLM.load_model = lambda *arguments, **options: loaded.append(1) or load_model(*arguments, **options)
+    wrote, save_file = [], full.save_file
+    full.save_file = lambda tensors, file, *rest: wrote.append(file.name) or save_file(tensors, file, *rest)
     for name, (model, overrides, sizes) in json.loads((folder / "cases.json").read_text()).items():
         loaded.clear()
+        wrote.clear()
         project = case_project(base, model, overrides)
         trainee, results = await run_case(project, folder / name, ranks, sizes)
         results["resumed"] = await resume(project, trainee, folder / name / "checkpoint-1", sizes)
-        torch.save(results | {"loaded": bool(loaded)}, folder / name / f"rank-{ranks.rank}.pt")
+        torch.save(
+            results | {"loaded": bool(loaded), "wrote": set(wrote)}, folder / name / f"rank-{ranks.rank}.pt"
+        )
 
 
 if __name__ == "__main__":

@@ -9,17 +9,20 @@ import sys
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import ranks
+from checkpoints import QUANTIZED, write_checkpoint
 from projects import write_project
 from rnowflow.api import Segment
+from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.ranks import ALONE, Ranks
 from rnowflow.privacy import LOOPBACK_INTERFACE
 from rnowflow.project.load import load_project
 from rnowflow.training import microbatches
 from rnowflow.types import Example
 from tiny import make_model, make_tokenizer
-from tiny_vision import write_model
 
 FULL, SMALL_PIECES = "model.tuning=full", "trainer.micro_batch_tokens=60"
 CASES = {
@@ -33,11 +36,29 @@ CASES = {
     "more ranks than episodes": ("llama", ["algo=ppo"], [1]),
     "full": ("llama", [FULL, SMALL_PIECES], [4, 4, 3]),
     "full with a critic and tied embeddings": ("gemma3_text", [FULL, "algo=ppo", "algorithm.epochs=1"], [4, 2]),
-    "full with experts": ("qwen3_moe", [FULL], [4, 2]),
-    "without shared prefixes": ("gemma2", [], [4, 4, 2]),
+    "full with experts, from INT4": ("kimi_k2", [FULL], [4, 2]),
+    "full from an adapter": ("adapter", [FULL], [2]),
+    "from FP8": ("deepseek_v3", [], [2, 2]),
+    "without shared prefixes, from MXFP4": ("gpt_oss", [], [4, 4, 2]),
     "qlora": ("llama", ["model.tuning=qlora"], [4, 2]),
     "images": ("idefics3", [], [2, 4]),
 }
+
+
+def write_base(folder, kind):
+    if kind in (*QUANTIZED, "idefics3"):
+        write_checkpoint(folder, kind)
+    elif kind == "adapter":
+        model = make_model()
+        model.name_or_path = str(folder.with_name("llama"))
+        adapter = Adapter.fresh(model, rank=2, alpha=4, seed=0)
+        for name, weight in model.named_parameters():
+            if "lora_B" in name:
+                torch.nn.init.normal_(weight, std=0.1)
+        adapter.save(folder)
+    else:
+        make_model(kind).save_pretrained(folder)
+        make_tokenizer().save_pretrained(folder)
 
 
 @pytest.fixture(scope="module")
@@ -48,11 +69,7 @@ def compared(tmp_path_factory):
     threads = torch.get_num_threads()
     for name, (kind, overrides, sizes) in CASES.items():
         if not (model := folder / kind).exists():
-            if kind == "idefics3":
-                write_model(model, kind)
-            else:
-                make_model(kind).save_pretrained(model)
-                make_tokenizer().save_pretrained(model)
+            write_base(model, kind)
         cases[name] = str(model), overrides, sizes
         project = ranks.case_project(base, model, overrides)
         alone[name] = project, *asyncio.run(ranks.run_case(project, folder / name, ALONE, sizes))
@@ -75,6 +92,7 @@ def compared(tmp_path_factory):
         one["resumed"] = asyncio.run(
             ranks.resume(project, trainee, folder / name / "checkpoint-2", CASES[name][2])
         )
+        one["checkpoints"] = [folder / name / f"checkpoint-{size}" for size in (1, 2)]
         results[name] = one, *(torch.load(folder / name / f"rank-{rank}.pt") for rank in (0, 1))
     torch.set_num_threads(threads)
     return results
@@ -103,9 +121,24 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(name, compared):
 
 
 @pytest.mark.cluster
-def test_only_the_leader_loads_the_model_and_each_rank_keeps_half(compared):
+@pytest.mark.parametrize("name", [name for name, (_, overrides, _) in CASES.items() if FULL in overrides])
+def test_each_rank_writes_its_part_of_a_checkpoint_that_plain_transformers_loads(name, compared):
+    one, leader, other = compared[name]
+    whole, sharded = one["checkpoints"]
+    assert leader["wrote"] == {"model-00001-of-00003.safetensors", "model-00003-of-00003.safetensors"}
+    assert other["wrote"] == {"model-00002-of-00003.safetensors"}
+    half = (whole / "optimizer.pt").stat().st_size / 2
+    assert [part.stat().st_size for part in sharded.glob("optimizer*")] == [pytest.approx(half, rel=0.2)] * 2
+    stored = {name for file in sharded.glob("*.safetensors") for name in load_file(file)}
+    assert stored == load_file(whole / "model.safetensors").keys()
+    loaded = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in (sharded, whole))
+    torch.testing.assert_close(*loaded, atol=1e-5, rtol=0)
+
+
+@pytest.mark.cluster
+def test_no_rank_loads_the_whole_model_and_each_keeps_half(compared):
+    assert [name for name, (_, *both) in compared.items() if any(rank["loaded"] for rank in both)] == ["qlora"]
     _, leader, other = compared["full"]
-    assert (leader["loaded"], other["loaded"]) == (True, False)
     assert leader["held"] == other["held"] == 0.5
     assert compared["grpo"][1]["held"] < 0.6
 

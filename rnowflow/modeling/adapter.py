@@ -1,6 +1,7 @@
 """LoRA adapters: made, saved and loaded in peft's own format."""
 
 import warnings
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -10,7 +11,11 @@ from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
 
 from rnowflow.errors import Refused
+from rnowflow.modeling.deferred import add_when_read, is_deferred, reader_of
 from rnowflow.modeling.frozen import import_bitsandbytes
+from rnowflow.modeling.linear import plain_lora_layers
+
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 class Adapter:
@@ -39,6 +44,7 @@ class Adapter:
         config = LoraConfig.from_pretrained(str(folder))
         if not isinstance(config, LoraConfig):
             raise Refused("this is not a LoRA adapter", "merge it into its base model, and name that", str(folder))
+        config.base_model_name_or_path = None  # peft would warn of a base that is pinned, or has been moved
         try:
             adapter = cls(model, config)
         except ValueError as error:
@@ -55,7 +61,16 @@ class Adapter:
 
     def merge(self) -> None:
         """Fold it into the model's weights, and remove its layers."""
-        self._peft.merge_and_unload()
+        if not any(map(is_deferred, self._peft.parameters())):
+            self._peft.merge_and_unload()
+            return
+        layers = plain_lora_layers(self._peft)
+        if 2 * len(layers) != sum(not is_deferred(weight) for weight in self._peft.parameters()):
+            cause = "only a plain LoRA adapter can be merged into a model that is sharded"
+            raise Refused(cause, "merge it with `rnowflow download --merge`, and name that folder")
+        for layer in layers:
+            add_when_read(layer.get_base_layer().weight, partial(layer.get_delta_weight, "default"))
+        self._peft.unload()
 
     def save(self, folder: Path) -> None:
         self._peft.save_pretrained(str(folder), save_embedding_layers=False)
@@ -72,11 +87,22 @@ class Adapter:
                 f"the adapter's weights can't be read: {error}", "copy them again", str(folder)
             ) from error
         expected = get_peft_model_state_dict(self._peft, save_embedding_layers=False)
+        for key in weights.keys() - expected.keys():
+            if self._is_base_weight(key, weights[key]):
+                del weights[key]
         # peft only warns of missing keys, and the result would pass for a trained model.
         for key in sorted(expected.keys() | weights.keys()):
             if key not in weights or key not in expected or weights[key].shape != expected[key].shape:
                 raise _mismatch(folder, f"they differ at {key}")
         set_peft_model_state_dict(self._peft, weights)
+
+    def _is_base_weight(self, key: str, saved: torch.Tensor) -> bool:
+        """peft saves the frozen embeddings too with an adapter that targets them."""
+        weight = dict(self._peft.named_parameters(remove_duplicate=False)).get(key)
+        if weight is None or weight.shape != saved.shape:
+            return False
+        coarser = min(weight.dtype, saved.dtype, key=lambda dtype: dtype.itemsize)
+        return torch.equal(reader_of(weight)().to("cpu", coarser), saved.to(coarser))
 
 
 def language_model(model: PreTrainedModel) -> torch.nn.Module:
@@ -90,7 +116,13 @@ def _targets(model: PreTrainedModel) -> list[str]:
     decoder = language_model(model)
     wanted = {layer for layer in decoder.modules() if isinstance(layer, torch.nn.Linear | Conv1D)}
     wanted.discard(model.get_output_embeddings())
-    names = [name for name, layer in model.named_modules() if layer in wanted]
+    # Some routers subclass Linear but return their choices too, and Mamba's kernel reads `out_proj` directly.
+    spared = ("out_proj",) if model.config.model_type in _MAMBA_TYPES else ()
+    names = [
+        name
+        for name, layer in model.named_modules()
+        if layer in wanted and "Router" not in type(layer).__name__ and not name.endswith(spared)
+    ]
     endings = {name.rpartition(".")[2] for name in names}
     matched = sum(name.rpartition(".")[2] in endings for name, _ in model.named_modules())
     has_experts = any(weight.ndim > 2 for weight in decoder.parameters())

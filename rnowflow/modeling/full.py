@@ -1,50 +1,90 @@
 """Full fine-tuning: the model's own weights in the place of an adapter."""
 
 import copy
+import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.core_model_loading import revert_weight_conversion
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
+from rnowflow.errors import Refused
 from rnowflow.modeling.adapter import language_model
+from rnowflow.modeling.policy import layers_of
 from rnowflow.modeling.ranks import ALONE, Ranks, local
+from rnowflow.parts import ModelFamily
 
 
 class FullWeights:
     """Trains the language model and its head. A vision tower stays frozen."""
 
-    def __init__(self, model: PreTrainedModel, ranks: Ranks = ALONE) -> None:
-        self._model, self._ranks = model, ranks
-        self._kind = type(model)  # sharding changes it
+    def __init__(self, model: PreTrainedModel, family: ModelFamily, ranks: Ranks = ALONE) -> None:
+        if getattr(model, "hf_quantizer", None):
+            cause = "this model's weights stay quantised, so they can't be trained in full"
+            raise Refused(cause, "use a copy of the model in bfloat16, or model.tuning=lora")
+        self._model, self._family, self._ranks = model, family, ranks
+        self._architecture = type(model).__name__  # sharding changes it
         for part in (language_model(model), model.get_output_embeddings()):
             part.requires_grad_(True)
 
     def save(self, folder: Path) -> None:
+        """Write a folder that transformers and vLLM load as it is. Ranks write a layer each at the same time."""
         if self._ranks.size == 1:
             self._model.save_pretrained(folder)
             return
-        own = self._model.state_dict(keep_vars=True)
-        whole = {id(one): self._ranks.assembled(local(one), one) for one in _distinct(own)}
-        if self._ranks.leads:
-            with torch.device("meta"):
-                plain = self._kind(copy.deepcopy(self._model.config))
-            plain.load_state_dict({name: whole[id(one)] for name, one in own.items()}, assign=True)
-            plain.save_pretrained(folder)
+        ranks, layers = self._ranks, _by_layer(self._model)
+        files: dict[str, str] = {}
+        for start in range(0, len(layers), ranks.size):
+            gathered = [
+                {name: ranks.assembled(local(tensor), tensor, writer) for name, tensor in layer.items()}
+                for writer, layer in enumerate(layers[start : start + ranks.size])
+            ]
+            if ranks.rank < len(gathered):
+                file = f"model-{start + ranks.rank + 1:05d}-of-{len(layers):05d}.safetensors"
+                files |= dict.fromkeys(self._write(gathered[ranks.rank], folder / file), file)
+            del gathered  # before the next layers are gathered
+        files = {name: file for written in ranks.collect(files) for name, file in written.items()}
+        if ranks.leads:
+            size = sum(tensor.numel() * tensor.itemsize for layer in layers for tensor in layer.values())
+            index = {"metadata": {"total_size": size}, "weight_map": files}
+            (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))
+            self._write_configs(folder)
 
     @torch.no_grad()
     def load(self, folder: Path) -> None:
-        # Through transformers, which renames and fuses weights between its files and its modules.
-        ranks, own = self._ranks, self._model.state_dict(keep_vars=True)
-        saved = self._kind.from_pretrained(folder, dtype=self._model.dtype).state_dict() if ranks.leads else {}
-        for name, weight in own.items():
-            sent = (
-                saved[name].to(weight.dtype)
-                if ranks.leads
-                else torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-            )
-            local(weight).copy_(ranks.own_part(ranks.from_leader(sent, weight.device), weight))
+        _, read = self._family.stream_model(str(folder), self._model.dtype)
+        for layer in _by_layer(self._model):
+            for name, tensor in layer.items():
+                local(tensor).copy_(read(name, self._ranks.own_rows(tensor)))
+
+    def _write(self, tensors: dict[str, Tensor], file: Path) -> list[str]:
+        """Return the names under which they were stored: transformers renames and splits some tensors."""
+        stored = revert_weight_conversion(self._model, tensors)
+        save_file({name: tensor.contiguous() for name, tensor in stored.items()}, file, {"format": "pt"})
+        return list(stored)
+
+    def _write_configs(self, folder: Path) -> None:
+        config = copy.deepcopy(self._model.config)
+        config.architectures, config.dtype = [self._architecture], self._model.dtype
+        config.save_pretrained(folder)
+        self._model.generation_config.save_pretrained(folder)
 
 
-def _distinct(tensors: dict[str, Tensor]) -> list[Tensor]:
-    return list({id(one): one for one in tensors.values()}.values())
+def _by_layer(model: PreTrainedModel) -> list[dict[str, Tensor]]:
+    """Group the tensors that are saved: those outside the decoder's layers, then each layer's."""
+    layers = layers_of(model.get_decoder())
+    numbers = {
+        tensor: number
+        for number, layer in enumerate(layers, 1)
+        for tensor in layer.state_dict(keep_vars=True).values()
+    }
+    groups: list[dict[str, Tensor]] = [{} for _ in range(len(layers) + 1)]
+    seen: set[Tensor] = set()
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor not in seen:  # or else it is tied to an earlier one
+            groups[numbers.get(tensor, 0)][name] = tensor
+        seen.add(tensor)
+    return groups

@@ -64,32 +64,21 @@ class Ranks:
             for tensor, total in zip(tensors, flat.split([one.numel() for one in tensors]), strict=True):
                 tensor.copy_(total.view_as(tensor))
 
-    def from_leader(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """The leader's tensor. The others' only give its shape and type."""
-        whole = (
-            tensor.detach().to(device).contiguous()
-            if self.leads
-            else tensor.new_empty(tensor.shape, device=device)
-        )
-        if self.size > 1:
-            distributed.broadcast(whole, 0)
-        return whole
+    def own_rows(self, tensor: Tensor) -> slice:
+        """The rows of a tensor that this rank holds."""
+        if not is_sharded(tensor):
+            return slice(None)
+        rows = math.ceil(len(tensor) / self.size)
+        return slice(self.rank * rows, (self.rank + 1) * rows)
 
-    def own_part(self, whole: Tensor, like: Tensor) -> Tensor:
-        """The rows that this rank holds of a tensor that is spread as `like` is."""
-        if not is_sharded(like):
-            return whole
-        rows = math.ceil(len(whole) / self.size)
-        return whole[self.rank * rows : (self.rank + 1) * rows]
-
-    def assembled(self, part: Tensor, like: Any) -> Tensor:
-        """The inverse of `own_part`, in host memory. Only the leader's result holds anything."""
+    def assembled(self, part: Tensor, like: Any, receiver: int = 0) -> Tensor:
+        """Join the parts of a tensor that is sharded as `like` is. Only `receiver` gets it, in host memory."""
         if is_sharded(like):
             layout = {"shape": like.shape, "stride": like.stride()}
             part = distributed.tensor.DTensor.from_local(
                 part, like.device_mesh, like.placements, **layout
             ).full_tensor()
-        return part.detach().cpu() if self.leads else torch.empty(0)
+        return part.detach().cpu() if self.rank == receiver else torch.empty(0)
 
 
 ALONE = Ranks()

@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import PreTrainedModel
 
-from rnowflow.errors import Refused
+from rnowflow.modeling.deferred import reader_of, replace_parameters
 from rnowflow.modeling.policy import ImageInputs, Policy, layers_of
-from rnowflow.modeling.ranks import Ranks, is_sharded
+from rnowflow.modeling.ranks import Ranks, local
 from rnowflow.types import Segment
 
 
@@ -28,7 +28,7 @@ class ShardedPolicy(Policy):
         device: torch.device,
         load_again: Callable[[], Self] | None,
     ) -> None:
-        """The leader's `model` is in host memory, and the others' on the meta device.
+        """`model` comes from `load_deferred`, and each rank reads only its own rows of the weights.
 
         `load_again` makes a second copy of a model that is trained in full. With an adapter it is None.
         """
@@ -67,40 +67,28 @@ class ShardedPolicy(Policy):
             setattr(self.model.get_submodule(path), attribute, weight)
 
 
+@torch.no_grad()
 def _shard(model: PreTrainedModel, ranks: Ranks, device: torch.device, *, keeps_trained: bool) -> None:
-    """A layer at a time, so that no device ever holds more than its share and one layer."""
-    dtypes = _leaders_dtypes(model, ranks)
-    names = {id(tensor): name for name, tensor in _tensors(model).items()}
+    """Shard the model while it is empty, then fill this rank's part a tensor at a time."""
+    readers = {name: reader_of(tensor) for name, tensor in _tensors(model).items()}
+    replace_parameters(model, lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
+    # FSDP needs one dtype in a layer, so the few weights that a model keeps in float32 stay whole.
+    dtype = model.dtype
+    whole = {
+        weight
+        for weight in model.parameters()
+        if weight.dtype != dtype or (keeps_trained and weight.requires_grad)
+    }
     mesh = init_device_mesh(device.type, (ranks.size,))
     precision = MixedPrecisionPolicy(reduce_dtype=torch.float32)
-    arrived: dict[str, Tensor] = {}
-    done: set[nn.Module] = set()
     for unit in (*layers_of(model.get_decoder()), model):
-        for module in (module for module in unit.modules() if module not in done):
-            own = *module.named_parameters(recurse=False), *module.named_buffers(recurse=False)
-            for attribute, tensor in own:
-                if (name := names[id(tensor)]) not in arrived:  # or else it is tied to one that has
-                    whole = ranks.from_leader(tensor.to(dtypes[name]), device)
-                    is_weight = isinstance(tensor, nn.Parameter)
-                    arrived[name] = nn.Parameter(whole, tensor.requires_grad) if is_weight else whole
-                setattr(module, attribute, arrived[name])
-        done.update(unit.modules())
-        arrived.clear()
-        kept = {one for one in unit.parameters() if keeps_trained and one.requires_grad and not is_sharded(one)}
         fully_shard(
-            unit, mesh=mesh, mp_policy=precision, ignored_params=kept, reshard_after_forward=unit is not model
+            unit, mesh=mesh, mp_policy=precision, ignored_params=whole, reshard_after_forward=unit is not model
         )
+    model.to_empty(device=device)
+    for name, tensor in _tensors(model).items():
+        local(tensor).copy_(readers[name](ranks.own_rows(tensor)))
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict((*model.named_parameters(), *model.named_buffers()))
-
-
-def _leaders_dtypes(model: nn.Module, ranks: Ranks) -> dict[str, torch.dtype]:
-    """Loading keeps some tensors in float32, which a model built from its config alone may not."""
-    layouts = ranks.collect({name: (one.shape, one.dtype) for name, one in _tensors(model).items()})
-    shapes = [{name: shape for name, (shape, _) in layout.items()} for layout in layouts]
-    if any(one != shapes[0] for one in shapes):
-        cause = "this model can't be sharded: loading it changes its layers, as it does in a quantised one"
-        raise Refused(cause, "use a copy in bfloat16, or runtime.learner.replicas=1")
-    return {name: dtype for name, (_, dtype) in layouts[0].items()}
+    return dict((*model.named_parameters(), *model.named_buffers(remove_duplicate=False)))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from rnowflow.types import Message, ToolSchema
 
@@ -115,6 +115,15 @@ class ChatFormat(ABC):
         """Write the tokenizer and chat template beside a trained adapter."""
 
 
+_ALL = slice(None)
+
+
+class ReadWeight(Protocol):
+    """Reads a parameter, or a range of its rows, into host memory."""
+
+    def __call__(self, name: str, rows: slice = ...) -> torch.Tensor: ...
+
+
 class ModelFamily(ABC):
     """Loads one kind of model from a Hub id or a folder."""
 
@@ -133,6 +142,17 @@ class ModelFamily(ABC):
         import torch
 
         return self.load_model(path, torch.device("meta"), dtype)
+
+    def stream_model(self, path: str, dtype: torch.dtype) -> tuple[PreTrainedModel, ReadWeight]:
+        """A model whose buffers are on the CPU, and a function that reads the values of its parameters.
+
+        Each rank reads only its own rows of them. This default saves no memory: it loads the whole model.
+        """
+        import torch
+
+        model = self.load_model(path, torch.device("cpu"), dtype)
+        weights = model.state_dict()
+        return model, lambda name, rows=_ALL: weights[name] if rows == _ALL else weights[name][rows]
 
     def quantization(self, path: str) -> str | None:
         """The format of a checkpoint that is stored quantised, such as "MXFP4", "FP8" or "INT4"."""

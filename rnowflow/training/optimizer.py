@@ -19,7 +19,7 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 class Optimizer:
     """bfloat16 would round most updates away, so such weights follow a float32 copy.
 
-    Its file holds whole tensors, so any number of ranks can load it.
+    Each rank saves its own rows of a sharded state, and any number of ranks can load them.
     """
 
     def __init__(
@@ -63,30 +63,33 @@ class Optimizer:
 
     def save(self, file: Path, *, with_weights: bool = False) -> None:
         """Without `with_weights`, only those are saved that the model's own files would round."""
-        whole, saved = self._ranks.assembled, self._adam.state_dict()
-        saved["state"] = {
-            at: state | {name: whole(state[name], self.weights[at]) for name in _MOMENTS}
-            for at, state in saved["state"].items()
-        }
-        saved["weights"] = list(map(whole, self._exact, self.weights)) if with_weights or self._copies else []
-        if self._ranks.leads:
+        ranks, saved = self._ranks, self._adam.state_dict()
+        saved["weights"] = [exact.detach() for exact in self._exact] if with_weights or self._copies else []
+        if any(map(is_sharded, self.weights)):
+            saved["sharded"] = list(map(is_sharded, self.weights))
+            torch.save(saved, file.with_stem(f"{file.stem}-{ranks.rank + 1:05d}-of-{ranks.size:05d}"))
+        elif ranks.leads:
             torch.save(saved, file)
 
     @torch.no_grad()
     def load(self, file: Path) -> None:
-        part, saved = self._ranks.own_part, torch.load(file, map_location="cpu", weights_only=True, mmap=True)
-        for weight, own, exact, whole in zip(
-            self.weights, self._own, self._exact, saved.pop("weights"), strict=False
-        ):
-            own.copy_(exact.copy_(part(whole, weight)))
-        saved["state"] = {
-            at: {
-                name: (part(one, self.weights[at]) if name in _MOMENTS else one).clone()
-                for name, one in state.items()
-            }
-            for at, state in saved["state"].items()
+        files = sorted(file.parent.glob(f"{file.stem}-*-of-*{file.suffix}")) or [file]
+        parts = [torch.load(part, map_location="cpu", weights_only=True, mmap=True) for part in files]
+        first = parts[0]
+
+        def own(index: int, pieces: list[Tensor]) -> Tensor:
+            pieces = pieces if "sharded" in first and first["sharded"][index] else pieces[:1]
+            return _rows_of(pieces, self._ranks.own_rows(self.weights[index]), self._exact[index].device)
+
+        for index in range(len(first["weights"])):
+            self._exact[index].copy_(own(index, [part["weights"][index] for part in parts]))
+            self._own[index].copy_(self._exact[index])
+        state = {
+            index: {name: own(index, [part["state"][index][name] for part in parts]) for name in _MOMENTS}
+            | {"step": saved["step"].clone()}
+            for index, saved in first["state"].items()
         }
-        self._adam.load_state_dict(saved)
+        self._adam.load_state_dict({"state": state, "param_groups": first["param_groups"]})
 
     def _gradients(self, loss: Tensor) -> Sequence[Tensor | None]:
         if not any(map(is_sharded, self.weights)):
@@ -112,3 +115,15 @@ class Optimizer:
         self._ranks.add_up(repeated)
         parts = self._ranks.collect(get_total_norm(spread).item()) if spread else []
         return math.hypot(get_total_norm(repeated).item(), *parts)
+
+
+def _rows_of(pieces: Sequence[Tensor], rows: slice, device: torch.device) -> Tensor:
+    """Copy `torch.cat(pieces)[rows]` to the device, reading no other rows."""
+    if pieces[0].ndim == 0:
+        return pieces[0].to(device, copy=True)
+    start, stop, _ = rows.indices(sum(map(len, pieces)))
+    taken = []
+    for piece in pieces:
+        taken.append(piece[max(start, 0) : max(stop, 0)].to(device))
+        start, stop = start - len(piece), stop - len(piece)
+    return torch.cat(taken)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -24,9 +25,12 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel
 
+    from rnowflow.parts.model import ReadWeight
+
 log = logging.getLogger(__name__)
 
 _MIN_IMAGE_PIXELS = 64 * 64
+_NOTABLE_SHARE = 0.25
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
@@ -69,22 +73,59 @@ class CausalLM(ModelFamily):
     def load_model(
         self, path: str, device: torch.device, dtype: torch.dtype, *, quantized: bool = False
     ) -> PreTrainedModel:
+        from rnowflow_plugins.models.quantization import quantization_of
+
         config = read_config(path)
-        loader = auto_class(path, config)
+        settings = quantization_settings(config)
+        if quantized and settings:
+            raise Refused(f"{path} is saved in a quantised form already", "use model.tuning=lora")
+        if quantization_of(settings):
+            return _filled(*self.stream_model(path, dtype), device)
+        if quantized:
+            _warn_of_plain_experts(build_skeleton(path, config, dtype))
         with loading(path):
             _announce_download(path)
-            model, report = loader.from_pretrained(
+            model, report = auto_class(path, config).from_pretrained(
                 path,
+                config=config,
                 dtype=dtype,
                 device_map=device,
                 trust_remote_code=False,
+                use_kernels=False,  # on a GPU it would fetch kernels from the Hub, some without a backward pass
                 output_loading_info=True,
                 **(_four_bits(config, dtype) if quantized else {}),
             )
         if missing := sorted(report["missing_keys"]):
-            cause = f"{path} has no weights for {missing[0]}, which would be left random"
-            raise Refused(cause, "name a complete causal language model")
+            raise _incomplete(path, missing[0])
         return _with_tower(model)
+
+    def stream_model(self, path: str, dtype: torch.dtype) -> tuple[PreTrainedModel, ReadWeight]:
+        from transformers import GenerationConfig
+
+        from rnowflow_plugins.models.quantization import quantization_of
+        from rnowflow_plugins.models.weights import MissingWeight, open_weights, stored_tensors
+
+        config = read_config(path)
+        settings = quantization_settings(config)
+        quantization = quantization_of(settings)
+        if settings and not quantization:
+            cause = f"{path} is quantised with {self.quantization(path)}, whose weights can't be read in parts"
+            raise Refused(cause, "use a copy of the model in bfloat16, or runtime.learner.replicas=1")
+        model = build_skeleton(path, config, dtype)
+        with loading(path):
+            _announce_download(path)
+            stored = stored_tensors(path)
+        try:
+            read = open_weights(path, model, quantization.dequantized(stored) if quantization else stored, dtype)
+        except MissingWeight as missing:
+            if quantization:
+                raise _incomplete(path, str(missing)) from None
+            return super().stream_model(path, dtype)  # transformers knows more layouts, such as .bin files
+        if quantization:
+            log.info("Its %s weights are dequantised as they are read.", quantization.name)
+        with suppress(OSError):
+            model.generation_config = GenerationConfig.from_pretrained(path)
+        return _with_tower(model), read
 
     def load_format(self, path: str, options: ChatOptions) -> ChatFormat:
         return load_format(path, options, self.max_image_pixels, self.split_images)
@@ -105,12 +146,37 @@ def _with_tower(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
+def _filled(model: PreTrainedModel, read: ReadWeight, device: torch.device) -> PreTrainedModel:
+    """Give a streamed model its parameters, with one at a time in host memory."""
+    import torch
+
+    for name, weight in model.named_parameters():
+        torch.utils.swap_tensors(
+            weight, torch.nn.Parameter(read(name).to(device, copy=True), weight.requires_grad)
+        )
+    return model.to(device)  # type: ignore[arg-type]
+
+
+def _incomplete(path: str, weight: str) -> Refused:
+    cause = f"{path} has no weights for {weight}, which would be left random"
+    return Refused(cause, "name a complete causal language model")
+
+
+def _warn_of_plain_experts(skeleton: PreTrainedModel) -> None:
+    """bitsandbytes quantises linear layers, and a mixture's experts are stacked in plain parameters."""
+    experts = sum(weight.numel() for weight in skeleton.parameters() if weight.ndim == 3)
+    if (share := experts / skeleton.num_parameters()) > _NOTABLE_SHARE:
+        log.warning(
+            "QLoRA can't quantise this model's experts, which are %.0f%% of its weights, so it saves little "
+            "memory. model.tuning=lora is faster and exact, and shards the model over several GPUs.",
+            100 * share,
+        )
+
+
 def _four_bits(config: Any, dtype: torch.dtype) -> dict[str, Any]:
     """QLoRA's NF4, with its scales quantised too. The head and a vision tower keep their precision."""
     from transformers import BitsAndBytesConfig
 
-    if getattr(config, "quantization_config", None):
-        raise Refused("this model is saved in a quantised form already", "use model.tuning=lora")
     spared = ["lm_head", "model.visual", "model.vision_model", "model.connector"] if has_tower(config) else None
     settings = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype}
     four_bits: dict[str, Any] = {f"bnb_4bit_{key}": value for key, value in settings.items()}
