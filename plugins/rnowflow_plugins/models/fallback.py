@@ -11,6 +11,7 @@ FALLBACK = "fallback"
 _HEAD = re.compile(r"\{# rnowflow tool format: (\S+) #\}\n.*?\{# the model's own template #\}\n", re.DOTALL)
 
 # Content is built as a list of parts, and becomes a string unless it has an image or the template wants parts.
+# llama.cpp runs this too. Its Jinja has no `dict`, and no `map` with a filter.
 _CALLS_AND_RESULTS = r"""
 {%- set plainly = namespace(messages=[], parts=[]) %}
 {%- for message in messages %}
@@ -22,7 +23,6 @@ _CALLS_AND_RESULTS = r"""
       {%- set earlier = plainly.parts %}
       {%- set opening = {'type': 'text', 'text': ('\n' if earlier else '') ~ '<tool_response>'} %}
       {%- set parts = earlier + [opening] + parts + [{'type': 'text', 'text': '</tool_response>'}] %}
-      {%- set fields = {'role': 'user'} %}
     {%- else %}
       {%- set calls %}
         {%- for call in message['tool_calls'] | map(attribute='function') %}
@@ -32,14 +32,19 @@ _CALLS_AND_RESULTS = r"""
       {%- endset %}
       {%- set calls = calls if parts | selectattr('text') | list else calls | trim %}
       {%- set parts = parts + [{'type': 'text', 'text': calls}] %}
-      {%- set fields = message | items | rejectattr(0, 'eq', 'tool_calls') %}
     {%- endif %}
-    {%- if is_result and loop.nextitem and loop.nextitem['role'] == 'tool' %}
+    {%- if is_result and not loop.last and messages[loop.index]['role'] == 'tool' %}
       {%- set plainly.parts = parts %}
     {%- else %}
       {%- set as_parts = WANTS_PARTS or parts | rejectattr('type', 'eq', 'text') | list %}
       {%- set content = parts if as_parts else parts | map(attribute='text') | join %}
-      {%- set plainly.messages = plainly.messages + [dict(fields, content=content)] %}
+      {%- set turn = {'role': 'user' if is_result else 'assistant', 'content': content} %}
+      {%- set thought = message['reasoning_content'] or message['thinking'] or message['reasoning'] %}
+      {%- if thought %}
+        {%- set turn = {'role': 'assistant', 'content': content,
+                        'reasoning_content': thought, 'thinking': thought, 'reasoning': thought} %}
+      {%- endif %}
+      {%- set plainly.messages = plainly.messages + [turn] %}
       {%- set plainly.parts = [] %}
     {%- endif %}
   {%- else %}
@@ -51,15 +56,15 @@ _CALLS_AND_RESULTS = r"""
 
 _SCHEMAS = r"""
 {%- if tools %}
-  {%- set schemas = tools | map(attribute='function') | map('tojson') | join('\n') %}
-  {%- set guide = 'Tools:\n' ~ schemas ~ '\nTo call one, write ' ~ EXAMPLE %}
+  {%- set schemas %}{% for tool in tools %}{{ tool['function'] | tojson ~ '\n' }}{% endfor %}{% endset %}
+  {%- set guide = 'Tools:\n' ~ schemas ~ 'To call one, write ' ~ EXAMPLE %}
   {%- if HAS_SYSTEM and messages[0].role not in ['system', 'developer'] %}
     {%- set opening = {'role': 'system', 'content': [{'type': 'text', 'text': guide}] if WANTS_PARTS else guide} %}
     {%- set messages = [opening] + messages %}
   {%- else %}
     {%- set opening = messages[0].content %}
     {%- set guide = '\n\n' ~ guide if opening is string else [{'type': 'text', 'text': '\n\n' ~ guide}] %}
-    {%- set messages = [dict(messages[0], content=opening + guide)] + messages[1:] %}
+    {%- set messages = [{'role': messages[0].role, 'content': opening + guide}] + messages[1:] %}
   {%- endif %}
   {%- set tools = none %}
 {%- endif %}
