@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
@@ -10,6 +12,8 @@ from typing import Any, TypeVar, overload
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _THINKING = re.compile(r"\A\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
+
+_deadline = math.inf
 
 
 class Unavailable(Exception):
@@ -40,7 +44,12 @@ class ToolArgs:
 def reward(function: Function, /) -> Function: ...
 @overload
 def reward(
-    *, precondition: bool = False, sandbox: bool = False, timeout: float | None = None
+    *,
+    precondition: bool = False,
+    sandbox: bool = False,
+    timeout: float | None = None,
+    weight: float = 1.0,
+    decides_pass: bool | None = None,
 ) -> Callable[[Function], Function]: ...
 def reward(
     function: Function | None = None,
@@ -49,12 +58,21 @@ def reward(
     precondition: bool = False,
     sandbox: bool = False,
     timeout: float | None = None,
+    weight: float = 1.0,
+    decides_pass: bool | None = None,
 ) -> Function | Callable[[Function], Function]:
     """Mark a sync or async `(args, messages) -> float` as a reward that entries can name.
 
-    A `precondition` that scores 0 makes the episode's total 0. `timeout` is in seconds.
+    A `precondition` that scores 0 makes the episode's total 0. `timeout` is in seconds. The total counts the score
+    `weight` times, so a weight of 0 only logs it. If any of an entry's rewards has `decides_pass`, those alone
+    decide whether an episode passes; one with `decides_pass=False` never does.
     """
-    mark = _marker("reward", timeout, precondition=precondition, sandbox=sandbox)
+    if not (isinstance(weight, (int, float)) and math.isfinite(weight)):
+        raise ValueError(f"@reward's weight must be a finite number, not {weight!r}")
+    if decides_pass not in (True, False, None):
+        raise ValueError(f"@reward's decides_pass must be True or False, not {decides_pass!r}")
+    flags = {"precondition": bool(precondition), "sandbox": bool(sandbox), "decides_pass": decides_pass}
+    mark = _marker("reward", timeout, weight=weight, **flags)
     return mark if function is None else mark(function)
 
 
@@ -69,19 +87,30 @@ def tool(
 
     With `sandbox` it runs in the episode's own sandbox. `timeout` is in seconds.
     """
-    mark = _marker("tool", timeout, sandbox=sandbox)
+    mark = _marker("tool", timeout, sandbox=bool(sandbox))
     return mark if function is None else mark(function)
 
 
-def _marker(kind: str, timeout: float | None, **flags: bool) -> Callable[[Any], Any]:
+def _marker(kind: str, timeout: float | None, **options: Any) -> Callable[[Any], Any]:
     if timeout is not None and not (isinstance(timeout, (int, float)) and timeout > 0):
         raise ValueError(f"@{kind}'s timeout must be a number of seconds above 0, not {timeout!r}")
 
     def mark(function: Any) -> Any:
-        vars(function)[f"rnowflow_{kind}"] = {"timeout": timeout} | {name: bool(on) for name, on in flags.items()}
+        vars(function)[f"rnowflow_{kind}"] = {"timeout": timeout, **options}
         return function
 
     return mark
+
+
+def seconds_left() -> float:
+    """How long the reward or tool that is running has until its time limit. Outside one, it is infinite."""
+    return _deadline - time.monotonic()
+
+
+def start_countdown(seconds: float) -> None:
+    """The worker calls this before each reward or tool."""
+    global _deadline  # a worker runs one call at a time, whatever threads that call starts
+    _deadline = time.monotonic() + seconds
 
 
 def get_response(messages: Sequence[Mapping[str, Any]]) -> str:

@@ -110,6 +110,8 @@ class Failure:
     """A few words that are the same for every failure like this one, such as "reward correct: ValueError"."""
     message: str
     """The whole account, with the traceback if there is one."""
+    reward: str | None = None
+    """The name of the reward that failed, if one did."""
 
     def __str__(self) -> str:
         return self.message
@@ -138,6 +140,8 @@ class Episode:
     """A failed episode counts: it doesn't pass, and it is trained on."""
     error: str | None = None
     """Why it is left out of scores and of training, for a cause that the model had no part in."""
+    prefill: Message | None = None
+    """The entry's last message, if that is the assistant's. In `messages` the continued turn replaces it."""
     turns: int = 0
     tools: list[ToolSchema] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
@@ -162,13 +166,17 @@ class Episode:
         return self.ended in ("length", "context")
 
     @property
+    def scored(self) -> bool:
+        return self.error is None and self.failure is None
+
+    @property
     def passed(self) -> bool:
         return self.passes()
 
     def passes(self, threshold: float = 1.0) -> bool:
         """Whether it was scored, and every reward that decides a pass gave at least `threshold`."""
-        deciding = [self.scores[name] for name in self.deciders or self.scores]
-        return self.error is None and self.failure is None and bool(deciding) and min(deciding) >= threshold
+        deciding = [self.scores[name] for name in (self.scores if self.deciders is None else self.deciders)]
+        return self.scored and bool(deciding) and min(deciding) >= threshold
 
     @property
     def length(self) -> int:
@@ -178,7 +186,7 @@ class Episode:
 
 @dataclass(frozen=True)
 class Group:
-    """The attempts at one entry. Those that an algorithm is shown all have a reward."""
+    """The attempts at one entry. Those that an algorithm is shown all have a total; some may have failed."""
 
     entry: Entry
     episodes: list[Episode]

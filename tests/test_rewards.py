@@ -15,7 +15,7 @@ from rnowflow.usercode.scorer import Scorer
 HEADER = """
 import asyncio, os, random, signal, subprocess, sys, time
 from rnow.core import RewardArgs, ToolArgs, get_response, llm_judge, reward, tool
-from rnow.core.tool import tool
+from rnow.core.tool import tool; from rnow.core.reward import reward; import rnow.core.llm_judge
 from rnow.models import RewardArgs, ToolArgs
 """
 REPLY = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "42"}]
@@ -59,7 +59,7 @@ def test_the_total_is_the_sum_and_a_failed_precondition_makes_it_zero(score):
     """
     summed, gated = score(source, ["plain", "waiting", "open_gate"], ["raises", "plain", "open_gate", "shut_gate"])
     assert (summed.total, summed.scores) == (2.5, {"plain": 2.5, "waiting": -1, "open_gate": 1})
-    assert (gated.total, gated.error) == (0, None)
+    assert (gated.total, gated.failure) == (0, None)
 
 
 def test_a_reward_gets_its_arguments_its_helpers_and_its_folder(score, monkeypatch):
@@ -85,7 +85,7 @@ def test_a_reward_gets_its_arguments_its_helpers_and_its_folder(score, monkeypat
     (verdict,) = score(
         source, ["inspect", "imported"], files=files, metadata={"a": [1, None]}, variables={"b": "${c}"}
     )
-    assert (verdict.error, verdict.total) == (None, 3)
+    assert (verdict.failure, verdict.total) == (None, 3)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -119,7 +119,7 @@ def test_waiting_for_a_worker_does_not_count_against_the_time_limit(score):
     """
     overrides = ["rollout.reward_workers=1", "rollout.reward_timeout=1"]
     first, *rest = score(source, ["endless"], *[["slow"]] * 10, overrides=overrides)
-    assert "timed out after 1 s" in first.error
+    assert "timed out after 1 s" in first.failure.message
     assert [verdict.total for verdict in rest] == [1] * 10
 
 
@@ -136,7 +136,7 @@ def test_a_decorators_timeout_wins_and_kills_what_the_reward_started(score, tmp_
             return 1
     """
     killed, spared = score(source, ["parent"], ["patient"], overrides=["rollout.reward_timeout=0.05"])
-    assert "timed out after 0.5 s" in killed.error
+    assert "timed out after 0.5 s" in killed.failure.message
     assert spared.total == 1
     wait_until(lambda: not is_running(int((tmp_path / "é/pid").read_text())), 5)
 
@@ -155,10 +155,10 @@ def test_a_decorators_timeout_wins_and_kills_what_the_reward_started(score, tmp_
         ("return float('nan')", "finite number, not nan"),
     ],
 )
-def test_an_unruly_reward_costs_only_its_own_episode(statement, error, score):
+def test_an_unruly_reward_fails_only_its_own_episode(statement, error, score):
     source = f"@reward\ndef unruly(args, messages):\n    {statement}\n@reward\ndef calm(args, messages): return 1"
     unruly, calm = score(source, ["unruly"], ["calm"], overrides=["rollout.reward_workers=1"])
-    assert error in unruly.error if error else unruly.total == 1
+    assert error in unruly.failure.message if error else unruly.total == 1
     assert calm.total == 1
 
 
@@ -220,7 +220,7 @@ def test_a_plugins_reward_needs_no_rewards_py(tmp_path):
 
     right, wrong, unanswerable = asyncio.run(run())
     assert (right.scores, wrong.scores) == ({"exact_match": 1}, {"exact_match": 0})
-    assert "no 'gold'" in unanswerable.error
+    assert "no 'gold'" in unanswerable.failure.message
 
 
 @pytest.mark.parametrize(

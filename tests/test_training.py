@@ -147,27 +147,24 @@ def test_a_runs_threads_are_not_the_default_of_the_next(rnowflow, project):
     assert (threads(f"runtime.threads={usual + 1}"), threads()) == (usual + 1, usual)
 
 
-def test_a_failing_reward_is_counted_and_left_out(rnowflow, tmp_path, tiny_model):
+def test_a_failing_reward_counts_against_its_episode(rnowflow, tmp_path, tiny_model):
     rewards = reward_returning("1 / next(outcomes) - 1") + "outcomes = iter([0.5, 1, 0, 0.5])"
     project = write_project(tmp_path / "project", tiny_model, rows=[row()], rewards=rewards)
     result = rnowflow("run", "-d", project, "run.dir=run", "rollout.reward_workers=1")
     (step,) = metrics(tmp_path / "run")
-    assert (step["episodes/errors"], step["reward/mean"]) == (1, pytest.approx(2 / 3))
-    assert (
-        sum(one["total"] is None and "ZeroDivisionError" in one["errors"][0] for one in rollouts(tmp_path / "run"))
-        == 1
-    )
+    assert (step["episodes/errors"], step["episodes/failed"], step["reward/mean"]) == (0, 1, 0.5)
+    (failed,) = (episode for episode in rollouts(tmp_path / "run") if episode["failure"])
+    assert (failed["total"], failed["failure"]) == (0, "reward letters: ZeroDivisionError")
+    assert failed["advantages"] == min(episode["advantages"] for episode in rollouts(tmp_path / "run")) < 0
     assert "train.jsonl:1: the reward letters failed" in result.err
 
 
-def test_if_every_reward_fails_the_run_stops_with_the_users_traceback_and_can_go_on(
+def test_a_broken_reward_stops_the_run_early_with_the_users_traceback_and_it_can_go_on(
     rnowflow, tmp_path, tiny_model
 ):
-    rows = [row(metadata={"answer": 1})] * 2 + [row()] * 2
-    project = write_project(
-        tmp_path / "project", tiny_model, rows=rows, rewards=reward_returning("args.metadata['answer']")
-    )
-    error = rnowflow("run", "-d", project, "run.dir=run", "data.shuffle=false", status=1).err
+    rewards = reward_returning("args.metadata['answer']")
+    project = write_project(tmp_path / "project", tiny_model, rows=[row()] * 12, rewards=rewards)
+    error = rnowflow("run", "-d", project, "run.dir=run", "data.batch_size=4", status=1).err
     assert "rewards.py\", line 6, in letters\n    return args.metadata['answer']" in error
     assert "session.py" not in error
     assert rnowflow("status", "--json").json[0]["state"] == "failed"
@@ -203,9 +200,7 @@ def test_episodes_stay_within_the_context_and_a_prompt_that_fills_it_is_named(rn
     assert "none of the first 2 rows" in rnowflow(*arguments, "rollout.max_context_window=9", status=2).err
 
 
-def test_an_episode_past_its_time_limit_is_left_out_but_not_those_that_waited_for_it(
-    rnowflow, tmp_path, tiny_model
-):
+def test_an_episode_past_its_time_limit_fails_but_not_those_that_waited_for_it(rnowflow, tmp_path, tiny_model):
     rewards = reward_returning("__import__('time').sleep(args.metadata['sleep']) or 1")
     rows = [row(metadata={"sleep": seconds}) for seconds in (60, 0)]
     project = write_project(tmp_path / "project", tiny_model, rows=rows, rewards=rewards)

@@ -2,14 +2,16 @@
 
 import json
 import time
+from dataclasses import replace
 
 import pytest
 
 from agents import results, scripted, write_agent
 from endpoints import FakeEndpoint, chat, error
-from projects import metrics, rollouts, row
+from projects import metrics, rollouts, row, write_project
 from rnowflow.api import Unavailable
-from rnowflow.rollouts import groups
+from rnowflow.rollouts.turns import for_rewards
+from rnowflow_plugins.engines.openai.messages import from_wire
 from rnowflow_plugins.engines.torch.sampler import TorchSampler
 from rnowflow_plugins.models.chat import TemplateFormat
 from tiny import CHAT_TEMPLATE, make_model, make_tokenizer
@@ -70,7 +72,8 @@ def test_a_slow_tool_holds_up_no_other_episode(play, tmp_path):
 def test_the_episodes_time_limit_ends_a_call(play):
     started, slow = time.monotonic(), ("echo", {"text": "", "seconds": 50})
     (episode,) = play(ECHO, CALL, slow, overrides=["rollout.rollout_timeout=0.5"], status=1)
-    assert (episode["ended"], episode["total"], roles(episode)) == ("timeout", None, "uata")
+    assert (episode["ended"], episode["total"], roles(episode)) == ("timeout", 0, "uata")
+    assert (episode["failure"], episode["passed"]) == ("rollout_timeout", False)
     assert time.monotonic() - started < 30
 
 
@@ -88,9 +91,32 @@ def test_rewards_see_every_turn_and_its_thinking_only_if_asked(included, play):
     assert episode["total"] == 2 * included
 
 
-def test_an_outage_is_never_a_reward_of_zero(play, monkeypatch):
-    monkeypatch.setattr(groups, "RETRY_PAUSE", 0)
-    (episode,) = play(ECHO, model=[error(503, retry_after=0)], overrides=["rollout.request_timeout=0.2"], status=1)
+@pytest.mark.parametrize(
+    ("reply", "seen"),
+    [
+        (chat("<think>\nhm\n</think>\n4"), "<think>\nhm\n</think>\n4"),
+        (chat("<think>\nhm, so", finish="length"), "<think>\nhm, so"),
+        (chat("hm\n</think>\n\n4"), "<think>hm\n</think>\n\n4"),
+        (chat(reasoning_content="\nhm, so", finish="length"), "<think>\nhm, so"),
+    ],
+)
+def test_an_endpoints_thinking_is_kept_as_it_was_written(reply, seen):
+    read = from_wire(reply)
+    assert for_rewards(read.message, read.thinking) == {"role": "assistant", "content": seen}
+
+
+def test_an_endpoint_continues_a_row_that_ends_with_the_assistant_or_is_refused(play, rnowflow):
+    rows = [row() | {"messages": [*row()["messages"], {"role": "assistant", "content": "ab"}]}]
+    (episode,) = play("", model=[chat("cd")], rows=rows)
+    assert (roles(episode), episode["messages"][1]["content"], episode["total"]) == ("ua", "abcd", 4 / 6)
+    assert play.requests[0].body["continue_final_message"] is True
+    with FakeEndpoint(error(400, "Unrecognized request argument supplied: continue_final_message")) as api:
+        assert "can't continue" in rnowflow("test", "-d", "agent", "--api-url", api.url, status=2).err
+
+
+def test_an_outage_is_never_a_reward_of_zero(play):
+    overrides = "rollout.request_timeout=0.2", "rollout.outage_timeout=0"
+    (episode,) = play(ECHO, model=[error(503, retry_after=0)], overrides=overrides, status=1)
     assert (episode["ended"], episode["total"], episode["rewards"]) == ("unavailable", None, {})
 
 
@@ -173,6 +199,41 @@ def test_the_learner_trains_exactly_what_the_sampler_saw_and_drew(
     assert given.count(make_tokenizer().convert_tokens_to_ids("<|start|>")) == 7  # one a message
 
 
+def test_a_row_that_ends_with_the_assistant_is_continued(requests, rnowflow, tmp_path, tiny_model):
+    rows = [row() | {"messages": [*row()["messages"], {"role": "assistant", "content": "It is"}]}]
+    project = write_project(tmp_path / "project", tiny_model, rows=rows)
+    rnowflow("run", "-d", project, "run.dir=run")
+    assert {make_tokenizer().decode(prompt).rpartition("<|start|>")[2] for prompt, _ in requests} == {
+        "assistant\nIt is"
+    }
+    assert sorted(turns_trained(tmp_path / "run")) == sorted(requests)
+    for episode in rollouts(tmp_path / "run"):
+        assert (roles(episode), episode["prompt_messages"]) == ("ua", 1)
+        assert episode["messages"][1]["content"].startswith("It is")
+
+
+def test_a_reply_that_runs_out_of_time_is_trained_on_as_a_failure(rnowflow, tmp_path, tiny_model, monkeypatch):
+    generate = TorchSampler.generate
+
+    async def slow(sampler, request):
+        completion = await generate(sampler, request)
+        if request.seed % 3 == 2:
+            return completion
+        kept = request.seed % 3
+        return replace(
+            completion, ended="timeout", tokens=completion.tokens[:kept], logprobs=completion.logprobs[:kept]
+        )
+
+    monkeypatch.setattr(TorchSampler, "generate", slow)
+    project = write_project(tmp_path / "project", tiny_model, rows=[row()])
+    rnowflow("run", "-d", project, "run.dir=run", "data.group_size=12", "algo=ppo")
+    late = [episode for episode in rollouts(tmp_path / "run") if episode["ended"] == "timeout"]
+    assert {(episode["total"], bool(episode["segments"]), "advantages" in episode) for episode in late} == {
+        (0, True, True),
+        (0, False, False),
+    }
+
+
 def test_a_format_that_rewrites_history_splits_the_episode(requests, rnowflow, tmp_path):
     forgetful = "{{ m.content if m.role != 'assistant' or loop.last else '...' }}"
     make_model().save_pretrained(tmp_path / "model")
@@ -205,8 +266,8 @@ def test_an_episode_whose_engine_fails_is_redone_and_then_left_out(rnowflow, pro
         return await generate(sampler, request)
 
     monkeypatch.setattr(TorchSampler, "generate", failing)
-    monkeypatch.setattr(groups, "RETRY_PAUSE", 0)
-    assert "the engine is down" in rnowflow("run", "-d", project, "run.dir=run", "trainer.max_steps=1").err
+    overrides = "run.dir=run", "trainer.max_steps=1", "rollout.outage_timeout=0"
+    assert "the engine is down" in rnowflow("run", "-d", project, *overrides).err
     (step,), (lost, *rest) = metrics(tmp_path / "run"), rollouts(tmp_path / "run")
     assert (step["episodes/errors"], step["ended/unavailable"], step["episodes/retries"]) == (1, 1, 5)
     assert lost["total"] is None

@@ -31,7 +31,8 @@ class TerminalDisplay:
     def step(self, metrics: Mapping[str, float], last_step: int) -> None:
         step = int(metrics["step"])
         self._recent_seconds.append(metrics["time/step"])
-        errors = f"  {metrics['episodes/errors']} left out" if metrics["episodes/errors"] else ""
+        counts = {"failed": metrics.get("episodes/failed"), "left out": metrics["episodes/errors"]}
+        errors = "".join(f"  {count} {what}" for what, count in counts.items() if count)
         calls = ""
         if "tools/calls" in metrics:
             bad = metrics["tools/failed"] + metrics["tools/invalid"]

@@ -24,12 +24,14 @@ def rehearsal(project: Project) -> Report:
         return metrics[part] / metrics[whole] if part in metrics and metrics.get(whole) else None
 
     compares = project.settings.algorithm.min_group_size > 1
+    counted = metrics["episodes/total"] - metrics["episodes/errors"]
     report |= {
         "episodes": metrics["episodes/total"],
         "reward": metrics.get("reward/mean") if any(key.startswith("rewards/") for key in metrics) else None,
-        "passed": share("episodes/passed", "episodes/total"),
+        "passed": metrics["episodes/passed"] / counted if counted and "episodes/passed" in metrics else None,
         "spread": 1 - metrics["groups/no_spread"] / metrics["groups/total"] if compares else None,
         "truncated": share("episodes/truncated", "episodes/total"),
+        "failed": share("episodes/failed", "episodes/total"),
         "left_out": share("episodes/errors", "episodes/total"),
         "calls": share("tools/calls", "episodes/total"),
         "invalid_calls": share("tools/invalid", "tools/calls"),
@@ -43,6 +45,7 @@ def say_rehearsal(report: Report) -> None:
         "Mean reward": ("reward", ".3g"),
         "Groups whose rewards differ": ("spread", ".0%"),
         "Cut off": ("truncated", ".0%"),
+        "Failed": ("failed", ".0%"),
         "Left out": ("left_out", ".0%"),
         "Calls an episode": ("calls", ".2f"),
         "Invalid calls": ("invalid_calls", ".0%"),
@@ -68,6 +71,8 @@ def say_rehearsal(report: Report) -> None:
 def _warnings(report: Report) -> Iterator[str]:
     if report["left_out"] > 0.05:
         yield f"Many episodes are left out. One: {report['error']}"
+    if (report["failed"] or 0) > 0.05:
+        yield f"{report['failed']:.0%} of the episodes count as failed. One: {report['failure']}"
     if report["spread"] is not None and report["spread"] < 0.2 and report["reward"] is not None:
         if report["passed"] > 0.8:
             yield "There is little to learn: the model passes nearly always. Bring harder prompts."

@@ -17,6 +17,7 @@ from rnowflow.errors import Refused
 from rnowflow.parts import RemoteEngine
 from rnowflow.project.load import DEMO, Project
 from rnowflow.redaction import redact
+from rnowflow.rollouts.records import outcome_of
 from rnowflow.rollouts.start import start_rollouts
 from rnowflow.runs.sources import ModelSource
 from rnowflow.tasks import for_each
@@ -73,12 +74,18 @@ def try_project(project: Project, listed: Sequence[str], every: bool, rollouts: 
             _show(rows.file, entry, episode)
     _save(folder, episodes)
 
-    totals = [episode.reward for _, episode in episodes if episode.error is None]
-    mean = f", mean total {sum(totals) / len(totals):.3g}" if totals else ""
-    terminal.note(
-        f"\n{len(totals)} of {len(episodes)} rollouts were scored{mean}. They are saved in {shown(folder)}."
-    )
-    return 0 if totals else 1
+    terminal.note(f"\n{_summary([episode for _, episode in episodes])} They are saved in {shown(folder)}.")
+    return 0 if any(episode.scored for _, episode in episodes) else 1
+
+
+def _summary(episodes: Sequence[Episode]) -> str:
+    totals = [episode.reward for episode in episodes if episode.error is None]
+    failed, left_out = sum(episode.failure is not None for episode in episodes), len(episodes) - len(totals)
+    parts = [f"{len(totals) - failed} of {len(episodes)} rollouts were scored"]
+    parts += [f"{count} {what}" for what, count in {"failed": failed, "left out": left_out}.items() if count]
+    if totals:
+        parts.append(f"mean total {sum(totals) / len(totals):.3g}")
+    return ", ".join(parts) + "."
 
 
 def _is_small(project: Project) -> bool:
@@ -117,7 +124,7 @@ def _result(entry: Entry, episode: Episode) -> dict[str, Any]:
         "messages": episode.messages,
         "rewards": episode.scores,
         "total": episode.reward if episode.error is None else None,
-        "errors": [episode.error] if episode.error else [],
+        **outcome_of(episode),
         "ended": episode.ended,
         "calls": [vars(call) for call in episode.calls],
     }
@@ -129,7 +136,7 @@ def _save(folder: Path, episodes: Sequence[tuple[Entry, Episode]]) -> None:
     for number, (entry, episode) in enumerate(episodes):
         result = _result(entry, episode)
         saved = {
-            "completed": episode.error is None,
+            "completed": episode.scored,
             "metadata": entry.metadata,
             "conversation": result.pop("messages"),
         }
@@ -144,7 +151,11 @@ def _show(file: str, entry: Entry, episode: Episode) -> None:
     for message in episode.messages:
         say_message(message, _SHOWN_CHARACTERS)
     if episode.error:
-        say_part("error", episode.error, _SHOWN_CHARACTERS)
-    else:
+        say_part("left out", episode.error, _SHOWN_CHARACTERS)
+    elif episode.failure:
+        say_part("failed", str(episode.failure), _SHOWN_CHARACTERS)
+    elif episode.scores:
         scores = ", ".join(f"{name} {score:g}" for name, score in episode.scores.items())
-        say_part("rewards", f"{scores}; total {episode.reward:g}")
+        deciders = ", ".join(episode.deciders or ["no reward"])
+        verdict = f"{'passes' if episode.passed else 'does not pass'}, as decided by {deciders}"
+        say_part("rewards", f"{scores}; total {episode.reward:g}; {verdict}")

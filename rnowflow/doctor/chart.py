@@ -49,9 +49,18 @@ class Chart:
         return {key.removeprefix("rewards/"): self[key] for key in sorted(self.keys) if key.startswith("rewards/")}
 
     @cached_property
+    def gains(self) -> dict[str, Series]:
+        """The rewards without the penalties, which are those that have been below 0 and never above."""
+        return {
+            name: series
+            for name, series in self.rewards.items()
+            if not min(series.values, default=0) < 0 >= max(series.values)
+        }
+
+    @cached_property
     def best_reward(self) -> float:
         """What a total could reach, if each reward goes up to 1 or to the most that was seen."""
-        return max(1, len(self.rewards), *self["reward/max"].values, *self["reward/mean"].values)
+        return max(1, len(self.gains), *self["reward/max"].values, *self["reward/mean"].values)
 
     @property
     def mastered(self) -> bool:

@@ -94,7 +94,7 @@ function episode(one, rank, column, scale) {
   };
   const rewards = Object.entries(one.rewards).map(([name, score]) => `${name} ${short(score)}`);
   return make("div", { class: "card episode" },
-    make("h3", {}, one.total === null ? "left out" : `${rank}${short(one.total)}`),
+    make("h3", {}, one.total === null ? "left out" : `${rank}${short(one.total)}${one.failure ? " (failed)" : ""}`),
     make("p", { class: "quiet" }, [...rewards, `ended by ${one.ended}`].join(" · ")),
     make("pre", {}, one.pieces.map(piece)), one.errors.map((error) => make("pre", {}, error)));
 }

@@ -111,7 +111,7 @@ def _rollouts(chart: Chart, decode: Decode | None) -> list[dict[str, Any]]:
 
 
 def _group(rollouts: list[Row], decode: Decode | None) -> dict[str, Any]:
-    ranked = sorted(rollouts, key=lambda one: (one["total"] is None, -(one["total"] or 0)))
+    ranked = sorted(rollouts, key=lambda one: (one["total"] is None, -(one["total"] or 0), bool(one["errors"])))
     if len(ranked) > _EPISODES_A_GROUP:
         del ranked[_EPISODES_A_GROUP // 2 : -_EPISODES_A_GROUP // 2]
     prompt = ranked[0]["messages"][: ranked[0]["prompt_messages"]]
@@ -126,7 +126,8 @@ def _episode(rollout: Row, decode: Decode | None) -> dict[str, Any]:
     """A piece is a text and, if the model wrote it, its advantage and its KL to the teacher."""
     pieces = _pieces(rollout, decode) if decode and rollout["segments"] else []
     text = _as_text(rollout["messages"][rollout["prompt_messages"] :])
-    return {key: rollout[key] for key in ("total", "rewards", "ended", "errors")} | {"pieces": pieces or [[text]]}
+    outcome = {key: rollout.get(key) for key in ("total", "rewards", "ended", "errors", "failure")}
+    return outcome | {"pieces": pieces or [[text]]}
 
 
 def _pieces(rollout: Row, decode: Decode) -> list[list[Any]]:

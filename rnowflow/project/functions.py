@@ -7,8 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from rnowflow.errors import Problems, Refused
+from rnowflow.config.compose import Composed
+from rnowflow.errors import Problems, Refused, suggest
 from rnowflow.project.sources import Source, read_with_imports
+from rnowflow.registry import registry
 from rnowflow.textfiles import shown
 from rnowflow.usercode.client import FunctionInfo, UserCodeError
 from rnowflow.usercode.environment import project_python
@@ -16,7 +18,7 @@ from rnowflow.usercode.host import WorkerSpec
 
 _FIXES = {
     "reward": "give it (args, messages)",
-    "tool": "use named parameters of type str, int, float, bool, list, dict, Literal, or unions of them",
+    "tool": "use named parameters of type str, int, float, bool, list, tuple, dict, Literal, Enum or a dataclass",
 }
 
 
@@ -107,6 +109,18 @@ def load_functions(
                 raise functions.import_refusal(error, folder) from error
             functions.worker = spec
     return functions
+
+
+def check_reward_names(composed: Composed, rewards: Functions, problems: Problems) -> None:
+    """Report the names in `reward.weights` and `reward.pass_on` that belong to no reward."""
+    known = [*rewards.defined, *registry().offers["reward"]]
+    for key in ("reward.weights", "reward.pass_on") if rewards.readable else ():
+        names = composed.get(key) or ()
+        for name in [names] if isinstance(names, str) else names:
+            if name not in known:
+                problems.add(
+                    f"{key}: there is no reward {name!r}", suggest(str(name), known), *composed.origin(key)
+                )
 
 
 def names_as_written(folder: Path, kind: str) -> list[str]:

@@ -24,6 +24,13 @@ class NoRoom(Rejected):
     """The context window has no room for another reply."""
 
 
+def split_prefill(messages: Sequence[Message]) -> tuple[list[Message], Message | None]:
+    """A prompt's whole turns, and its last message if that is the start of a reply for the model to continue."""
+    if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
+        return list(messages[:-1]), messages[-1]
+    return list(messages), None
+
+
 class Dialogue(ABC):
     """Immutable, so that the episodes of a group can all start from one."""
 
@@ -41,6 +48,11 @@ class Dialogue(ABC):
 
 class Speaker(ABC):
     context: int
+
+    @property
+    @abstractmethod
+    def turn_tokens(self) -> int | None:
+        """The most tokens of one turn, thinking included."""
 
     @abstractmethod
     def open(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Dialogue:
@@ -65,8 +77,15 @@ class TokenSpeaker(Speaker):
     sampler: _Generates
     context: int
 
+    @property
+    def turn_tokens(self) -> int | None:
+        return self.config.turn_tokens(self.chat.thinks)
+
     def open(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Dialogue:
-        return _TokenDialogue(self, tools, self.fitting(self.chat.render(messages, tools)))
+        if split_prefill(messages)[1] is None:
+            return _TokenDialogue(self, tools, self.fitting(self.chat.render(messages, tools)))
+        prompt, begun = self.chat.render_prefill(messages, tools)
+        return _TokenDialogue(self, tools, self.fitting((*prompt, *begun)), prefilled=len(begun))
 
     def shorten(self, text: str, tokens: int) -> str:
         return self.chat.shorten(text, tokens)
@@ -86,13 +105,15 @@ class _TokenDialogue(Dialogue):
     tools: Sequence[ToolSchema]
     prompt: tuple[int, ...]
     segments: tuple[Segment, ...] = ()
+    prefilled: int = 0
+    """How many of the prompt's last tokens begin the reply."""
 
     async def reply(self, seed: int, temperature: float, clock: Clock, *, last: bool) -> tuple[Reply, Dialogue]:
         config, chat, room = self.speaker.config, self.speaker.chat, self.speaker.context - len(self.prompt)
         completion = await self.speaker.sampler.generate(
             Request(
                 prompt=self.prompt,
-                max_tokens=min(config.max_tokens or room, room),
+                max_tokens=min(self.speaker.turn_tokens or room, room),
                 seed=seed,
                 temperature=temperature,
                 stop_ids=frozenset() if config.ignore_eos else chat.stop_ids,
@@ -101,8 +122,8 @@ class _TokenDialogue(Dialogue):
                 time_limit=clock.left,
             )
         )
-        clock.left -= completion.seconds
-        if completion.ended == "timeout":
+        clock.left = 0 if completion.ended == "timeout" else clock.left - completion.seconds
+        if completion.ended == "timeout" and not completion.tokens:
             raise OutOfTime
 
         # A turn lengthens the last segment if it saw exactly that, and otherwise starts another.
@@ -115,8 +136,13 @@ class _TokenDialogue(Dialogue):
             logprobs=own.logprobs + completion.logprobs,
             versions=own.versions + [completion.version] * len(completion.tokens),
         )
-        message = chat.parse(self.prompt, completion.tokens, self.tools)
-        reply = Reply(message=message, ended=completion.ended, context_tokens=len(own.tokens))
+        start = len(self.prompt) - self.prefilled
+        prompt, turn = own.tokens[:start], list(own.tokens[start:])
+        reply = Reply(
+            message=chat.parse(prompt, turn, self.tools),
+            ended="stop" if completion.ended == "stop" else "length",
+            context_tokens=len(own.tokens),
+        )
         return reply, replace(self, segments=(*earlier, own))
 
     def after(self, history: Sequence[Message], added: Sequence[Message]) -> Dialogue:
@@ -124,7 +150,7 @@ class _TokenDialogue(Dialogue):
             prompt = self.speaker.chat.extend(self.segments[-1].tokens, history, added, self.tools)
         except ValueError as fault:
             raise Rejected(str(fault)) from fault
-        return replace(self, prompt=self.speaker.fitting(prompt))
+        return replace(self, prompt=self.speaker.fitting(prompt), prefilled=0)
 
 
 @dataclass(frozen=True)
@@ -134,6 +160,11 @@ class RemoteSpeaker(Speaker):
     config: Rollout
     endpoint: Endpoint
     context: int
+
+    @property
+    def turn_tokens(self) -> int | None:
+        """An endpoint's model is known to think only if it is asked to."""
+        return self.config.turn_tokens(self.config.reasoning_mode not in (None, "least", "disabled", "none"))
 
     def open(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Dialogue:
         return _RemoteDialogue(self, tools, messages)
@@ -157,10 +188,11 @@ class _RemoteDialogue(Dialogue):
         request = ChatRequest(
             messages=self.messages,
             tools=self.tools,
-            max_tokens=config.max_tokens,
+            max_tokens=self.speaker.turn_tokens,
             temperature=temperature,
             seed=seed,
-            reasoning_mode=config.reasoning_mode,
+            # No value means "least" to every endpoint, and some refuse the field.
+            reasoning_mode=None if config.reasoning_mode == "least" else config.reasoning_mode,
         )
         try:  # not on the episode's clock: the endpoint queues requests, and has a time limit of its own
             reply = await self.speaker.endpoint.respond(request)

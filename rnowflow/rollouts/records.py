@@ -20,7 +20,7 @@ def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[
                 "line": group.entry.line,
                 "sample": sample,
                 "messages": messages,
-                "prompt_messages": len(group.entry.messages),
+                "prompt_messages": len(group.entry.messages) - (episode.prefill is not None),
                 "rewards": episode.scores,
                 "total": episode.reward if episode.error is None else None,
                 **outcome_of(episode),

@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from rnowflow.clock import OutOfTime
 from rnowflow.config.schema import Rollout
 from rnowflow.rollouts.dialogue import Dialogue, NoRoom, Speaker
 from rnowflow.seeds import derive_seed
@@ -30,6 +31,8 @@ class Turns:
     count: int = 0
     calls: list[Call] = field(default_factory=list)
     tool_seconds: float = 0.0
+    thinking: dict[int, str] = field(default_factory=dict)
+    """By a reply's place in `messages`, its thinking as the model wrote it."""
 
     async def play(self, caller: Caller, seed: int, temperature: float) -> str:
         """Returns why the episode ended."""
@@ -44,7 +47,11 @@ class Turns:
                     raise
                 return "context"
             self.count += 1
+            if (thought := reply.message.get("reasoning_content")) is not None:
+                self.thinking[len(self.messages)] = f"<think>{thought}</think>\n\n"
             self.messages.append(message := self._with_ids(reply.message))
+            if caller.clock.left <= 0:  # the turn is kept, so that training can count it against the model
+                raise OutOfTime
             calls = message.get("tool_calls") or []
             if not calls and (last or self.config.termination_policy == "last_tool"):
                 return reply.ended
@@ -60,6 +67,11 @@ class Turns:
                 self.messages += results
             if not calls:
                 self.messages.append(dict(CONTINUE))
+
+    def for_rewards(self, start: int) -> list[Message]:
+        """The messages from `start` on, as rewards see them."""
+        thinking = self.thinking if self.config.include_thinking else {}
+        return [for_rewards(self.messages[at], thinking.get(at, "")) for at in range(start, len(self.messages))]
 
     async def _result_of(self, call: Message, caller: Caller, seed: int) -> Message:
         """Calls run in the order written, since one may need what the one before it did."""
@@ -77,7 +89,7 @@ class Turns:
 
     def _content(self, result: ToolResult) -> str | list[Message]:
         limit = min(self.config.max_tool_response or self.speaker.context, self.speaker.context)
-        text = result.text
+        text = result.text  # `carry_out` has removed the secrets, so the cut leaves no part of one
         if (start := self.speaker.shorten(text, limit)) != text:
             roomy = limit > 2 * _CUT_TOKENS
             text = self.speaker.shorten(start, limit - _CUT_TOKENS) + _CUT if roomy else start
@@ -91,3 +103,9 @@ class Turns:
             return message
         numbered = enumerate(calls, len(self.calls))
         return message | {"tool_calls": [call | {"id": call.get("id") or f"call_{at}"} for at, call in numbered]}
+
+
+def for_rewards(message: Message, thinking: str = "") -> Message:
+    """The message without its `reasoning_content`, and with `thinking` before its content."""
+    shown = {key: value for key, value in message.items() if key != "reasoning_content"}
+    return shown | {"content": thinking + shown["content"]} if thinking else shown

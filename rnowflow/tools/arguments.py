@@ -47,11 +47,21 @@ def coerce(value: Any, schema: Any, name: str = "") -> Any:
         value = _as_type(value, kinds, name)
     if isinstance(choices := schema.get("enum"), list):
         return _among(value, choices, name)
-    if isinstance(value, list) and "items" in schema:
-        return [coerce(item, schema["items"], f"{name}[{index}]") for index, item in enumerate(value)]
+    if isinstance(value, list):
+        return _items(value, schema, name)
     if isinstance(value, dict) and kinds == "object":
         return _fields(value, schema, name)
     return value
+
+
+def _items(given: list[Any], schema: dict[str, Any], name: str) -> list[Any]:
+    if isinstance(count := schema.get("minItems"), int) and count == schema.get("maxItems") != len(given):
+        raise BadArguments(f"{name} must have {count} items, not {len(given)}")
+    leading = schema["prefixItems"] if isinstance(schema.get("prefixItems"), list) else []
+    return [
+        coerce(item, leading[index] if index < len(leading) else schema.get("items"), f"{name}[{index}]")
+        for index, item in enumerate(given)
+    ]
 
 
 def _fields(given: dict[str, Any], schema: dict[str, Any], name: str) -> dict[str, Any]:

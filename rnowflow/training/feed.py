@@ -76,4 +76,4 @@ def _unless_stale(episode: Episode, version: int, bound: int) -> Episode:
     if lag <= bound or episode.error:
         return episode
     error = f"it was sampled from weights {lag} steps old, and rollout.max_staleness is {bound}"
-    return replace(episode, ended=STALE, error=error)
+    return replace(episode, ended=STALE, error=error, failure=None)

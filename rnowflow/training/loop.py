@@ -12,7 +12,7 @@ from rnowflow.parts import Algorithm
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runtime import Workers
 from rnowflow.seeds import derive_seed
-from rnowflow.training.batch import accepted, make_batch
+from rnowflow.training.batch import accepted, is_trainable, make_batch
 from rnowflow.training.feed import Feed
 from rnowflow.training.recorder import Recorder
 from rnowflow.training.schedule import Schedule
@@ -69,14 +69,14 @@ class Loop:
 
 async def annotated(groups: list[Group], workers: Workers) -> list[Group]:
     """Add what the algorithm needs of other models: a teacher, the reference, a critic."""
-    scored = [episode for group in groups for episode in group.episodes if episode.error is None]
+    episodes = [episode for group in groups for episode in group.episodes if is_trainable(episode)]
     if workers.teacher:
-        scored = await workers.teacher.annotate(scored)
+        episodes = await workers.teacher.annotate(episodes)
     if workers.project.settings.algorithm.needs & {"reference", "critic"}:
-        scored = await workers.learner.annotate(scored)
-    done = iter(scored)
+        episodes = await workers.learner.annotate(episodes)
+    done = iter(episodes)
     return [
-        Group(group.entry, [next(done) if one.error is None else one for one in group.episodes])
+        Group(group.entry, [next(done) if is_trainable(episode) else episode for episode in group.episodes])
         for group in groups
     ]
 

@@ -8,7 +8,9 @@ from datetime import datetime
 from statistics import fmean
 from typing import Any, Protocol, cast
 
+from rnowflow.errors import Unavailable
 from rnowflow.project.load import Project
+from rnowflow.rollouts.failures import with_failure_totals
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runtime import start_workers
 from rnowflow.sdk import get_response
@@ -17,7 +19,7 @@ from rnowflow.training.batch import accepted, make_batch
 from rnowflow.training.loop import annotated
 from rnowflow.training.schedule import Schedule
 from rnowflow.training.summaries import demonstration_metrics, rollout_metrics
-from rnowflow.types import Entry, Group
+from rnowflow.types import Entry, Episode, Group
 from rnowflow.usercode.scorer import Verdict
 
 _FEWEST_GROUPS = 8
@@ -57,12 +59,14 @@ async def rehearse(project: Project) -> dict[str, Any]:
         )
         peak = await workers.learner.peak_memory()
 
+    episodes = [episode for group in groups for episode in group.episodes]
     steps, price = schedule.last_step(Progress()), config.runtime.price_per_hour
     return {
         "metrics": demonstration_metrics(groups)
         if project.supervised
         else rollout_metrics(groups, 1, with_tools=project.has_tools),
-        "error": next((one.error for group in groups for one in group.episodes if one.error), None),
+        "error": next((episode.error for episode in episodes if episode.error), None),
+        "failure": next((str(episode.failure) for episode in episodes if episode.failure), None),
         "constants": constants,
         "step_seconds": seconds,
         "seconds": steps * seconds,
@@ -79,8 +83,16 @@ async def _constants(project: Project, rollouts: _Scores, groups: Sequence[Group
     commonest = [text for counts in (answers, replies) for text, _ in counts.most_common(1)]
     results = []
     for reply in dict.fromkeys(["", "I don't know.", *commonest]):
-        verdicts = await gather(rollouts.score_reply(entry, reply) for entry in entries)
-        if scored := [one for one in verdicts if one.failure is None and one.scores]:
-            passed = fmean(min(one.scores.values()) >= 1 for one in scored)
-            results.append({"reply": reply, "reward": fmean(one.total for one in scored), "passed": passed})
+        try:
+            verdicts = await gather(rollouts.score_reply(entry, reply) for entry in entries)
+        except Unavailable:
+            break
+        blank = Episode(segments=[], messages=[], ended="stop", token_limit=0)
+        episodes = with_failure_totals([verdict.on(blank) for verdict in verdicts])
+        if any(episode.scores or episode.failure for episode in episodes):
+            reward, passed = (
+                fmean(episode.reward for episode in episodes),
+                fmean(episode.passed for episode in episodes),
+            )
+            results.append({"reply": reply, "reward": reward, "passed": passed})
     return results

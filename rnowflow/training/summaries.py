@@ -5,18 +5,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from statistics import fmean, pstdev
 
+from rnowflow.rollouts.failures import mean_scores
 from rnowflow.types import Episode, Group
-
-_UNSCORED = ("timeout", "unavailable", "bad_prompt", "stale")
 
 
 def rollout_metrics(groups: Sequence[Group], step: int, *, with_tools: bool) -> dict[str, float]:
     episodes = [episode for group in groups for episode in group.episodes]
-    scored = [episode for episode in episodes if episode.error is None]
+    counted = [episode for episode in episodes if episode.error is None]
+    failures = [episode.failure for episode in counted if episode.failure]
     metrics: dict[str, float] = {
         "episodes/total": len(episodes),
-        "episodes/errors": len(episodes) - len(scored),
-        "episodes/reward_errors": sum(bool(one.error) and one.ended not in _UNSCORED for one in episodes),
+        "episodes/errors": len(episodes) - len(counted),
+        "episodes/failed": len(failures),
+        "episodes/reward_errors": sum(failure.reward is not None for failure in failures),
         "episodes/passed": sum(episode.passed for episode in episodes),
         "episodes/truncated": sum(episode.truncated for episode in episodes),
         "episodes/retries": sum(episode.retries for episode in episodes),
@@ -36,29 +37,30 @@ def rollout_metrics(groups: Sequence[Group], step: int, *, with_tools: bool) -> 
             "tools/failed": outcomes["failed"],
             "tools/invalid": outcomes["invalid"],
         }
-    if scored:
-        rewards = [episode.reward for episode in scored]
-        logprobs = [logprob for episode in scored for segment in episode.segments for logprob in segment.logprobs]
-        versions = [version for episode in scored for segment in episode.segments for version in segment.versions]
+    if counted:
+        rewards = [episode.reward for episode in counted]
         metrics |= {
             "reward/mean": fmean(rewards),
             "reward/std": pstdev(rewards),
             "reward/max": max(rewards),
+            "length/mean": fmean(episode.length for episode in counted),
+            "turns/mean": fmean(episode.turns for episode in counted),
+        }
+        metrics |= {f"rewards/{name}": score for name, score in mean_scores(groups).items()}
+    if segments := [segment for episode in counted for segment in episode.segments]:
+        versions = [version for segment in segments for version in segment.versions]
+        metrics |= {
             "staleness/mean": step - 1 - fmean(versions),
             "staleness/max": step - 1 - min(versions),
-            "length/mean": fmean(episode.length for episode in scored),
-            "turns/mean": fmean(episode.turns for episode in scored),
-            "entropy": -fmean(logprobs),  # an unbiased estimate, and free
+            "entropy": -fmean(
+                logprob for segment in segments for logprob in segment.logprobs
+            ),  # unbiased, and free
         }
-        for name in sorted({name for episode in scored for name in episode.scores}):
-            metrics[f"rewards/{name}"] = fmean(
-                episode.scores[name] for episode in scored if name in episode.scores
-            )
-        if pairs := [pair for group in groups for pair in _scored_twice(group)]:
-            differing = sum(not math.isclose(*pair, rel_tol=0.05, abs_tol=0.05) for pair in pairs)
-            metrics |= {"repeats/total": len(pairs), "repeats/differing": differing}
-        if terms := [term for episode in scored for term in reverse_kl(episode)]:
-            metrics["teacher/kl"] = fmean(terms)
+    if pairs := [pair for group in groups for pair in _scored_twice(group)]:
+        differing = sum(not math.isclose(*pair, rel_tol=0.05, abs_tol=0.05) for pair in pairs)
+        metrics |= {"repeats/total": len(pairs), "repeats/differing": differing}
+    if terms := [term for episode in counted for term in reverse_kl(episode)]:
+        metrics["teacher/kl"] = fmean(terms)
     return metrics
 
 
@@ -69,7 +71,7 @@ def _tokens(episode: Episode) -> tuple[tuple[int, ...], ...]:
 def _scored_twice(group: Group) -> Iterator[tuple[float, float]]:
     """Those that were scored again, and for free those that a group holds twice."""
     first: dict[object, float] = {}
-    for episode in (one for one in group.episodes if one.error is None and one.scores):
+    for episode in (episode for episode in group.episodes if episode.scored and episode.scores):
         if episode.second_reward is not None:
             yield episode.reward, episode.second_reward
         elif not episode.calls:  # a tool may have left another state behind the same words

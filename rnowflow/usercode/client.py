@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, Protocol
 
-from rnowflow.errors import Unavailable
+from rnowflow.errors import Refused, Unavailable
 from rnowflow.textfiles import UNDECODABLE, shown
 
 IMPORT_TIMEOUT = 300.0
@@ -44,6 +44,8 @@ class FunctionInfo:
     precondition: bool = False
     sandbox: bool = False
     timeout: float | None = None
+    weight: float = 1.0
+    decides_pass: bool | None = None
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     hidden: str | None = None
@@ -93,6 +95,8 @@ class Worker:
             raise
 
     async def ask(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:
+        """Raises Unavailable for a declared outage, Refused for a misconfigured judge, else UserCodeError."""
+        request = {"seconds": timeout} | request
         try:
             async with asyncio.timeout(timeout):
                 await self._channel.write(json.dumps(request).encode() + b"\n")
@@ -111,6 +115,8 @@ class Worker:
             raise
         if reply.get("unavailable") is True and request["do"] != "load":
             raise Unavailable(f"{request['name']} reported an outage: {as_text(reply.get('error'))}")
+        if "fix" in reply and request["do"] == "score":  # never for a tool, which may run the model's code
+            raise Refused(as_text(reply.get("error")), as_text(reply["fix"]))
         if "error" in reply:
             raise UserCodeError(as_text(reply["error"]), as_text(reply.get("traceback")), reply.get("places", ()))
         return reply

@@ -1,27 +1,34 @@
 """Scores a conversation with an entry's rewards."""
 
 import asyncio
+import logging
 import math
 import random
 import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
-from rnowflow.clock import Clock
+from rnowflow.clock import Backoff, Clock
 from rnowflow.config.validate import part_settings
-from rnowflow.errors import Unavailable
+from rnowflow.errors import EpisodeFailed, Unavailable
 from rnowflow.project.load import Project
 from rnowflow.registry import registry
 from rnowflow.sandboxing.pool import Lease
 from rnowflow.seeds import derive_seed
-from rnowflow.types import Entry, Failure, Message
-from rnowflow.usercode.client import FunctionInfo, UserCodeError
+from rnowflow.types import Entry, Episode, Failure, Message
+from rnowflow.usercode.client import UserCodeError
 from rnowflow.usercode.host import WorkerSpec
 from rnowflow.usercode.pool import WorkerPool
+from rnowflow.usercode.rubric import Criterion, Rubric
+
+log = logging.getLogger(__name__)
 
 _JUDGES_SHARE = 0.03
+_LARGEST_SCORE = 1e38
+"""About the most that float32 holds."""
 
 
 @dataclass(frozen=True)
@@ -35,13 +42,27 @@ class Verdict:
     second_total: float | None = None
     seconds: float = 0.0
 
+    def on(self, episode: Episode) -> Episode:
+        """The episode with this verdict filled in."""
+        return replace(
+            episode,
+            scores=self.scores,
+            reward=self.total,
+            deciders=self.deciders,
+            failure=self.failure,
+            second_reward=self.second_total,
+            reward_seconds=self.seconds,
+        )
+
 
 class Scorer:
+    """Runs rewards in worker processes, or in the episode's sandbox."""
+
     def __init__(self, project: Project) -> None:
         config = project.settings.config
         self._timeout = config.rollout.reward_timeout
-        self._for_every_entry = [config.reward.name] if config.reward.name else []
-        self._defined = project.rewards.defined
+        self._rubric, self._defined = Rubric(project), project.rewards.defined
+        self._warned: set[str] = set()
         self._rescore_share = config.doctor.rescore_share
         if self._rescore_share is None:
             self._rescore_share = _JUDGES_SHARE if _has_judge(project) else 0
@@ -60,47 +81,85 @@ class Scorer:
         seed: int,
         clock: Clock | None = None,
         sandbox: Lease | None = None,
+        backoff: Backoff | None = None,
     ) -> Verdict:
-        """The sum of the rewards. Preconditions run first, and one that scores 0 ends it with a total of 0."""
+        """The weighted sum of the rewards. Preconditions run first, and one that scores 0 makes the total 0.
+
+        With `backoff`, a reward on this machine that meets an outage is asked again. An outage that lasts, or one
+        in the sandbox, raises Unavailable.
+        """
         started = time.monotonic()
-        verdict = await self._score(entry, messages, seed, clock, sandbox)
+        verdict = await self._score(entry, messages, seed, clock or Clock(), sandbox, backoff)
         if verdict.failure is None and random.Random(seed).random() < (self._rescore_share or 0):
-            with suppress(Unavailable):
-                second = await self._score(entry, messages, derive_seed(seed, "again"), None, sandbox)
+            with suppress(Unavailable, EpisodeFailed):
+                second = await self._score(entry, messages, derive_seed(seed, "again"), Clock(), sandbox, None)
                 verdict = replace(verdict, second_total=None if second.failure else second.total)
         return replace(verdict, seconds=time.monotonic() - started)
-
-    async def _score(
-        self, entry: Entry, messages: list[Message], seed: int, clock: Clock | None, sandbox: Lease | None
-    ) -> Verdict:
-        rewards = {
-            name: self._defined.get(name, FunctionInfo()) for name in (*entry.rewards, *self._for_every_entry)
-        }
-        arguments = {"metadata": entry.metadata, "variables": entry.variables, "messages": messages}
-        scores: dict[str, float] = {}
-        for name, reward in sorted(rewards.items(), key=lambda item: not item[1].precondition):
-            pool = self._project_pool if name in self._defined else self._plugin_pool
-            runner = sandbox if reward.sandbox else pool
-            assert runner is not None
-            request = {"do": "score", "name": name, "seed": derive_seed(seed, name), **arguments}
-            try:
-                scores[name] = _score(await runner.ask(request, reward.timeout or self._timeout, clock or Clock()))
-            except UserCodeError as error:
-                failure = Failure(f"reward {name}: {error.kind}", f"the reward {name} failed: {error}".rstrip())
-                return Verdict(scores, failure=failure)
-            if reward.precondition and scores[name] == 0:
-                return Verdict(scores, 0.0)
-        return Verdict(scores, math.fsum(scores.values()))
 
     async def close(self) -> None:
         await asyncio.gather(self._project_pool.close(), self._plugin_pool.close())
 
+    async def _score(
+        self,
+        entry: Entry,
+        messages: list[Message],
+        seed: int,
+        clock: Clock,
+        sandbox: Lease | None,
+        backoff: Backoff | None,
+    ) -> Verdict:
+        scores: dict[str, float] = {}
+        for criterion in self._rubric.criteria(entry):
+            name, ask = criterion.name, partial(self._ask, criterion, entry, messages, seed, sandbox)
+            if criterion.only_logged:  # nothing depends on it, so nothing that befalls it changes the verdict
+                try:
+                    scores[name] = await ask(Clock())
+                except (UserCodeError, Unavailable, EpisodeFailed) as error:
+                    self._warn_of_logged(name, error)
+                continue
+            try:
+                if backoff and not criterion.function.sandbox:
+                    scores[name] = await backoff.retry(partial(ask, clock))
+                else:
+                    scores[name] = await ask(clock)
+            except UserCodeError as error:
+                message = f"the reward {name} failed: {error}".rstrip()
+                return Verdict(scores, failure=Failure(f"reward {name}: {error.kind}", message, name))
+            if criterion.function.precondition and scores[name] == 0:
+                return Verdict(scores, 0.0, (name,))
+        return Verdict(scores, self._rubric.total(scores), self._rubric.deciders(scores))
 
-def _score(reply: dict[str, Any]) -> float:
-    score = reply.get("score")
-    if not (isinstance(score, float) and math.isfinite(score)):
-        raise UserCodeError("its process answered with something other than a score")
-    return score
+    async def _ask(
+        self,
+        criterion: Criterion,
+        entry: Entry,
+        messages: list[Message],
+        seed: int,
+        sandbox: Lease | None,
+        clock: Clock,
+    ) -> float:
+        name, timeout = criterion.name, criterion.function.timeout or self._timeout
+        pool = self._project_pool if name in self._defined else self._plugin_pool
+        runner = sandbox if criterion.function.sandbox else pool
+        assert runner is not None
+        request = {
+            "do": "score",
+            "name": name,
+            "seed": derive_seed(seed, name),
+            "seconds": min(timeout, clock.left),
+        }
+        arguments = {"metadata": entry.metadata, "variables": entry.variables, "messages": messages}
+        score = (await runner.ask(request | arguments, timeout, clock)).get("score")
+        if not (isinstance(score, float) and math.isfinite(score)):
+            raise UserCodeError("its process answered with something other than a score")
+        if abs(score * criterion.weight) > _LARGEST_SCORE:
+            raise UserCodeError(f"its score is too large to train on: {score:g}")
+        return score
+
+    def _warn_of_logged(self, name: str, error: Exception) -> None:
+        level = logging.DEBUG if name in self._warned else logging.WARNING
+        self._warned.add(name)
+        log.log(level, "The reward %s, which is only logged, gave no score: %s", name, error)
 
 
 def _has_judge(project: Project) -> bool:

@@ -1,10 +1,16 @@
-"""A tool's JSON schema, from its type hints. This runs in the worker."""
+"""A tool's JSON schema, from its type hints, and its arguments as those types. This runs in the worker."""
 
 from __future__ import annotations
 
+import dataclasses
+import datetime
+import decimal
+import enum
 import inspect
+import pathlib
 import types
 import typing
+import uuid
 from collections import abc
 from typing import Any
 
@@ -12,6 +18,19 @@ from rnowflow.sdk import ToolArgs
 
 _NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
+_LISTS = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
+_SETS = (set, frozenset, abc.Set, abc.MutableSet)
+_MAPPINGS = (dict, abc.Mapping, abc.MutableMapping)
+_FROM_TEXT: dict[Any, tuple[str | None, abc.Callable[[str], Any]]] = {
+    pathlib.Path: (None, pathlib.Path),
+    bytes: (None, str.encode),
+    decimal.Decimal: ("decimal", decimal.Decimal),
+    uuid.UUID: ("uuid", uuid.UUID),
+    datetime.date: ("date", datetime.date.fromisoformat),
+    datetime.time: ("time", datetime.time.fromisoformat),
+    datetime.datetime: ("date-time", datetime.datetime.fromisoformat),
+}
+"""The types that a model writes as text, each with its JSON Schema format and its parser."""
 
 
 def describe_tool(function: abc.Callable[..., Any]) -> dict[str, Any]:
@@ -36,6 +55,12 @@ def describe_tool(function: abc.Callable[..., Any]) -> dict[str, Any]:
     return {"description": inspect.getdoc(function) or "", "parameters": schema, "hidden": hidden}
 
 
+def typed_arguments(function: abc.Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """JSON arguments that fit the tool's schema, converted to the types that it declares."""
+    hints = _parameter_hints(function)
+    return {name: _typed(value, hints.get(name, Any)) for name, value in arguments.items()}
+
+
 def _parameter_hints(function: abc.Callable[..., Any]) -> dict[str, Any]:
     """Not the result's, which may name a type that is imported for type checkers only."""
     written = {name: hint for name, hint in getattr(function, "__annotations__", {}).items() if name != "return"}
@@ -45,23 +70,89 @@ def _parameter_hints(function: abc.Callable[..., Any]) -> dict[str, Any]:
     return typing.get_type_hints(holder, scope, include_extras=True)
 
 
-def _schema(hint: Any, parameter: str) -> dict[str, Any]:
+def _schema(hint: Any, parameter: str, inside: tuple[Any, ...] = ()) -> dict[str, Any]:
+    """`inside` holds the record types that enclose this one, where a recursive type stops."""
+    hint = getattr(hint, "__supertype__", hint)
     origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
+
+    def of(part: Any) -> dict[str, Any]:
+        return _schema(part, parameter, (*inside, hint))
+
     if hint in (Any, object):
         return {}
     if origin is typing.Annotated:
         notes = " ".join(note for note in inner[1:] if isinstance(note, str))
-        return _schema(inner[0], parameter) | ({"description": notes} if notes else {})
+        return of(inner[0]) | ({"description": notes} if notes else {})
     if origin in _NAMES:
         return {"type": _NAMES[origin]}
+    if origin in _FROM_TEXT:
+        return {"type": "string"} | ({"format": _FROM_TEXT[origin][0]} if _FROM_TEXT[origin][0] else {})
     if origin in _UNIONS:
-        return {"anyOf": [_schema(one, parameter) for one in inner]}
-    if origin is typing.Literal and all(type(value) in _NAMES for value in inner):
-        kinds = {_NAMES[type(value)] for value in inner}
-        return ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": list(inner)}
-    if origin in (list, abc.Sequence):
-        return {"type": "array", "items": _schema(inner[0], parameter) if inner else {}}
-    if origin in (dict, abc.Mapping) and (not inner or inner[0] in (str, int, Any)):
-        values = _schema(inner[1], parameter) if inner else {}
-        return {"type": "object"} | ({"additionalProperties": values} if values else {})
-    raise TypeError(f"JSON can't hold its parameter {parameter}, of type {getattr(hint, '__name__', hint)}")
+        return {"anyOf": [of(option) for option in inner]}
+    values = [member.value for member in hint] if isinstance(hint, enum.EnumMeta) else list(inner)
+    if (origin is typing.Literal or isinstance(hint, enum.EnumMeta)) and set(map(type, values)) <= _NAMES.keys():
+        kinds = {_NAMES[type(value)] for value in values}
+        return ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": values}
+    if origin is tuple and inner and inner[-1] is not ...:
+        items = [of(item) for item in inner]
+        shape = {"items": items[0]} if items.count(items[0]) == len(items) else {"prefixItems": items, "items": {}}
+        return {"type": "array", **shape, "minItems": len(items), "maxItems": len(items)}
+    if origin in (tuple, *_LISTS, *_SETS):
+        return {"type": "array", "items": of(inner[0]) if inner else {}}
+    if origin in _MAPPINGS:
+        others = of(inner[1]) if inner else {}
+        return {"type": "object"} | ({"additionalProperties": others} if others else {})
+    if (record := _record(hint)) is None:
+        name = getattr(hint, "__name__", hint)
+        raise TypeError(f"its parameter {parameter} has the type {name}, which a model can't write as JSON")
+    if hint in inside:
+        return {"type": "object"}
+    properties = {name: of(field) for name, field in record[0].items()}
+    return {"type": "object", "properties": properties, "required": record[1], "additionalProperties": False}
+
+
+def _record(hint: Any) -> tuple[dict[str, Any], list[str]] | None:
+    """The fields of a TypedDict, NamedTuple, dataclass or pydantic model: their types, and the required names."""
+    if hasattr(hint, "__required_keys__"):
+        fields = typing.get_type_hints(hint)
+        return fields, [name for name in fields if name in hint.__required_keys__]
+    if not (dataclasses.is_dataclass(hint) or hasattr(hint, "_fields") or hasattr(hint, "model_fields")):
+        return None
+    parameters = [field for field in inspect.signature(hint).parameters.values() if field.kind < field.VAR_KEYWORD]
+    hints = {} if hasattr(hint, "model_fields") else typing.get_type_hints(hint, include_extras=True)
+    written = {field.name: Any if field.annotation is field.empty else field.annotation for field in parameters}
+    required = [field.name for field in parameters if field.default is field.empty]
+    return {name: hints.get(name, field) for name, field in written.items()}, required
+
+
+def _typed(value: Any, hint: Any) -> Any:
+    hint = getattr(hint, "__supertype__", hint)
+    origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
+    if origin is typing.Annotated:
+        return _typed(value, inner[0])
+    if origin in _UNIONS:
+        return _typed(value, _option_for(value, inner))
+    if isinstance(hint, enum.EnumMeta):
+        return hint(value)
+    if isinstance(value, str) and origin in _FROM_TEXT:
+        return _FROM_TEXT[origin][1](value)
+    if isinstance(value, list) and origin in (tuple, *_LISTS, *_SETS):
+        fixed = origin is tuple and len(inner) == len(value) and ... not in inner
+        items = map(_typed, value, inner if fixed else [inner[0] if inner else Any] * len(value))
+        return origin(items) if origin in (tuple, frozenset) else set(items) if origin in _SETS else list(items)
+    if isinstance(value, dict) and origin in _MAPPINGS and inner:
+        as_key = inner[0] if inner[0] in (int, float) else lambda key: _typed(key, inner[0])
+        return {as_key(key): _typed(item, inner[1]) for key, item in value.items()}
+    if isinstance(value, dict) and (record := _record(hint)):
+        return hint(**{name: _typed(item, record[0].get(name, Any)) for name, item in value.items()})
+    return value
+
+
+def _option_for(value: Any, options: tuple[Any, ...]) -> Any:
+    """The member of a union that a JSON value belongs to, or Any if it is one of them as it stands."""
+    kind = {list: "array", dict: "object", **_NAMES}[type(value)]
+    for option in () if type(value) in options else options:
+        schema = _schema(option, "")
+        if value in schema["enum"] if "enum" in schema else schema.get("type") == kind:
+            return option
+    return Any

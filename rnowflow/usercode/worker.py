@@ -57,6 +57,12 @@ class Worker:
         self._functions: dict[str, Callable[..., Any]] = {}
         self._secrets: dict[str, str] = {}
         self._loop: Any = None
+        self._seconds = math.inf
+
+    def answer(self, do: str, seconds: float = math.inf, **request: Any) -> dict[str, Any]:
+        self._seconds = seconds
+        reply: dict[str, Any] = getattr(self, do)(**request)
+        return reply
 
     def load(
         self,
@@ -90,21 +96,27 @@ class Worker:
 
         result = self._run(name, seed, RewardArgs(metadata, variables, dict(self._secrets)), messages)
         if not hasattr(result, "__float__") or not math.isfinite(result):
-            raise TypeError(f"the reward {name} must return a finite number, not {result!r:.80}")
+            raise TypeError(f"the reward {name} must return a finite number, not {_shortened(repr(result), 80)}")
         return {"score": float(result)}
 
     def call(self, name: str, arguments: dict[str, Any], hidden: dict[str, Any], seed: int) -> dict[str, Any]:
         from rnowflow.sdk import ToolArgs
+        from rnowflow.usercode.signatures import typed_arguments
 
+        arguments = typed_arguments(self._functions[name], arguments)
         arguments |= {parameter: ToolArgs(metadata) for parameter, metadata in hidden.items()}
         result = self._run(name, seed, **arguments)
         parts = result if isinstance(result, list) and any(map(_is_image, result)) else [result]
         images = [_data_url(**part["__vlm_image__"]) for part in parts if _is_image(part)]
         text = "\n".join(filter(None, map(_text, parts)))
-        failed = isinstance(result, dict) and bool(result.get("error"))
+        error = result.get("error") if isinstance(result, dict) else None
+        failed = bool(error) and not isinstance(error, float)  # {"error": 0.02} is a measurement
         return {"text": text[:MAX_TEXT], "images": images, "failed": failed}
 
     def _run(self, name: str, seed: int, /, *args: Any, **kwargs: Any) -> Any:
+        from rnowflow.sdk import start_countdown
+
+        start_countdown(self._seconds)
         random.seed(seed)
         result = self._functions[name](*args, **kwargs)
         while inspect.isawaitable(result):
@@ -158,7 +170,7 @@ def _provide_rnow() -> None:
     """ReinforceNow's import paths."""
     import rnowflow
 
-    for name in ("rnow", "rnow.core", "rnow.core.tool", "rnow.models"):
+    for name in ("rnow", "rnow.core", "rnow.core.reward", "rnow.core.tool", "rnow.core.llm_judge", "rnow.models"):
         sys.modules[name] = types.ModuleType(name)
         vars(sys.modules[name]).update({one: getattr(rnowflow, one) for one in rnowflow.__all__}, __path__=[])
     vars(sys.modules["rnow"]).update(core=sys.modules["rnow.core"], models=sys.modules["rnow.models"])
@@ -173,12 +185,14 @@ def _failure(error: BaseException) -> dict[str, Any]:
     summary, text = f"{type(error).__name__}: {error}", "".join(report.format())
     if isinstance(error, getattr(sys.modules.get("rnowflow.sdk"), "Unavailable", ())):
         return {"error": _shortened(str(error) or summary), "unavailable": True}
+    if isinstance(error, getattr(sys.modules.get("rnowflow.judge"), "JudgeMisconfigured", ())):
+        return {"error": _shortened(str(error)), "fix": vars(error)["fix"]}
     return {"error": _shortened(summary), "traceback": _shortened(text), "places": places[-100:]}
 
 
-def _shortened(text: str) -> str:
+def _shortened(text: str, limit: int = MAX_ERROR) -> str:
     """Cut between words, since half of a secret would not be recognised and redacted."""
-    return text if len(text) <= MAX_ERROR else text[:MAX_ERROR].rpartition(" ")[0] + " ..."
+    return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
 
 
 def serve(request: dict[str, Any]) -> None:
@@ -189,7 +203,7 @@ def serve(request: dict[str, Any]) -> None:
     worker, own = Worker(), os.getpid()
     while request:
         try:
-            reply = getattr(worker, request.pop("do"))(**request)
+            reply = worker.answer(**request)
         except BaseException as error:  # user code may call sys.exit
             reply = _failure(error)
         if os.getpid() != own:  # or fork, and return twice

@@ -41,7 +41,7 @@ class Distill(GRPO):
         episodes = [episode for group in groups for episode in group.episodes]
         return [
             [
-                task * bool(episode.scores) + self.kl_penalty_coef * (teacher - own)
+                task * bool(episode.scores or episode.failure) + self.kl_penalty_coef * (teacher - own)
                 for task, teacher, own in zip(row, episode.teacher_logprobs or (), episode.logprobs, strict=True)
             ]
             for episode, row in zip(episodes, super().advantages(groups), strict=True)

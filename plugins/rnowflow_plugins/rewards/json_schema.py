@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import json
+import math
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 from rnowflow import RewardArgs, get_response
 from rnowflow.api import Message, Reward, SettingError
@@ -43,7 +44,7 @@ class JsonSchema(Reward):
         if self.allow_fence and (fenced := _FENCED.fullmatch(reply)):
             reply = fenced[1]
         try:
-            document = json.loads(reply, parse_constant=_not_json)
+            document = json.loads(reply, parse_constant=_finite, parse_float=_finite)
         except (ValueError, RecursionError):
             return 0.0
         return float(validator.is_valid(document))
@@ -61,8 +62,11 @@ def _validator(schema: Any) -> Validator:
     return kind(schema, registry=Registry())  # the default registry would download whatever a $ref names
 
 
-def _not_json(constant: str) -> NoReturn:
-    raise ValueError(constant)
+def _finite(text: str) -> float:
+    """NaN and Infinity are not JSON, and 1e999 would be read as infinity."""
+    if not math.isfinite(number := float(text)):
+        raise ValueError(text)
+    return number
 
 
 def rnowflow_rewards() -> dict[str, type[Reward]]:

@@ -109,10 +109,18 @@ def _outages(chart: Chart) -> Check:
     return Check(retries > 0, observed, chart.scaled("sandbox.max_boxes", 0.5))
 
 
-@cause("Episodes run out of time.", "Give them longer.")
+@cause("Episodes run out of time, and count as failed.", "If the model is not to blame, give them longer.")
 def _timeouts(chart: Chart) -> Check:
     count = sum(chart["ended/timeout"].values)
     return Check(count > 0, f"{count:.0f} did", chart.scaled("rollout.rollout_timeout", 4))
+
+
+@cause(
+    "Episodes destroy or fill their sandboxes, and count as failed.",
+    "If the model is not to blame, raise the sandbox's limits.",
+)
+def _aborted(chart: Chart) -> Check:
+    return Check(sum(chart["ended/aborted"].values) > 0, first_error(chart, "aborted"))
 
 
 @dataclass(frozen=True)
@@ -121,21 +129,29 @@ class EnvFlaky(Rule):
     keywords = "env flaky tool errors timeouts timeout rate limit 429 api sandbox container crashes intermittent"
     source = handbook("flaky environments", "env-flakiness")
     needs, min_steps, depth = ("episodes/retries",), 3, 2
-    causes = (_outages, _timeouts, _failing_tools)
+    causes = (_outages, _timeouts, _aborted, _failing_tools)
 
     def examine(self, chart: Chart) -> Symptom | None:
-        lost = chart.share("episodes/retries", "ended/unavailable", "ended/timeout", of="episodes/total")
+        lost = chart.share("episodes/retries", "ended/unavailable", of="episodes/total")
+        cut_short = chart.share("ended/timeout", "ended/aborted", of="episodes/total")
         failed = chart.share("tools/failed", of="tools/calls")
         if lost.late > 0.05:
-            evidence = f"{lost.late:.0%} of episodes were lost or started again."
+            evidence = f"Up to {min(lost.late, 1):.0%} of episodes were lost or started again."
             return Symptom(evidence, lost.since(0.03), lost.late > 0.2, lambda one: bool(one["errors"]))
+        if cut_short.late > 0.05 and cut_short.trend > -2:
+            evidence = f"{cut_short.late:.0%} of episodes time out or break off, and training doesn't lower that."
+            serious = cut_short.late > 0.2
+            return Symptom(evidence, cut_short.since(0.03), serious, lambda one: bool(one["errors"]))
         if (recent := _recent_share(chart, "failed")) > 0.2 and failed.trend > -2:
             evidence = f"{recent:.0%} of tool calls fail, and training doesn't lower that."
             return Symptom(evidence, failed.since(0.15), not chart.mastered, lambda one: _has_call(one, "failed"))
         return None
 
 
-@cause("A reward raises on some replies.", "Have it return a low score for them, or they escape their penalty.")
+@cause(
+    "A reward raises on some replies.",
+    "If those replies may be right, mend the reward: they get the lowest total.",
+)
 def _raising(chart: Chart) -> Check:
     error = first_error(chart, *_SCORED_ENDINGS)
     return Check("timed out" not in error if error else None, error)
@@ -149,9 +165,9 @@ def _slow_reward(chart: Chart) -> Check:
 
 @dataclass(frozen=True)
 class RewardErrors(Rule):
-    summary = "Rewards fail on many episodes, which are left out of training."
-    keywords = "reward function exception exceptions crashes raises traceback none error left out skipped"
-    source = Source("TRL, on leaving out unscored completions", "https://github.com/huggingface/trl/pull/5902")
+    summary = "Rewards fail on many episodes, which counts against the model."
+    keywords = "reward function exception exceptions crashes raises traceback none nan error failed skipped"
+    source = Source("TRL, on completions that get no score", "https://github.com/huggingface/trl/pull/5902")
     needs, min_steps, depth = ("episodes/reward_errors",), 3, 2
     causes = (_raising, _slow_reward)
 
@@ -159,9 +175,9 @@ class RewardErrors(Rule):
         share = chart.share("episodes/reward_errors", of="episodes/total")
         if share.late < 0.05:
             return None
-        return Symptom(
-            f"{share.late:.0%} are.", share.since(0.03), share.late > 0.15, lambda one: bool(one["errors"])
-        )
+        falling = share.late < share.early and share.trend < -2  # the model is learning what the reward can read
+        evidence, serious = f"They fail on {share.late:.0%}.", share.late > 0.15 and not falling
+        return Symptom(evidence, share.since(0.03), serious, lambda one: bool(one["errors"]))
 
 
 def _waiting_for(chart: Chart, kind: str, workers: str) -> Check:

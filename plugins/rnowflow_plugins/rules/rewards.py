@@ -1,7 +1,9 @@
 """Rules on what is earned."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from rnowflow.api import Cause, Chart, Check, Rule, Source, Symptom
 from rnowflow_plugins.rules import common
@@ -153,13 +155,16 @@ class EvalGap(Rule):
         return Symptom(evidence, (start + 1, end))
 
 
+def _gains(chart: Chart, rollout: Mapping[str, Any]) -> list[float]:
+    return [score for name, score in rollout["rewards"].items() if name in chart.gains]
+
+
 @cause(
     "The easy reward doesn't depend on the hard one.",
     "Pay it only with a right answer, or make it a tenth as large.",
 )
 def _independent(chart: Chart) -> Check:
-    scores = [one["rewards"].values() for one in chart.latest_rollouts() if len(one["rewards"]) > 1]
-    if not scores:
+    if not (scores := [some for rollout in chart.latest_rollouts() if len(some := _gains(chart, rollout)) > 1]):
         return Check(None)
     share = sum(max(some) >= 0.9 and min(some) <= 0.1 for some in scores) / len(scores)
     return Check(share > 0.3, f"{share:.0%} of episodes earn all of one reward and none of another")
@@ -177,8 +182,8 @@ class FormatGaming(Rule):
     )
 
     def examine(self, chart: Chart) -> Symptom | None:
-        for easy, risen in chart.rewards.items():
-            for hard, flat in chart.rewards.items():
+        for easy, risen in chart.gains.items():
+            for hard, flat in chart.gains.items():
                 gain = risen.late - min(risen.start, risen.early)
                 if not (gain > max(0.25, 3 * risen.margin) and risen.late > 0.8 and flat.late < 0.5):
                     continue
@@ -189,7 +194,7 @@ class FormatGaming(Rule):
                     return Symptom(
                         evidence,
                         risen.all_steps,
-                        shown_by=lambda one: min(one["rewards"].values(), default=1) < 0.5,
+                        shown_by=lambda rollout: min(_gains(chart, rollout), default=1) < 0.5,
                     )
         return None
 

@@ -14,7 +14,7 @@ import httpx2
 
 from rnowflow.api import ChatRequest, Endpoint, Refused, Reply, Unavailable
 from rnowflow_plugins.engines.openai import OpenAIEngine
-from rnowflow_plugins.engines.openai.messages import from_wire, to_wire
+from rnowflow_plugins.engines.openai.messages import from_wire, prefill_of, to_wire
 
 log = logging.getLogger(__name__)
 logging.getLogger("httpx2").setLevel(logging.WARNING)  # below that it logs URLs, which may carry a key
@@ -22,6 +22,7 @@ logging.getLogger("httpx2").setLevel(logging.WARNING)  # below that it logs URLs
 MAX_OUTAGES = 6
 FIRST_BACKOFF = 0.5
 
+_CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _UNKNOWN = re.compile(
     r"support|unknown|unrecogni[sz]ed|unexpected|not permitted|not allowed|extra|deprecated", re.IGNORECASE
 )
@@ -88,7 +89,7 @@ class ChatEndpoint(Endpoint):
             raise _Outage(f"gave no answer: {self._scrubbed(str(error)) or type(error).__name__}") from None
         if response.is_success:
             try:
-                return from_wire(response.json())
+                return from_wire(response.json(), prefill_of(request.messages))
             except (ValueError, LookupError, TypeError, AttributeError):
                 raise _Outage(f"sent no chat completion: {self._scrubbed(response.text)}") from None
         if response.status_code in (400, 422) and self._adapt(body, _complaint(response), refused):
@@ -106,6 +107,8 @@ class ChatEndpoint(Endpoint):
             "seed": request.seed % 2**31,
             "reasoning_effort": "none" if request.reasoning_mode == "disabled" else request.reasoning_mode,
         }
+        if prefill_of(request.messages) is not None:
+            body |= _CONTINUE
         body = {name: value for name, value in body.items() if name not in refused} | self._settings.request_fields
         return {name: value for name, value in body.items() if value is not None}
 
@@ -139,6 +142,8 @@ class ChatEndpoint(Endpoint):
             fix = "check the model's name and rollout.api_url; redirects are not followed"
         elif "reasoning_effort" in body and "reasoning_effort" in complaint:
             fix = "change or remove rollout.reasoning_mode"
+        elif any(_is_unknown(name, complaint) for name in _CONTINUE if name in body):
+            fix = "end each row with a user's message, since this endpoint can't continue the assistant's"
         elif any(_is_unknown(name, complaint) for name in self._settings.request_fields):
             fix = "correct rollout.request_fields"
         else:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 from itertools import groupby
-from typing import Any
+from typing import Any, Literal
 
 from rnowflow.api import Message, Reply
 
@@ -57,25 +57,37 @@ def _sendable(call: dict[str, Any]) -> dict[str, Any]:
     return {**call, "type": "function", "function": function}
 
 
-def from_wire(answer: Any) -> Reply:
+def prefill_of(messages: Sequence[Message]) -> str | None:
+    """The start of the reply, if the last message is one that the model is to continue."""
+    last = messages[-1]
+    return _text(last.get("content")) if last["role"] == "assistant" and not last.get("tool_calls") else None
+
+
+def from_wire(answer: Any, prefill: str | None = None) -> Reply:
     """Raises LookupError, TypeError or AttributeError if it is no chat completion."""
     choice = answer["choices"][0]
     given, finish = choice["message"], choice.get("finish_reason")
     if finish in ("error", "abort"):
         raise LookupError(finish)
-    content, thinking = _text(given.get("content") or given.get("refusal")), ""
-    if content.lstrip().startswith("<think>") or ("</think>" in content and "<think>" not in content):
-        thinking, _, content = content.lstrip().removeprefix("<think>").partition("</think>")
+    text = (prefill or "") + _text(given.get("content") or given.get("refusal"))
+    content, thinking, written = text, "", ""
+    if text.lstrip().startswith("<think>") or ("</think>" in text and "<think>" not in text):
+        thinking, _, content = text.lstrip().removeprefix("<think>").partition("</think>")
         content = content.lstrip()
+        written = text[: len(text) - len(content)]
+        written = written if "<think>" in written else f"<think>{written}"  # the server's template opened it
 
     message: Message = {"role": "assistant", "content": content}
     if thinking := _text(given.get("reasoning_content") or given.get("reasoning")) or thinking.strip():
         message["reasoning_content"] = thinking
+        cut_off = finish == "length" and not (content or given.get("tool_calls"))
+        written = written or f"<think>{thinking}" + ("" if cut_off else "</think>\n\n")
     if calls := given.get("tool_calls"):
         message["tool_calls"] = [_call(call) for call in calls]
     usage = answer.get("usage") or {}
     tokens = usage.get("total_tokens") or (usage.get("prompt_tokens") or 0) + (usage.get("completion_tokens") or 0)
-    return Reply(message=message, ended="length" if finish == "length" else "stop", context_tokens=tokens)
+    ended: Literal["length", "stop"] = "length" if finish == "length" else "stop"
+    return Reply(message=message, ended=ended, context_tokens=tokens)
 
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:

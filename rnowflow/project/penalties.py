@@ -1,0 +1,113 @@
+"""Tells from a reward's source whether it is a pure penalty: one that can subtract, but never add.
+
+Scores can't tell. A penalty of 0 beside a right answer looks the same as a wrong answer beside a format reward.
+Judging by a run's history would make the pass rate depend on which other episodes were seen.
+"""
+
+import ast
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Flag, auto
+from functools import reduce
+from operator import or_
+
+from rnowflow.project.sources import Source
+
+_Function = ast.FunctionDef | ast.AsyncFunctionDef
+
+
+class _Sign(Flag):
+    """The values that an expression may take, besides 0."""
+
+    ZERO = 0
+    NEGATIVE = auto()
+    POSITIVE = auto()
+    UNKNOWN = auto()
+
+
+def is_penalty(name: str, sources: Mapping[str, Source]) -> bool | None:
+    """None where neither what the function returns nor its name settles it."""
+    modules = [source.tree for source in sources.values()]
+    sign = _Reader(modules).returned_by(name)
+    if _Sign.POSITIVE in sign:
+        return False
+    return True if sign == _Sign.NEGATIVE or "penal" in name.lower() else None
+
+
+class _Reader:
+    """Follows names and calls within the project. A quantity that is negated or subtracted is taken for a size."""
+
+    def __init__(self, modules: list[ast.Module]) -> None:
+        self._globals = [node for module in modules for node in _own_nodes(module)]
+        self._following: set[ast.AST] = set()
+
+    def returned_by(self, name: str) -> _Sign:
+        functions = [node for node in self._globals if isinstance(node, _Function) and node.name == name]
+        if len(functions) != 1:
+            return _Sign.UNKNOWN
+        scope = list(_own_nodes(functions[0]))
+        return self._any_of((node.value for node in scope if isinstance(node, ast.Return) and node.value), scope)
+
+    def _any_of(self, nodes: Iterable[ast.AST], scope: list[ast.AST]) -> _Sign:
+        return reduce(or_, (self._follow(node, scope) for node in nodes), _Sign.ZERO)
+
+    def _follow(self, node: ast.AST, scope: list[ast.AST]) -> _Sign:
+        if node in self._following:  # as in `score = score - 1`, whose other assignments are counted already
+            return _Sign.ZERO
+        self._following.add(node)
+        sign = self._sign(node, scope)
+        self._following.remove(node)
+        return sign
+
+    def _sign(self, node: ast.AST, scope: list[ast.AST]) -> _Sign:
+        match node:
+            case ast.Constant(value=int() | float() as number):
+                return _Sign.POSITIVE if number else _Sign.ZERO
+            case ast.Compare() | ast.UnaryOp(op=ast.Not()):
+                return _Sign.POSITIVE
+            case ast.UnaryOp(op=ast.USub()) | ast.AugAssign(op=ast.Sub()):
+                return _Sign.NEGATIVE
+            case ast.Await(value) | ast.AugAssign(op=ast.Add(), value=value):
+                return self._follow(value, scope)
+            case ast.IfExp(body=left, orelse=right) | ast.BinOp(left, ast.Add(), right):
+                return self._any_of([left, right], scope)
+            case ast.BinOp(left, ast.Sub()):
+                return self._follow(left, scope) | _Sign.NEGATIVE
+            case ast.BinOp(left, ast.Mult() | ast.Div(), right):
+                factors = [self._follow(left, scope), self._follow(right, scope)]
+                if factors.count(_Sign.NEGATIVE) == 1:
+                    return _Sign.NEGATIVE
+                return _Sign.POSITIVE if factors == [_Sign.POSITIVE] * 2 else _Sign.UNKNOWN
+            case ast.Call(ast.Name("float" | "int" | "round"), [value, *_]):
+                return self._follow(value, scope)
+            case ast.Call(ast.Name("max"), [_, _, *_] as values):
+                return self._any_of(values, scope)
+            case ast.Call(ast.Name("min"), [_, _, *_] as values):
+                signs = {self._follow(value, scope) for value in values}
+                return _Sign.NEGATIVE if signs & {_Sign.ZERO, _Sign.NEGATIVE} else reduce(or_, signs)
+            case ast.Call(ast.Name(name)):
+                return self.returned_by(name)
+            case ast.Name(name):
+                for nodes in (scope, self._globals):
+                    if values := list(_assigned(name, nodes)):
+                        return self._any_of(values, nodes)
+        return _Sign.UNKNOWN
+
+
+def _own_nodes(parent: ast.AST) -> Iterator[ast.AST]:
+    """All nodes under `parent`, without the insides of the functions and classes that it defines."""
+    for node in ast.iter_child_nodes(parent):
+        yield node
+        if not isinstance(node, _Function | ast.ClassDef | ast.Lambda):
+            yield from _own_nodes(node)
+
+
+def _assigned(name: str, nodes: list[ast.AST]) -> Iterator[ast.AST]:
+    """The expressions assigned to `name`, or the whole statement where no one expression gives its value."""
+    for node in nodes:
+        match node:
+            case ast.Assign([ast.Name(target)], value) | ast.AnnAssign(ast.Name(target), _, ast.expr() as value):
+                if target == name:
+                    yield value
+            case ast.AugAssign(target) | ast.For(target) | ast.Assign([target]) | ast.NamedExpr(target):
+                if any(isinstance(part, ast.Name) and part.id == name for part in ast.walk(target)):
+                    yield node
