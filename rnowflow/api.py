@@ -7,11 +7,14 @@ from rnowflow.errors import EpisodeFailed, Failed, Refused, SettingError, Unavai
 from rnowflow.indexes import uv_environment
 from rnowflow.objectives import PolicyGradient, per_sequence, per_token
 from rnowflow.parts import (
+    GIB,
+    Activations,
     Algorithm,
     Box,
     BoxOptions,
     BoxProcess,
     BoxProvider,
+    Budget,
     Cause,
     ChatFormat,
     ChatOptions,
@@ -19,7 +22,9 @@ from rnowflow.parts import (
     Check,
     Endpoint,
     Engine,
+    Footprint,
     ModelFamily,
+    ModelSize,
     RemoteEngine,
     Reply,
     Reward,
@@ -33,6 +38,7 @@ from rnowflow.parts import (
     Symptom,
     Tracker,
     TrackerRun,
+    Workload,
 )
 from rnowflow.types import (
     Call,
@@ -50,11 +56,14 @@ from rnowflow.types import (
 )
 
 __all__ = [
+    "GIB",
+    "Activations",
     "Algorithm",
     "Box",
     "BoxOptions",
     "BoxProcess",
     "BoxProvider",
+    "Budget",
     "Call",
     "Cause",
     "Chart",
@@ -70,10 +79,12 @@ __all__ = [
     "EpisodeFailed",
     "Failed",
     "Failure",
+    "Footprint",
     "Group",
     "LossInputs",
     "Message",
     "ModelFamily",
+    "ModelSize",
     "Patch",
     "PolicyGradient",
     "Refused",
@@ -96,6 +107,7 @@ __all__ = [
     "Tracker",
     "TrackerRun",
     "Unavailable",
+    "Workload",
     "centered",
     "gae",
     "per_sequence",

@@ -10,10 +10,13 @@ from episodes import ALGORITHMS, episode, group
 from rnowflow.api import Failed, Group, PolicyGradient
 from rnowflow.modeling import GatedLayer, Policy
 from rnowflow.modeling.full import FullWeights
+from rnowflow.modeling.tree import PrefixTree
 from rnowflow.training import microbatches
 from rnowflow.training.batch import make_batch
+from rnowflow.training.capacity import Capacity
 from rnowflow.training.learner import Learner
 from rnowflow.training.optimizer import Optimizer
+from rnowflow.training.passes import Passes
 from tiny import make_model, make_policy, plain_logprobs
 
 GRPO = ALGORITHMS["grpo"]
@@ -157,7 +160,7 @@ def test_a_micro_batch_too_large_for_memory_recomputes_its_activations(monkeypat
     algorithm = GRPO(kl_penalty_coef=0)
     played = groups()
     expected = update(algorithm, played)[1]
-    monkeypatch.setattr(microbatches.Capacity, "tokens", lambda self: 10)
+    monkeypatch.setattr(Capacity, "tokens", lambda self: 10)
     policy = make_policy()[0]
     passes = layers_run(policy, monkeypatch)
     torch.testing.assert_close(update(algorithm, played, policy, micro_batch_tokens=1000)[1], expected)
@@ -166,7 +169,7 @@ def test_a_micro_batch_too_large_for_memory_recomputes_its_activations(monkeypat
 
 def test_only_as_many_layers_as_needed_recompute_their_activations(monkeypatch):
     algorithm, policy = GRPO(kl_penalty_coef=0), make_policy()[0]
-    monkeypatch.setattr(microbatches.Capacity, "tokens", lambda self: 80)
+    monkeypatch.setattr(Capacity, "tokens", lambda self: 80)
     passes = layers_run(policy, monkeypatch)
     update(algorithm, groups(), policy, micro_batch_tokens=1000)
     assert passes == [0, 1, 0]
@@ -174,10 +177,10 @@ def test_only_as_many_layers_as_needed_recompute_their_activations(monkeypatch):
 
 def test_the_keys_that_each_branch_copies_count_against_memory(monkeypatch):
     batch = make_batch(GRPO(), [group(*(episode(n, (n,), tuple(range(100))) for n in range(64)))])
-    (piece,) = microbatches.split(batch, 1000, shared=True, stretch=False)
-    monkeypatch.setattr(microbatches.Capacity, "tokens", lambda self: 200)
+    (piece,) = microbatches.split(batch, 1000, shared=True)
+    monkeypatch.setattr(Capacity, "tokens", lambda self: 200)
     assert piece.tokens < 200
-    assert microbatches.Capacity(make_policy("mistral")[0]).overflow(piece) > 0.5
+    assert Capacity(make_policy("mistral")[0]).overflow(piece) > 0.5
 
 
 def exhaust_memory_above(policy, tokens):
@@ -229,9 +232,9 @@ def test_an_episode_that_cannot_fit_fails_with_advice_and_changes_nothing():
 def test_a_long_prompt_is_not_repeated_for_every_branch_unless_the_user_sets_a_limit():
     prompt = tuple(range(100))
     batch = make_batch(GRPO(), [group(*(episode(n, (n,) * 10, prompt) for n in range(8)))])
-    assert [piece.tokens for piece in microbatches.split(batch, 64, shared=True, stretch=True)] == [180]
-    assert [piece.tokens for piece in microbatches.split(batch, 150, shared=True, stretch=False)] == [150, 130]
-    assert [piece.tokens for piece in microbatches.split(batch, 450, shared=False, stretch=False)] == [440, 440]
+    assert [piece.tokens for piece in microbatches.split(batch, 999, shared=True, target=64)] == [180]
+    assert [piece.tokens for piece in microbatches.split(batch, 150, shared=True)] == [150, 130]
+    assert [piece.tokens for piece in microbatches.split(batch, 450, shared=False)] == [440, 440]
 
 
 def test_an_episode_of_several_paths_is_averaged_as_one_sequence():
@@ -351,3 +354,24 @@ def test_the_gradient_is_clipped_and_its_norm_reported_unclipped():
     optimizer.accumulate(3 * weight.sum())
     assert optimizer.step(pace=0.25) == 6
     assert (weight.grad.tolist(), weight.tolist()) == (pytest.approx([0.5] * 4), pytest.approx([-0.25] * 4))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_micro_batch_of_several_episodes_exceeds_its_limit(seed):
+    rng = random.Random(seed)
+    prompts = [(at,) * rng.choice([5, 200, 2000]) for at in range(3)]
+    replies = [(prompt, (10 + at,) * rng.randint(1, 800)) for prompt in prompts for at in range(8)]
+    batch = make_batch(GRPO(), [group(*(episode(rng.random(), reply, prompt) for prompt, reply in replies))])
+    limit = rng.choice([300, 3000, 5000])
+    pieces = microbatches.split(batch, limit, shared=True, target=rng.choice([None, 100, 300]))
+    assert sorted(id(example) for piece in pieces for example in piece.examples) == sorted(map(id, batch))
+    for piece in pieces:
+        packed = len(PrefixTree([example.segments[0].tokens for example in piece.examples]).tokens)
+        assert piece.tokens == packed
+        assert packed <= limit or len(piece.examples) == 1
+
+
+def test_a_long_prompt_does_not_stretch_a_micro_batch_past_the_memory(monkeypatch):
+    monkeypatch.setattr(Capacity, "tokens", lambda self: 30)
+    batch = make_batch(GRPO(), [group(*(episode(n, (n + 3,) * 80, (1,) * 200) for n in range(8)))])
+    assert [piece.tokens for piece in Passes(make_policy("qwen3_moe")[0]).split(batch)] == [280] * 8

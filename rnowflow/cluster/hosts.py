@@ -15,6 +15,7 @@ import ray
 from rnowflow.cluster.calls import Lost, SamplerLost, answer
 from rnowflow.parts import ChatFormat, Sampler, Sharing
 from rnowflow.project.load import Project
+from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.dialogue import Speaker, TokenSpeaker
 from rnowflow.rollouts.groups import Rollouts
 from rnowflow.rollouts.start import start_environment
@@ -208,7 +209,9 @@ class RolloutHost:
 
         project = await asyncio.to_thread(with_own_python, project)
         async with start_environment(project) as rollouts_of:
-            yield cls(project, await asyncio.to_thread(project.load_format, now), rollouts_of)
+            chat = await asyncio.to_thread(project.load_format, now)
+            check_room_to_answer(project.settings.config.rollout, chat)
+            yield cls(project, chat, rollouts_of)
 
     async def check_prompts(self, context: int) -> None:
         self.context = context

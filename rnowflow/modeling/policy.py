@@ -35,6 +35,9 @@ ImageInputs = Callable[[PreTrainedModel, Sequence[int], Sequence[int]], dict[str
 class Policy:
     """The model stays in eval mode for good: dropout would make the learner disagree with the sampler."""
 
+    is_sharded = False
+    """Whether the ranks hold parts of one model, and so must all take part in every pass."""
+
     def __init__(
         self, model: PreTrainedModel, image_inputs: ImageInputs | None = None, ranks: Ranks = ALONE
     ) -> None:
@@ -133,7 +136,7 @@ class Policy:
         with ExitStack() as stack:
             for layer in layers:
                 stack.enter_context(
-                    _forward_replaced(layer, partial(checkpoint, layer.forward, use_reentrant=False))
+                    forward_replaced(layer, partial(checkpoint, layer.forward, use_reentrant=False))
                 )
             yield
 
@@ -221,7 +224,7 @@ class Policy:
 
     def _stock_head(self, hidden: Tensor) -> Tensor:
         """The head with whatever scaling or capping follows it, reached by a pass that skips the model's body."""
-        skipping = _forward_replaced(self.model.base_model, lambda *_, **__: self._body_output)
+        skipping = forward_replaced(self.model.base_model, lambda *_, **__: self._body_output)
         with skipping, self._head_input(lambda _: hidden[None]):
             logits: Tensor = self.model.forward(input_ids=self._row([0]), use_cache=False).logits
         return logits[0]
@@ -260,7 +263,7 @@ class Policy:
 
 
 @contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
     before, vars(module)["forward"] = vars(module).get("forward"), forward
     try:
         yield

@@ -16,6 +16,7 @@ from rnowflow.parts.engine import (
     Sharing,
     StandaloneEngine,
 )
+from rnowflow.parts.memory import GIB, Activations, Budget, Footprint, ModelSize, Workload
 from rnowflow.parts.model import ChatFormat, ChatOptions, ModelFamily
 from rnowflow.parts.reward import Reward
 from rnowflow.parts.rule import Cause, Check, Rule, Source, Symptom
@@ -23,11 +24,14 @@ from rnowflow.parts.sandbox import Box, BoxOptions, BoxProcess, BoxProvider, San
 from rnowflow.parts.tracker import RunInfo, Tracker, TrackerRun
 
 __all__ = [
+    "GIB",
+    "Activations",
     "Algorithm",
     "Box",
     "BoxOptions",
     "BoxProcess",
     "BoxProvider",
+    "Budget",
     "Cause",
     "ChatFormat",
     "ChatOptions",
@@ -35,7 +39,9 @@ __all__ = [
     "Check",
     "Endpoint",
     "Engine",
+    "Footprint",
     "ModelFamily",
+    "ModelSize",
     "RemoteEngine",
     "Reply",
     "Reward",
@@ -50,4 +56,5 @@ __all__ = [
     "Symptom",
     "Tracker",
     "TrackerRun",
+    "Workload",
 ]

@@ -109,6 +109,8 @@ class Reply:
     ended: Literal["stop", "length"]
     context_tokens: int = 0
     """The prompt and the reply together, if the endpoint counts them."""
+    thinking: str = ""
+    """The text before the content, as the model wrote it, tags included. `rollout.include_thinking` shows it."""
 
 
 class Endpoint(ABC):
@@ -117,7 +119,10 @@ class Endpoint(ABC):
     @abstractmethod
     async def respond(self, request: ChatRequest) -> Reply:
         """Raises Unavailable for an outage, ValueError for messages that it rejects (too many tokens, say),
-        and Refused for what no request can get past, such as a wrong key."""
+        and Refused for what no request can get past, such as a wrong key.
+
+        If the last message is the assistant's, the model continues it, and the reply holds the whole turn.
+        """
 
     @abstractmethod
     async def close(self) -> None: ...

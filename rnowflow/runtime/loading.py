@@ -60,7 +60,7 @@ class Loader:
         if isinstance(engine, StandaloneEngine):
             context = self.project.context(context_limit(self.skeleton))
             saved = None if self.training else source
-            return engine.launch(self._served(source.base, saved, self.skeleton, context, sharing))
+            return engine.launch(self._served(source, saved, self.skeleton, context, sharing))
         if policy is None:
             self._check_fit(source, "qlora" if self._tuning == "qlora" else None, (0, 1))
         return engine.start(policy or self._policy()[0], self.chat.decode)
@@ -71,10 +71,10 @@ class Loader:
         rollout = self.project.settings.config.rollout
         assert source is not None
         self._check_fit(source, None, (0, 1), self.project.settings.config.teacher.tensor_parallel)
-        chat = family.load_format(source.tokenizer, ChatOptions(now=self.now))
+        chat = source.load_format(family, ChatOptions(now=self.now))
         if mode := rollout.reasoning_mode:
             with suppress(Refused):  # a teacher without that mode reads the student's replies in its own
-                chat = family.load_format(source.tokenizer, ChatOptions(reasoning_mode=mode, now=self.now))
+                chat = source.load_format(family, ChatOptions(reasoning_mode=mode, now=self.now))
         return Teacher(self._reader(source, sharing), chat, vocabulary_size(self.skeleton), self.chat)
 
     def _reader(self, source: ModelSource, sharing: Sharing) -> Reader:
@@ -88,15 +88,20 @@ class Loader:
             return PolicyReader(policy, config.rollout.temperature, config.trainer.micro_batch_tokens)
         # Another tokenizer may take more tokens for the same text.
         context = min(filter(None, (2 * config.rollout.max_context_window, context_limit(model))))
-        scoring = replace(self._served(source.base, source, model, context, sharing), scores=True)
+        scoring = replace(self._served(source, source, model, context, sharing), scores=True)
         return EngineReader(engine.launch(scoring), context, vocabulary_size(model))
 
     def _served(
-        self, path: str, saved: ModelSource | None, skeleton: PreTrainedModel, context: int, sharing: Sharing
+        self,
+        source: ModelSource,
+        saved: ModelSource | None,
+        skeleton: PreTrainedModel,
+        context: int,
+        sharing: Sharing,
     ) -> ServedModel:
-        log.info("Serving %s on %s in %s.", path, self._device, dtype_name(self._dtype))
+        log.info("Serving %s on %s in %s.", source.base, self._device, dtype_name(self._dtype))
         return ServedModel(
-            path=path,
+            path=source.weights_path(),
             adapter=saved.adapter if saved else None,
             skeleton=skeleton,
             chat=self.chat,
@@ -154,10 +159,12 @@ class Loader:
             self._device,
             "4 bits" if quantized else dtype_name(self._dtype),
         )
-        return load_frozen(self.project.settings.model, source.base, device, self._dtype, quantized=quantized)
+        return load_frozen(
+            self.project.settings.model, source.weights_path(), device, self._dtype, quantized=quantized
+        )
 
     def _skeleton(self, source: ModelSource) -> PreTrainedModel:
-        return self.project.settings.model.load_skeleton(source.base, self._dtype).requires_grad_(False)
+        return self.project.settings.model.load_skeleton(source.config_path(), self._dtype).requires_grad_(False)
 
     def _check_fit(
         self, source: ModelSource, tuning: str | None, holds: tuple[int, int], devices: int = 1

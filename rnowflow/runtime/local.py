@@ -12,6 +12,7 @@ from rnowflow.modeling.device import release_memory
 from rnowflow.modeling.policy import context_limit
 from rnowflow.parts import ChatFormat, Sampler, Sharing, StandaloneEngine
 from rnowflow.project.load import Project
+from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.dialogue import TokenSpeaker
 from rnowflow.rollouts.groups import Rollouts
 from rnowflow.rollouts.start import start_environment
@@ -57,6 +58,8 @@ async def start_here(
     only_served = isinstance(project.settings.engine, StandaloneEngine) and not (training or project.supervised)
     async with AsyncExitStack() as stack:
         rollouts_of = None if project.supervised else await stack.enter_async_context(start_environment(project))
+        if not project.supervised:
+            check_room_to_answer(config.rollout, await compute(lambda: loader.chat))
         trainee = None if only_served else await compute(loader.trainee)
         policy = trainee.policy if trainee else None
         limit = await compute(lambda: context_limit(policy.model if policy else loader.skeleton))

@@ -34,6 +34,7 @@ class LocalTrainee(Trainee):
     ) -> None:
         self.policy, self.chat = policy, chat
         self._config, self._weights, self._learner = project.settings.config, weights, None
+        self._source = project.model
         if training:
             algorithm = project.settings.algorithm
             self._learner = Learner.for_config(policy, algorithm, self._config, supervised=project.supervised)
@@ -66,6 +67,7 @@ class LocalTrainee(Trainee):
             self._weights.save(folder)
         if self.policy.ranks.leads:
             self.chat.save(folder)
+            self._source.stamp(folder)
         if with_optimizer:
             self._training.save(folder)
 

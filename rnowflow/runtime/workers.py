@@ -11,6 +11,7 @@ from typing import Any, Protocol, Self
 
 from rnowflow.parts import ChatFormat, Sampler, StandaloneEngine
 from rnowflow.project.load import Project
+from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.dialogue import TokenSpeaker
 from rnowflow.rollouts.start import start_environment
 from rnowflow.tasks import cancel_all
@@ -118,6 +119,7 @@ class Workers(ABC):
         if project.supervised:
             yield replace(self, project=project, episodes=Demonstrations(project, chat, context), teacher=None)
             return
+        check_room_to_answer(project.settings.config.rollout, chat)
         if isinstance(owner.settings.engine, StandaloneEngine):  # it was started for no longer sequences
             context = min(context, owner.context(self.context_limit))
         async with AsyncExitStack() as stack:
@@ -129,9 +131,9 @@ class Workers(ABC):
             yield replace(self, project=project, episodes=rollouts_of(speaker), sampler=sampler, teacher=None)
 
     async def _chat_for(self, project: Project) -> ChatFormat:
-        """Our model's, with that project's options."""
-        family, tokenizer = self.project.settings.model, self.project.model.tokenizer
-        return await asyncio.to_thread(family.load_format, tokenizer, project.chat_options(self.now))
+        """Load this model's chat format with `project`'s options."""
+        family, options = self.project.settings.model, project.chat_options(self.now)
+        return await asyncio.to_thread(self.project.model.load_format, family, options)
 
     @abstractmethod
     def _passing_sampler(self) -> AbstractAsyncContextManager[Sampler]:

@@ -17,6 +17,7 @@ from rnowflow.parts import Algorithm
 from rnowflow.tasks import finishing
 from rnowflow.training.batch import minibatches
 from rnowflow.training.critic import Critic, critic_metrics
+from rnowflow.training.microbatches import MicroBatch
 from rnowflow.training.optimizer import Optimizer
 from rnowflow.training.passes import Passes, lengths_of, segments_of
 from rnowflow.types import Batch, Episode, LossInputs
@@ -33,7 +34,6 @@ _USUAL_CLIP = 0.2
 class _Tally:
     losses: list[float] = field(default_factory=list)
     critic_losses: list[float] = field(default_factory=list)
-    norms: list[float] = field(default_factory=list)
     kl: float = 0.0
     max_gap: float | None = None
     gaps: float = 0.0
@@ -46,7 +46,6 @@ class _Tally:
         return cls(
             losses=[loss for one in tallies for loss in one.losses],
             critic_losses=[loss for one in tallies for loss in one.critic_losses],
-            norms=tallies[0].norms,
             max_gap=max((one.max_gap for one in tallies if one.max_gap is not None), default=None),
             max_log_ratio=max(one.max_log_ratio for one in tallies),
             **{name: sum(getattr(one, name) for one in tallies) for name in ("kl", "gaps", "clipped", "tokens")},
@@ -118,17 +117,17 @@ class Learner:
         epochs, count = self._algorithm.passes
         if epochs * count > 1:
             batch = await self._with_old_logprobs(batch)
-        updates, tally = minibatches(batch, count) * epochs, _Tally()
+        updates, tallies, norms = minibatches(batch, count) * epochs, [_Tally()], list[float]()
         for minibatch in updates:
-            await self._update_once(minibatch, pace, tally)
+            await self._update_once(minibatch, pace, tallies, norms)
 
         trained = sum(lengths_of(self._useful(batch)))
         if not trained:  # one episode is still compared with the sampler
-            await self._run(self._passes, batch[:1], torch.no_grad()(self._accumulate), tally)
-        tally = _Tally.of_all(await compute(self.policy.ranks.collect, tally))
+            tallies.append(await self._run(self._passes, batch[:1], torch.no_grad()(self._accumulate)))
+        tally = _Tally.of_all(await compute(self.policy.ranks.collect, _Tally.of_all(tallies)))
         metrics = {
             "loss": math.fsum(tally.losses) / len(updates) if trained else 0.0,
-            "grad_norm": fmean(tally.norms or [0.0]),
+            "grad_norm": fmean(norms or [0.0]),
             "learning_rate": pace * self._optimizer.learning_rate,
             "tokens/trained": trained,
         }
@@ -164,26 +163,37 @@ class Learner:
         old = {id(example): row for example, row in zip(useful, rows, strict=True)}
         return [replace(example, old_logprobs=old.get(id(example))) for example in batch]
 
-    async def _update_once(self, minibatch: Batch, pace: float, tally: _Tally) -> None:
+    async def _update_once(self, minibatch: Batch, pace: float, tallies: list[_Tally], norms: list[float]) -> None:
         useful = self._useful(minibatch)
-        self._optimizer.zero_grad()
-        await self._run(self._passes, useful, self._accumulate, tally)
-        if self._critic:
-            self._critic.optimizer.zero_grad()
+        tallies.append(await self._run(self._passes, useful, self._accumulate, self._optimizer))
+        if critic := self._critic:
             share = 1 / sum(lengths_of(minibatch))
             evenly = [replace(example, weight=share) for example in minibatch]
-            await self._run(self._critic.passes, evenly, self._accumulate_critic, tally)
+            tallies.append(await self._run(critic.passes, evenly, self._accumulate_critic, critic.optimizer))
             self.between_steps = False
-            await compute(self._critic.optimizer.step, pace)
+            await compute(critic.optimizer.step, pace)
         if useful:
             self.between_steps = False
-            tally.norms.append(await compute(self._optimizer.step, pace))
+            norms.append(await compute(self._optimizer.step, pace))
 
     async def _run(
-        self, passes: Passes, examples: Batch, work: Callable[[_Tally, Batch], None], tally: _Tally
-    ) -> None:
-        for piece in await compute(passes.split, examples):
-            await passes.run(piece, partial(work, _Tally() if piece.filler else tally))
+        self,
+        passes: Passes,
+        examples: Batch,
+        work: Callable[[_Tally, Batch], None],
+        optimizer: Optimizer | None = None,
+    ) -> _Tally:
+        """Accumulate the examples' gradient from zero, as often as it takes for all ranks to get through."""
+
+        def on_piece(piece: MicroBatch) -> None:
+            work(_Tally() if piece.filler else tally, piece.examples)
+
+        while True:
+            tally = _Tally()
+            if optimizer:
+                optimizer.zero_grad()
+            if await passes.attempt(examples, on_piece):
+                return tally
 
     def _accumulate_critic(self, tally: _Tally, examples: Batch) -> None:
         assert self._critic is not None

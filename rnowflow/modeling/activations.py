@@ -1,0 +1,128 @@
+"""Measures what a model keeps for its backward pass, on its real weights or on a skeleton that has none."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from transformers import PreTrainedModel
+
+from rnowflow.modeling.linear import lora_factors, plain_lora_layers
+from rnowflow.modeling.norms import fuse_norms
+from rnowflow.modeling.policy import context_limit, forward_replaced, layers_of
+from rnowflow.parts import Activations
+
+_PROBE_TOKENS = 64  # recurrent layers pad a sequence to a multiple of this
+
+
+def measure_activations(model: PreTrainedModel, forward: Callable[[int], object]) -> Activations:
+    """Fit the bytes that `forward(length)` saves, at three lengths."""
+    lengths = _probe_lengths(model)
+    totals = []
+    for length in lengths:
+        with _counting_saved() as saved:
+            forward(length)
+        totals.append(saved())
+    return _fitted(lengths[0], totals)
+
+
+def trace_activations(skeleton: PreTrainedModel, *, fused_lora: bool, fused_norms: bool) -> list[Activations]:
+    """What each decoder layer of a model on the meta device would save. One layer of each kind is traced.
+
+    A GPU fuses norms, and LoRA layers on weights that are not quantised, which then save less.
+    """
+    layers, lengths = layers_of(skeleton.get_decoder()), _probe_lengths(skeleton)
+    kinds = [_kind_of(layer) for layer in layers]
+    totals: dict[object, list[int]] = {kind: [] for kind in kinds}
+    outputs: dict[object, Any] = {}
+
+    def run_once(kind: object, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        if kind not in outputs:
+            with _counting_saved() as saved:
+                outputs[kind] = forward(*arguments, **options)
+            totals[kind].append(saved())
+        return outputs[kind]
+
+    if fused_norms:
+        fuse_norms(skeleton)
+    with ExitStack() as stack:
+        for layer, kind in zip(layers, kinds, strict=True):
+            stack.enter_context(forward_replaced(layer, partial(run_once, kind, layer.forward)))
+        for adapted in plain_lora_layers(skeleton) if fused_lora else ():
+            stack.enter_context(forward_replaced(adapted, partial(_fused_lora, adapted)))
+        stack.enter_context(_FusedKernels())
+        embeddings = skeleton.get_input_embeddings()
+        for length in lengths:
+            outputs.clear()
+            # An embedding that needs a gradient makes the first layer save as much as the later ones.
+            with embeddings.register_forward_hook(lambda _, __, rows: rows.detach().requires_grad_().clone()):
+                skeleton.eval().get_decoder()(input_ids=torch.zeros(1, length, dtype=torch.long, device="meta"))
+    return [_fitted(lengths[0], totals[kind]) for kind in kinds]
+
+
+def _probe_lengths(model: PreTrainedModel) -> list[int]:
+    shortest = min(_PROBE_TOKENS, (context_limit(model) or 3 * _PROBE_TOKENS) // 3)
+    return [shortest, 2 * shortest, 3 * shortest]
+
+
+def _fitted(step: int, totals: Sequence[int]) -> Activations:
+    """Fit a parabola to totals at one, two and three times `step`. Its constant is the weights that were saved."""
+    first, second, third = totals
+    per_pair = max(0.0, (third - 2 * second + first) / (2 * step**2))
+    return Activations(per_token=max(0.0, (second - first) / step - 3 * step * per_pair), per_pair=per_pair)
+
+
+@contextmanager
+def _counting_saved() -> Iterator[Callable[[], int]]:
+    """Yields a function that gives the bytes which autograd has saved, counting each storage once."""
+    storages: dict[int, tuple[torch.UntypedStorage, int]] = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        storages[id(storage)] = storage, storage.nbytes()
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        yield lambda: sum(size for _, size in storages.values())
+
+
+def _kind_of(layer: nn.Module) -> object:
+    return tuple((name, weight.shape) for name, weight in layer.named_parameters())
+
+
+class _Kernel(torch.autograd.Function):
+    """Stands for a fused kernel, which saves the tensors that it is given and none of its intermediate ones."""
+
+    @staticmethod
+    def forward(ctx: Any, shape: Sequence[int], saves_output: bool, *saved: Tensor) -> Tensor:
+        output = saved[0].new_empty(shape)
+        ctx.save_for_backward(*saved, *[output] * saves_output)
+        return output
+
+
+_kernel: Callable[..., Tensor] = _Kernel.apply
+
+
+def _fused_lora(layer: nn.Module, inputs: Tensor) -> Tensor:
+    weight, _, down, *_ = lora_factors(layer)
+    low_rank = inputs.new_empty(*inputs.shape[:-1], len(down), requires_grad=True)
+    return _kernel((*inputs.shape[:-1], len(weight)), False, inputs, low_rank)
+
+
+class _FusedKernels(TorchFunctionMode):
+    """On the meta device torch takes attention and norms apart, which a real device runs as one kernel each."""
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if function is functional.rms_norm:
+            return _kernel(args[0].shape, False, args[0])
+        if function is functional.scaled_dot_product_attention:
+            query, key, value = args[:3]
+            batch, heads, tokens, _ = query.shape
+            return _kernel((batch, tokens, heads, value.shape[-1]), True, query, key, value).transpose(1, 2)
+        return function(*args, **(kwargs or {}))

@@ -1,0 +1,103 @@
+"""What the memory planner and the engines tell each other. All sizes are in bytes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Activations:
+    """What a forward pass saves for the backward pass."""
+
+    per_token: float
+    per_pair: float = 0.0
+    """For each pair of a sequence's tokens. Only attention that writes out its scores has such a term."""
+
+    def of(self, tokens: int, longest: int | None = None) -> int:
+        """For `tokens` in sequences of at most `longest`, or in one sequence."""
+        return int(tokens * (self.per_token + self.per_pair * min(tokens, longest or tokens)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSize:
+    """A model's dimensions, found without its weights."""
+
+    config: Any
+    """The transformers config of its language model."""
+    itemsize: int
+    parameters: int
+    """Those of the base model, without an adapter."""
+    layer_parameters: int
+    """Those of its largest decoder layer."""
+    outer_parameters: int
+    """Those outside the decoder layers: the embeddings, the head and a vision tower."""
+    linear_parameters: int
+    """Those in the decoder's plain linear layers, which QLoRA quantises. Fused experts are not among them."""
+    trained_parameters: int
+    checkpoint_bytes: int
+    """The weights as an engine holds them that computes on a quantised checkpoint as it is."""
+    layers: tuple[Activations, ...]
+    shares_prefixes: bool
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.parameters * self.itemsize
+
+    @property
+    def attention_layers(self) -> int:
+        """How many layers cache keys and values. Recurrent layers don't."""
+        kinds = getattr(self.config, "layer_types", None) or ["attention"] * len(self.layers)
+        return max(1, sum("attention" in kind and "linear" not in kind for kind in kinds))
+
+    @property
+    def key_value_heads(self) -> int:
+        return int(getattr(self.config, "num_key_value_heads", None) or self.config.num_attention_heads)
+
+    @property
+    def head_width(self) -> int:
+        """The numbers in one head's key and value together."""
+        config = self.config
+        if getattr(config, "kv_lora_rank", None):  # latent attention
+            return int(config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
+        return 2 * int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
+
+    def largest_layer(self, tokens: int, longest: int | None = None) -> int:
+        return max(layer.of(tokens, longest) for layer in self.layers)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload:
+    """What one step asks of the samplers and the learner, in tokens."""
+
+    prompt: int
+    """The longest prompt of any turn."""
+    context: int
+    """The longest sequence: a prompt and its reply."""
+    groups: int
+    group_size: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Footprint:
+    """What a sampler holds on each of its GPUs."""
+
+    weights: int
+    working: int
+    """Its activations, logits and CUDA graphs."""
+    cache_per_token: int
+    smallest_cache: int
+    """The cache that it needs to run the workload at all."""
+    fixed_cache: int | None = None
+    """The cache's size, if the engine's settings decide it."""
+    asleep: int | None = None
+    """What it still holds after `Sampler.sleep` has moved its weights to the host. None if it never does."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """What the planner gives a sampler on each of its GPUs."""
+
+    cache: int
+    total: int
+    """The cache, the weights and the working memory together."""
