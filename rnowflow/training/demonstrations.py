@@ -9,13 +9,15 @@ from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import is_taught
 from rnowflow.project.images import with_images
 from rnowflow.project.load import Project
-from rnowflow.rollouts.groups import BAD_PROMPT
+from rnowflow.rollouts.failures import BAD_PROMPT
 from rnowflow.types import Entry, Episode, Group, Message, Segment, ToolSchema
 
 _PREFLIGHT_ROWS = 4096
 
 
 class Demonstrations:
+    """Turns SFT and midtrain rows into episodes whose sampled tokens are the ones to teach."""
+
     def __init__(self, project: Project, chat: ChatFormat, context: int) -> None:
         self._project, self._chat, self._context = project, chat, context
         self._blank = Episode(segments=[], messages=[], ended="stop", token_limit=context)

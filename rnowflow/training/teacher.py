@@ -43,6 +43,7 @@ class Teacher:
         )
         self._stops = sorted(chat.stop_ids | {chat.encode(text)[0] for text in chat.stop_texts})
         self._warned = False
+        self._ends_alike = _ends_alike(chat, student_chat)
         if not self.shares_vocabulary:
             log.info(
                 "The teacher has another tokenizer, so the two are compared where their tokens meet in the text."
@@ -70,9 +71,13 @@ class Teacher:
 
     def _reads_ids(self, episode: Episode) -> bool:
         """Not those of images, which each model cuts into patches in its own way."""
-        return self.shares_vocabulary and all(
-            min(one.tokens) >= 0 and max(one.tokens) < self._width and len(one.tokens) <= self._context
-            for one in episode.segments
+        return (
+            self.shares_vocabulary
+            and self._ends_alike
+            and all(
+                min(one.tokens) >= 0 and max(one.tokens) < self._width and len(one.tokens) <= self._context
+                for one in episode.segments
+            )
         )
 
     def _retold(self, episode: Episode) -> Iterator[_Turn]:
@@ -80,7 +85,8 @@ class Teacher:
         for at, turn in zip(replies[-episode.turns :], _turns(episode), strict=True):
             spoken = [(token, logprob) for token, logprob in turn if not self._is_silent(token)]
             tokens, logprobs = [token for token, _ in spoken], [logprob for _, logprob in spoken]
-            yield self._retell(episode.messages[:at], episode.tools, tokens, logprobs)
+            begun = [episode.prefill] if episode.prefill and at == replies[-episode.turns] else []
+            yield self._retell([*episode.messages[:at], *begun], episode.tools, tokens, logprobs)
 
     def _is_silent(self, token: int) -> bool:
         # Twice, since SentencePiece drops a space at the start.
@@ -123,6 +129,19 @@ class Teacher:
         if not self._warned:
             log.warning("Some tokens get no signal from the teacher: %s.", reason)
         self._warned = True
+
+
+def _ends_alike(teacher: ChatFormat, student: ChatFormat) -> bool:
+    """A student that never learned the teacher's end-of-turn token ends its turns with another.
+
+    Scored as that id, every ending would be punished, so its replies are read as text, where any ending counts.
+    """
+    exchange = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello."}]
+    try:
+        teachers, students = (chat.render_turn(exchange)[1][-1] for chat in (teacher, student))
+    except ValueError:
+        return True
+    return teachers == students or teachers not in student.stop_ids
 
 
 def _turns(episode: Episode) -> Iterator[list[tuple[int, float]]]:

@@ -40,14 +40,13 @@ def settle_tool_format(template: Template, tokenizer: Any, wanted: str | None) -
         raise Refused("this model's tokenizer has no response template", "remove rollout.tool_format")
 
     saved, inner = unwrap(template.source)
-    if saved and wanted not in (None, saved):
-        saved, template.source = None, inner
+    if saved:
+        template.source = inner
     name = wanted or saved
     as_text, as_object = _print_exchange(template, json.dumps(_ARGUMENTS)), _print_exchange(template, _ARGUMENTS)
     printed = as_object if as_object and repr(_ARGUMENTS) not in as_object else as_text
     if name == FALLBACK or not (name or printed):
-        if not saved:
-            _wrap(template, FALLBACK, SYNTAXES["qwen3"])
+        _wrap(template, FALLBACK, SYNTAXES["qwen3"])
         return ToolFormat(name=FALLBACK)
     if not printed:
         cause = f"rollout.tool_format is {name}, but this model's chat template prints no tool calls or results"
