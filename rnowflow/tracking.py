@@ -2,11 +2,11 @@
 
 import logging
 import math
-import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from rnowflow.parts import RunInfo, Tracker, TrackerRun
@@ -18,6 +18,7 @@ State = Literal["finished", "stopped", "failed"]
 
 RETRY_SECONDS = 30.0
 CLOSE_SECONDS = 60.0
+_LAST_TRIES = 3
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
@@ -31,69 +32,117 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     return flat
 
 
-class Tracking:
-    """Metrics that could not be sent are kept and sent later. Sample rollouts and notes get one try."""
+@dataclass(frozen=True)
+class _Task:
+    send: Callable[[TrackerRun], None]
+    retried: bool = True
+    """Rollouts and notes get one try, so that one which the tracker rejects doesn't hold up the metrics."""
 
-    def __init__(self, tracker: Tracker, info: RunInfo, on_start: Callable[[str], None] = lambda _: None) -> None:
+
+class Tracking:
+    """Sends to a tracker in order. While that is down, everything waits in a queue."""
+
+    def __init__(self, tracker: Tracker, info: RunInfo, on_id: Callable[[str], None] = lambda _: None) -> None:
         self.run: TrackerRun | None = None
         self.failing = False
-        self._tracker, self._info, self._on_start = tracker, info, on_start
-        self._unsent: deque[tuple[int, Mapping[str, float]]] = deque()
-        self._tasks: queue.SimpleQueue[Callable[[TrackerRun], None] | None] = queue.SimpleQueue()
-        self._retry_at = 0.0
-        self._tried = threading.Event()
+        self.complete = False
+        """After `close`: whether the tracker has received everything."""
+        self._tracker, self._info, self._on_id = tracker, info, on_id
+        self._id: str | None = None
+        self._tasks: deque[_Task] = deque()
+        self._dropped = False
+        self._progress_at = time.monotonic()
+        self._woken, self._closing, self._tried = threading.Event(), threading.Event(), threading.Event()
         self._thread = threading.Thread(target=self._work, name="rnowflow-tracker", daemon=True)
         self._thread.start()
-        self._tasks.put(lambda run: None)
 
     def wait_for_id(self) -> str | None:
         self._tried.wait(CLOSE_SECONDS)
         return self.run.id if self.run else None
 
     def log_metrics(self, step: int, metrics: Mapping[str, float | None]) -> None:
-        finite = {key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
-        finite.pop("step", None)
-        self._unsent.append((step, finite))
-        self._tasks.put(lambda run: None)
-
-    def log_rollouts(self, step: int, rollouts: Sequence[Mapping[str, Any]]) -> None:
-        self._tasks.put(lambda run: run.log_rollouts(step, rollouts))
+        points = plottable(metrics)
+        self._enqueue(lambda run: run.log_metrics(step, points))
 
     def log_note(self, step: int, name: str, text: str) -> None:
-        self._tasks.put(lambda run: run.log_note(step, name, redact(text)))
+        self._enqueue(lambda run: run.log_note(step, name, redact(text)), retried=False)
 
-    def close(self, state: State) -> None:
+    def close(self, state: State, *, patient: bool = False) -> None:
+        """Send what is left, for CLOSE_SECONDS at most or, if `patient`, for as long as the tracker answers."""
         self._final_state = state
-        self._tasks.put(None)
+        self._closing.set()
+        self._woken.set()
         self._thread.join(CLOSE_SECONDS)
+        while patient and self._thread.is_alive() and time.monotonic() - self._progress_at < CLOSE_SECONDS:
+            self._thread.join(1)
         if self._thread.is_alive():
-            self._complain(TimeoutError(f"no answer in {CLOSE_SECONDS:g} s"))
+            self._complain(TimeoutError(f"it has not caught up in {CLOSE_SECONDS:g} s"))
+
+    def _enqueue(self, send: Callable[[TrackerRun], None], *, retried: bool = True) -> None:
+        self._tasks.append(_Task(send, retried))
+        self._woken.set()
 
     def _work(self) -> None:
-        while task := self._tasks.get():
-            if time.monotonic() >= self._retry_at:
-                self._attempt(task)
+        while not self._closing.is_set():
+            self._woken.clear()
+            sent = self._attempt(self._send_queued)
             self._tried.set()
-        self._attempt(lambda run: run.finish(self._final_state))
+            if not sent:
+                self._closing.wait(RETRY_SECONDS)
+            elif not self._closing.is_set():
+                self._woken.wait()
+        if any(self._attempt(self._finish) for _ in range(_LAST_TRIES)):
+            self.complete = not self._dropped
 
-    def _attempt(self, task: Callable[[TrackerRun], None]) -> None:
+    def _attempt(self, action: Callable[[TrackerRun], None]) -> bool:
         try:
+            self.run = self.run or self._tracker.start(self._info)
             if self.run is None:
-                self.run = self._tracker.start(self._info)
-                if self.run is None:
-                    self._unsent.clear()
-                    return
-                self._on_start(self.run.id)
-            while self._unsent:
-                self.run.log_metrics(*self._unsent[0])
-                self._unsent.popleft()
-            task(self.run)
-            self.failing = False
+                self._tasks.clear()
+            else:
+                action(self.run)
         except Exception as error:
-            self._retry_at = time.monotonic() + RETRY_SECONDS
             self._complain(error)
+            return False
+        self.failing = False
+        return True
+
+    def _finish(self, run: TrackerRun) -> None:
+        self._send_queued(run)
+        run.finish(self._final_state)
+
+    def _send_queued(self, run: TrackerRun) -> None:
+        self._report_id(run)
+        while self._tasks:
+            task = self._tasks[0]
+            try:
+                task.send(run)
+            except Exception as error:
+                if task.retried:
+                    raise
+                if not self._dropped:
+                    self._complain(error)
+                self._dropped = True
+            finally:
+                self._report_id(run)
+            self._tasks.popleft()
+            self._progress_at = time.monotonic()
+
+    def _report_id(self, run: TrackerRun) -> None:
+        if run.id != self._id:
+            self._on_id(run.id)
+            self._id = run.id
 
     def _complain(self, error: Exception) -> None:
         if not self.failing:
             log.warning("The tracker failed, but the run's folder has everything: %s", redact(str(error))[:500])
         self.failing = True
+
+
+def plottable(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    """The metrics that are points of a curve: the finite ones, without the step itself."""
+    return {
+        key: value
+        for key, value in metrics.items()
+        if key != "step" and value is not None and math.isfinite(value)
+    }

@@ -2,8 +2,14 @@
 
 import errno
 import json
+import os
+import pty
 import shutil
 import signal
+import subprocess
+import sys
+import termios
+from fcntl import ioctl
 
 import psutil
 import pytest
@@ -11,6 +17,7 @@ import pytest
 from projects import REWARDS, is_running, jsonl, metrics, rollouts, row, wait_until, weights, write_project
 from rnowflow.runs.folder import RunFolder
 from rnowflow.training.learner import Learner
+from rnowflow.training.stopping import stop_signals
 
 TWO_EPOCHS = "trainer.num_epochs=2"
 
@@ -93,12 +100,42 @@ def test_after_kill_9_no_child_is_left_and_resume_redoes_the_unsaved_steps(stall
     assert_as_unbroken()
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_a_signal_saves_and_exits_at_once(number, stalled, rnowflow, tmp_path, assert_as_unbroken):
+def test_a_run_saves_when_its_terminal_closes(rnowflow, project, tmp_path, assert_as_unbroken):
+    (project / "stall").touch()
+    window, terminal = pty.openpty()
+
+    def own_the_terminal():
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # these tests may run under nohup
+        ioctl(0, termios.TIOCSCTTY, 0)
+
+    command = [sys.executable, "-m", "rnowflow", "run", "-d", project, TWO_EPOCHS, "run.dir=run"]
+    streams = dict.fromkeys(("stdin", "stdout", "stderr"), terminal)
+    with subprocess.Popen(command, **streams, start_new_session=True, preexec_fn=own_the_terminal) as process:
+        os.close(terminal)
+        while not (project / "stalled").exists():
+            os.read(window, 2**16)  # the progress bar goes on moving
+        os.close(window)
+        assert process.wait(20) == 128 + signal.SIGHUP
+    (project / "stall").unlink()
+    assert checkpoints(tmp_path) == ["step-000003"]
+    assert RunFolder(tmp_path / "run").state() == "stopped"
+    rnowflow("resume", "run")
+    assert_as_unbroken()
+
+
+def test_nohup_is_respected():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        assert stop_signals() == [signal.SIGINT, signal.SIGTERM]
+    finally:
+        signal.signal(signal.SIGHUP, previous)
+
+
+def test_a_signal_saves_and_exits_at_once(stalled, rnowflow, tmp_path, assert_as_unbroken):
     process = stalled()
-    process.send_signal(number)
+    process.send_signal(signal.SIGTERM)
     output, _ = process.communicate(timeout=20)
-    assert process.returncode == 128 + number
+    assert process.returncode == 128 + signal.SIGTERM
     assert "Stopped and saved after step 3" in output
     assert "Traceback" not in output
     assert checkpoints(tmp_path) == ["step-000003"]

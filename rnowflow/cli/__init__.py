@@ -1,5 +1,6 @@
 """The `rnowflow` command."""
 
+import errno
 import gc
 import os
 import signal
@@ -9,12 +10,14 @@ from contextlib import suppress
 from typing import NoReturn
 
 from rnowflow import privacy
+from rnowflow.cli.streams import outlive_terminal
 from rnowflow.errors import Failed, Refused
 
 
 def main() -> NoReturn:
     os.environ.update(privacy.ENVIRONMENT)
     gc.set_threshold(50_000)  # imports make millions of objects that last, and the default rescans them often
+    outlive_terminal()
     status = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
@@ -42,7 +45,26 @@ def run(arguments: list[str]) -> int:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (Failed, OSError) as failure:
-            terminal.note(f"error: {failure}", "red")
+            terminal.note(f"error: {failure}{_where_to_make_room(failure)}", "red")
         except Exception:
             terminal.note(traceback.format_exc(), "red")
         return 1
+
+
+def _where_to_make_room(failure: BaseException) -> str:
+    """A write to a full disk often names no file, so this lists the folders that rnowflow writes to."""
+    cause = failure.__cause__ or failure
+    if not isinstance(cause, OSError) or cause.errno not in (errno.ENOSPC, errno.EDQUOT):
+        return ""
+    import shutil
+    import tempfile
+
+    from rnowflow.home import home
+
+    folders = {"TMPDIR": tempfile.tempdir, "RNOWFLOW_HOME": home(), "this folder": os.getcwd()}  # noqa: PTH109
+    lines = ["\nMake room, or choose other folders:"]
+    for name, folder in folders.items():
+        with suppress(OSError):
+            if folder:
+                lines.append(f"  {folder} ({name}) has {shutil.disk_usage(folder).free / 2**20:,.0f} MiB free")
+    return "\n".join(lines)

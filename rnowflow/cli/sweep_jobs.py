@@ -20,6 +20,7 @@ from rnowflow.config.validate import Settings
 from rnowflow.processes import running
 from rnowflow.runs.folder import is_run
 from rnowflow.runtime.choice import choose_runtime
+from rnowflow.training.stopping import stop_signals
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +78,7 @@ def _run(jobs: Sequence[Job], at_once: int, environment: dict[str, str]) -> Resu
             process.send_signal(number)
 
     with ExitStack() as everything:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             everything.callback(signal.signal, number, signal.signal(number, stop))
         while active or (waiting and not results.stopped_by):
             while waiting and len(active) < at_once and not results.stopped_by:

@@ -24,10 +24,24 @@ class TrackerRun(ABC):
     """One tracked run. The core calls it from a background thread, and outlives its exceptions."""
 
     id: str
+    """The core records it with the run. It may change in `set_metrics`."""
 
     @abstractmethod
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """A resumed run sends its earlier steps again, in case they were lost."""
+        """The same step can come more than once, with other metrics or with the same."""
+
+    def set_metrics(self, history: Mapping[int, Mapping[str, float]]) -> None:
+        """Make the curves equal `history`, which is all that the run's folder holds, by step.
+
+        It is called when a run starts, resumes or goes back. The tracker may then lack points, and may hold some
+        of steps that were abandoned. By default every step is logged again.
+        """
+        for step, metrics in history.items():
+            self.log_metrics(step, metrics)
+
+    def missing_rollouts(self, steps: Sequence[int]) -> Sequence[int]:
+        """Those of `steps` whose rollouts the tracker lacks. The core sends them again."""
+        return ()
 
     @abstractmethod
     def log_rollouts(self, step: int, rollouts: Sequence[Mapping[str, Any]]) -> None: ...

@@ -2,10 +2,13 @@
 
 import os
 import shutil
-import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+import stat
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+STAGING = ".partial"
+"""The folder that `filling` works in. A kill leaves it behind, and the next call clears it."""
 
 
 def write_text(path: Path, text: str, mode: int = 0o666) -> None:
@@ -17,29 +20,35 @@ def write_lines(path: Path, lines: Iterable[str], mode: int = 0o666) -> None:
     try:
         partial.unlink(missing_ok=True)
         partial.touch(mode)
-        with partial.open("w", encoding="utf-8") as file:
-            file.writelines(lines)
-        sync(partial)
+        with naming(path):
+            with partial.open("w", encoding="utf-8") as file:
+                file.writelines(lines)
+            sync(partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 
 
 @contextmanager
+def naming(path: str | Path) -> Iterator[None]:
+    """Add `path` to an OSError that names no file, as that of a write to a full disk doesn't."""
+    try:
+        yield
+    except OSError as error:
+        if error.filename is None and error.errno:
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def folder(path: Path) -> Iterator[Path]:
     """Yields an empty folder, which becomes `path` if the block succeeds."""
-    partial = _beside(path, "partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    partial.mkdir(parents=True)
-    try:
+    with _staging(_beside(path, "partial")) as (partial, seal):
         yield partial
-        for written in (*partial.rglob("*"), partial):
-            sync(written)
+        seal()
         remove_folder(path)
         partial.rename(path)
         sync(path.parent)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
 
 
 @contextmanager
@@ -49,10 +58,32 @@ def filling(path: Path) -> Iterator[Path]:
         with folder(path) as partial:
             yield partial
         return
-    with tempfile.TemporaryDirectory(prefix=".partial", dir=path) as inside:
-        yield Path(inside)
-        for written in list(Path(inside).iterdir()):
+    with _staging(path / STAGING) as (partial, seal):
+        yield partial
+        seal()
+        for written in list(partial.iterdir()):
             written.rename(path / written.name)
+
+
+@contextmanager
+def _staging(partial: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
+    """Yields a new folder, and a function that flushes its files and gives them the modes of the umask."""
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    mode = partial.stat().st_mode
+
+    def seal() -> None:
+        for written in (*partial.rglob("*"), partial):
+            # safetensors makes its files private, and copies inherit that. Some file systems have no modes.
+            with suppress(OSError):
+                if not written.is_symlink():
+                    written.chmod(mode if written.stat().st_mode & stat.S_IXUSR else mode & 0o666)
+            sync(written)
+
+    try:
+        yield partial, seal
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from rnowflow import __version__
 from rnowflow.errors import Refused, closest
@@ -21,10 +21,13 @@ from rnowflow.home import home
 from rnowflow.redaction import redact
 from rnowflow.runs import atomic
 from rnowflow.runs.checkpoints import Checkpoints
+from rnowflow.runs.reading import Row, parse_object, read_object, read_rows
 from rnowflow.runs.versioned import read_record
 from rnowflow.textfiles import shown
 
 log = logging.getLogger(__name__)
+
+State = Literal["running", "finished", "stopped", "failed"]
 
 FORMAT_VERSION = 1
 LAST = "last"
@@ -32,6 +35,10 @@ GIVEN_ID = "RNOWFLOW_RUN_ID"
 """A submitted run has the id that its submitter was told."""
 
 _LOCK_TRIES = 10
+_MADE_FIRST = re.compile(
+    r"\.lock|rollouts|checkpoints|metrics\.jsonl|\.?(config\.yaml|start|run\.json)(\.partial)?"
+)
+_STEP_FILE = re.compile(r"step-(\d+)\.jsonl?")
 
 
 def new_run_id(project: str) -> str:
@@ -50,8 +57,18 @@ def ensure_vacant(path: Path) -> None:
     if is_run(path):
         fix = f"go on with `rnowflow resume {shown(path)}`, or choose another run.dir"
         raise Refused("already holds a run", fix, shown(path))
-    if path.exists() and (not path.is_dir() or any(one.name != ".lock" for one in path.iterdir())):
+    if path.exists() and (not path.is_dir() or (any(path.iterdir()) and not _is_half_made(path))):
         raise Refused("is not an empty folder", "choose another run.dir", shown(path))
+
+
+def _is_half_made(path: Path) -> bool:
+    """Whether the folder holds only what a run makes before its record, as after a kill at that moment."""
+    return (
+        (path / ".lock").is_file()
+        and all(_MADE_FIRST.fullmatch(entry.name) for entry in path.iterdir())
+        and not any((*path.glob("rollouts/*"), *path.glob("checkpoints/*")))
+        and not any(file.stat().st_size for file in path.glob("metrics.jsonl"))
+    )
 
 
 def is_run(path: Path) -> bool:
@@ -65,6 +82,8 @@ def known_runs() -> dict[str, Path]:
 
 
 class RunFolder:
+    """The files of one run. It exists from the moment that its record, run.json, is written."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.config_file = path / "config.yaml"
@@ -81,7 +100,10 @@ class RunFolder:
     def find(cls, run: str) -> Self:
         """By folder or by id. `last` is the one that was started or resumed last."""
         if path := cls.locate(run):
-            (found := cls(path)).record()
+            found = cls(path)
+            if found.record().get("rolling_back") and not found.is_locked():
+                with found.writing():
+                    found._finish_rollback()
             return found
         near = closest(run, known_runs())
         raise Refused(f"there is no run {run!r}", f"did you mean '{near}'?" if near else "see `rnowflow status`")
@@ -112,13 +134,21 @@ class RunFolder:
             self.stop_request.unlink(missing_ok=True)
             yield
 
-    def create(self, config_yaml: str, **record: Any) -> None:
+    @contextmanager
+    def creating(self, config_yaml: str, **record: Any) -> Iterator[None]:
+        """The folder becomes a run if the block succeeds. Until then it still counts as vacant."""
         ensure_vacant(self.path)
+        atomic.remove_folder(self.start_folder)
         for name in ("rollouts", "checkpoints"):
-            (self.path / name).mkdir()
+            (self.path / name).mkdir(exist_ok=True)
         self._metrics_file.touch()
         atomic.write_text(self.config_file, config_yaml)
+        yield
         self._write_json("run.json", {"format_version": FORMAT_VERSION, "rnowflow": __version__, **record})
+
+    def create(self, config_yaml: str, **record: Any) -> None:
+        with self.creating(config_yaml, **record):
+            pass
 
     def record(self) -> dict[str, Any]:
         return read_record(self.path / "run.json", "a run's record", FORMAT_VERSION)
@@ -136,9 +166,9 @@ class RunFolder:
         except OSError as error:
             log.warning("This run can be named by its folder only, not by its id: %s", error)
 
-    def state(self) -> str:
-        """running, finished, stopped or failed. A run whose process died has failed."""
-        state: str = self.record()["state"]
+    def state(self) -> State:
+        """A run whose process died has failed."""
+        state: State = self.record()["state"]
         if state != "running" or self.is_locked():
             return state
         state = self.record()["state"]  # it may have ended in good order meanwhile
@@ -155,47 +185,64 @@ class RunFolder:
     def append_step(self, metrics: Mapping[str, float], rollouts: Iterable[Mapping[str, Any]]) -> None:
         if lines := "".join(map(_json_line, rollouts)):
             atomic.write_text(self._rollouts_file(int(metrics["step"])), lines)
-        with self._metrics_file.open("a", encoding="utf-8") as file:
-            file.write(
-                _json_line({key: value if math.isfinite(value) else None for key, value in metrics.items()})
-            )
-        atomic.sync(self._metrics_file)
+        row = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
+        with atomic.naming(self._metrics_file):
+            with self._metrics_file.open("a", encoding="utf-8") as file:
+                file.write(_json_line(row))
+            atomic.sync(self._metrics_file)
 
-    def metrics(self) -> list[dict[str, Any]]:
-        # What follows the last line break is empty, or was cut short by a crash.
-        return [json.loads(line) for line in self._metrics_file.read_bytes().split(b"\n")[:-1]]
+    def metrics(self) -> list[Row]:
+        return list(read_rows(self._metrics_file, "a step's metrics", _is_metrics))
 
-    def rollouts(self, step: int) -> list[dict[str, Any]]:
+    def last_metrics(self) -> Row:
+        """Empty before the first step. Only the end of the file is read, unless that is damaged or unfinished."""
         try:
-            return [json.loads(line) for line in self._rollouts_file(step).read_bytes().splitlines()]
+            with self._metrics_file.open("rb") as file:
+                file.seek(max(0, self._metrics_file.stat().st_size - 2**16))
+                row = parse_object(file.read().rstrip().rpartition(b"\n")[2])
         except FileNotFoundError:
-            return []
+            return {}
+        return row if row and _is_metrics(row) else next(reversed(self.metrics()), {})
 
-    def set_aside_after(self, step: int, name: str) -> None:
-        """Keep what `rewind` would forget, in a folder of this name."""
-        (folder := self.path / name).mkdir(parents=True, exist_ok=True)
-        later = [row for row in self.metrics() if row["step"] > step]
-        atomic.write_lines(folder / self._metrics_file.name, map(_json_line, later))
-        for file in filter(Path.exists, (self._rollouts_file(row["step"]) for row in later)):
-            file.replace(folder / file.name)
+    def rollouts(self, step: int) -> list[Row]:
+        return list(self.iter_rollouts(step))
 
-    def last_metrics(self) -> dict[str, Any]:
-        """Empty before the first step."""
-        with suppress(FileNotFoundError), self._metrics_file.open("rb") as file:
-            file.seek(max(0, self._metrics_file.stat().st_size - 2**16))
-            for line in file.read().split(b"\n")[-2:-1]:
-                return dict(json.loads(line))
-        return {}
+    def iter_rollouts(self, step: int) -> Iterator[Row]:
+        with suppress(FileNotFoundError):
+            yield from read_rows(self._rollouts_file(step), "an episode", _is_episode)
 
     def rewind(self, step: int) -> None:
         """Forget the steps after `step`, which are about to be taken again."""
         kept = [row for row in self.metrics() if row["step"] <= step]
-        atomic.write_text(self._metrics_file, "".join(map(_json_line, kept)))
+        atomic.write_lines(self._metrics_file, map(_json_line, kept))
         (self.path / "rollouts").mkdir(exist_ok=True)
-        for file in (*self.path.glob("rollouts/step-*.jsonl"), *self.path.glob("evals/**/step-*.json")):
-            if int(file.stem.removeprefix("step-")) > step:
+        for at, file in _by_step((*self.path.glob("rollouts/*"), *self.path.glob("evals/**/*"))):
+            if at > step:
                 file.unlink()
         self.checkpoints.discard_after(step)
+
+    def roll_back(self, step: int, name: str, **changes: Any) -> None:
+        """Move the steps after `step` to the folder `name`, drop their checkpoints, and change the record.
+
+        Writing the record commits the rollback. If a kill interrupts the rest, `find` completes it.
+        """
+        self.update_record(**changes, rolling_back={"step": step, "folder": name})
+        self._finish_rollback()
+
+    def _finish_rollback(self) -> None:
+        """Every part can be repeated."""
+        if not (pending := self.record().get("rolling_back")):
+            return
+        step, folder = pending["step"], self.path / pending["folder"]
+        folder.mkdir(parents=True, exist_ok=True)
+        if later := [row for row in self.metrics() if row["step"] > step]:
+            atomic.write_lines(folder / self._metrics_file.name, map(_json_line, later))
+        for at, file in _by_step(self.path.glob("rollouts/*")):
+            if at > step:
+                file.replace(folder / file.name)
+        self.checkpoints.remove_after(step)
+        self.rewind(step)
+        self.update_record(rolling_back=None)
 
     def save_eval(self, step: int, result: Mapping[str, Any], name: str = "") -> None:
         """Without a `name` it is of the project's own held-out rows."""
@@ -204,18 +251,31 @@ class RunFolder:
 
     def load_eval(self, step: int, name: str = "") -> dict[str, Any] | None:
         file = self.path / "evals" / name / f"step-{step:06d}.json"
-        return json.loads(file.read_text(encoding="utf-8")) if file.is_file() else None
+        return read_object(file, "restore or delete it") if file.is_file() else None
 
     def evaluated_steps(self, name: str = "") -> list[int]:
-        return sorted(
-            int(one.stem.removeprefix("step-")) for one in (self.path / "evals" / name).glob("step-*.json")
-        )
+        return [step for step, _ in _by_step((self.path / "evals" / name).glob("*.json"))]
 
     def _rollouts_file(self, step: int) -> Path:
         return self.path / "rollouts" / f"step-{step:06d}.jsonl"
 
     def _write_json(self, name: str, data: Mapping[str, Any]) -> None:
         atomic.write_text(self.path / name, json.dumps(data, indent=2) + "\n")
+
+
+def _by_step(files: Iterable[Path]) -> list[tuple[int, Path]]:
+    """Those that are named after a step, with that step, in order."""
+    return sorted((int(named[1]), file) for file in files if (named := _STEP_FILE.fullmatch(file.name)))
+
+
+def _is_metrics(row: Row) -> bool:
+    return isinstance(row.get("step"), int) and all(
+        isinstance(value, int | float | None) for value in row.values()
+    )
+
+
+def _is_episode(row: Row) -> bool:
+    return row.keys() >= {"entry", "messages", "rewards", "total"}
 
 
 def _json_line(data: Mapping[str, Any]) -> str:

@@ -1,28 +1,26 @@
 """Everything that happens beside the loop: metrics, rollouts, checkpoints, and telling the user."""
 
 import logging
-import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
 from rnowflow.data.keys import task_key
-from rnowflow.errors import Failed
 from rnowflow.project.load import Project
-from rnowflow.rollouts.groups import BAD_PROMPT
 from rnowflow.rollouts.records import rollout_records
 from rnowflow.runs.checkpoints import RECOVERY_KEPT, Progress
 from rnowflow.runs.folder import RunFolder
-from rnowflow.tracking import Tracking
+from rnowflow.training.failure_guard import FailureGuard
 from rnowflow.training.schedule import Schedule
+from rnowflow.training.spacing import CheckpointSpacing
 from rnowflow.training.summaries import demonstration_metrics, rollout_metrics
 from rnowflow.training.tool_guard import ToolGuard
+from rnowflow.training.tracked import RunTracking, shows_rollouts
 from rnowflow.types import Batch, Group
 
 log = logging.getLogger(__name__)
 
-_SAMPLE_EVERY = 10
 _KEPT_FOR_GUARDS = 8
 _WARNINGS_PER_KIND = 5
 
@@ -44,13 +42,14 @@ class Recorder:
         project: Project,
         schedule: Schedule,
         run: RunFolder,
-        tracking: Tracking,
+        tracking: RunTracking,
         display: Display,
         write_checkpoint: Callable[[Path], Awaitable[None]],
     ) -> None:
         self._config, self._data_file, self._schedule = project.settings.config, project.train.file, schedule
         self._supervised, self._compares_groups = project.supervised, project.settings.algorithm.min_group_size > 1
         self._project, self._tool_guard = project, ToolGuard(project, run)
+        self._failure_guard = FailureGuard(self._data_file, run)
         scored = (
             project.held_out.at_most(self._config.data.eval_rows, self._config.seed) if project.held_out else ()
         )
@@ -58,23 +57,13 @@ class Recorder:
         self._run, self._tracking, self._display = run, tracking, display
         self._write_checkpoint = write_checkpoint
         self._recorded = self._saved = Progress()
-        self._saved_at = time.monotonic()
+        self._spacing = CheckpointSpacing(project, run)
         self._warnings: dict[str, int] = {}
 
     def inspect(self, step: int, groups: Sequence[Group]) -> None:
-        """Name what was left out, and stop the run if nothing could be scored or no tool works."""
+        """Report failed and left-out episodes, and stop the run if its rewards or tools are broken."""
         self._tool_guard.inspect(groups)
-        left_out = {
-            f"{self._data_file}:{group.entry.line}: {episode.error}": episode.ended == BAD_PROMPT
-            for group in groups
-            for episode in group.episodes
-            if episode.error
-        }
-        failures = [error for error, bad_prompt in left_out.items() if not bad_prompt]
-        if failures and not any(group.rewards for group in groups):
-            raise Failed(f"No episode of step {step} could be scored. The first:\n{failures[0]}")
-        for error, bad_prompt in left_out.items():
-            self._warn(BAD_PROMPT if bad_prompt else "error", f"Left out of step {step}: {error}")
+        self._failure_guard.inspect(step, groups, last=step >= self._schedule.last_step(self._recorded))
         for group in groups:
             if self._supervised and group.episodes[0].truncated:
                 self._warn("cut", f"{self._data_file}:{group.entry.line}: the row is cut at the context window.")
@@ -111,17 +100,17 @@ class Recorder:
         self._run.append_step(metrics, (record for some in records for record in some))
         self._recorded = progress
         self._tracking.log_metrics(step, metrics)
-        if records and (step in (1, last_step) or step % _SAMPLE_EVERY == 0):
-            self._tracking.log_rollouts(step, records[0])
+        if records and shows_rollouts(step, last_step):
+            self._tracking.log_rollouts(step)
         self._display.step(metrics, last_step)
         if self._compares_groups and metrics["groups/no_spread"] == len(groups) and "reward/mean" in metrics:
             self._warn("no_spread", _why_nothing_was_learned(step, metrics))
         return metrics
 
     async def checkpoint_if_due(self, progress: Progress) -> None:
-        step, doctor, minutes = progress.step, self._config.doctor, (time.monotonic() - self._saved_at) / 60
+        step, doctor = progress.step, self._config.doctor
         for_guard = doctor.rollback_on and step % doctor.checkpoint_step == 0
-        if self._is_permanent(step) or for_guard or minutes >= self._config.trainer.checkpoint_minutes:
+        if self._is_permanent(step) or for_guard or self._spacing.is_due():
             await self.checkpoint(progress)
 
     def go_on_from(self, progress: Progress) -> None:
@@ -136,10 +125,11 @@ class Recorder:
         if progress == self._recorded != self._saved:
             permanent = self._is_permanent(progress.step)
             kept = _KEPT_FOR_GUARDS if self._config.doctor.rollback_on else RECOVERY_KEPT
-            await self._run.checkpoints.save(
-                progress, self._config.seed, self._write_checkpoint, permanent=permanent, kept=kept
-            )
-            self._saved, self._saved_at = progress, time.monotonic()
+            with self._spacing.saving():
+                await self._run.checkpoints.save(
+                    progress, self._config.seed, self._write_checkpoint, permanent=permanent, kept=kept
+                )
+            self._saved = progress
 
     def _is_permanent(self, step: int) -> bool:
         return self._config.trainer.save_step > 0 and step % self._config.trainer.save_step == 0
@@ -153,7 +143,9 @@ class Recorder:
 
 
 def _why_nothing_was_learned(step: int, metrics: Mapping[str, float]) -> str:
-    if metrics["reward/mean"] >= 1:
+    if metrics["episodes/failed"] > metrics["episodes/total"] / 2:
+        advice = "Most episodes failed: see the traceback above."
+    elif metrics["reward/mean"] >= 1:
         advice = "The model may have mastered these prompts."
     elif metrics.get("tools/calls") == 0:
         advice = "The model called no tool. If it never does, warm it up with SFT, or use a larger model."

@@ -16,9 +16,7 @@ from rnowflow.doctor.diagnosis import Finding
 from rnowflow.doctor.watch import Tripped, Watch
 from rnowflow.errors import Failed, LearnerLost, Refused
 from rnowflow.evaluation.periodic import Periodic
-from rnowflow.home import home
 from rnowflow.logs import logging_to
-from rnowflow.parts import RunInfo
 from rnowflow.project.load import Project
 from rnowflow.redaction import redact
 from rnowflow.runs import atomic
@@ -27,12 +25,13 @@ from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.meter import Meter
 from rnowflow.runtime import Workers, start_workers
 from rnowflow.tasks import finishing
-from rnowflow.tracking import State, Tracking, flatten
+from rnowflow.tracking import State
 from rnowflow.training.examiner import Examiner
 from rnowflow.training.loop import Loop
 from rnowflow.training.recorder import Display, Recorder
 from rnowflow.training.schedule import Schedule
 from rnowflow.training.stopping import Reason, Stopper
+from rnowflow.training.tracked import RunTracking
 
 log = logging.getLogger(__name__)
 
@@ -49,15 +48,17 @@ async def train(
 ) -> Outcome:
     """Start a run with the record `new`, or resume one. A new run leaves no folder if its model is refused."""
     record = new or run.record()
+    if not new:
+        run.metrics()  # a damaged file is refused before the model loads
     created = datetime.fromisoformat(record["created"])
     meter = Meter(project.settings.config.runtime.price_per_hour, record)
     async with start_workers(project, created, training=True) as workers:
         with run.writing():
             resolved = project.config_to_store(str(run.path))
             if new:
-                run.create(to_yaml(redact(resolved)), **new, state="running")
-                if project.model.adapter:  # the original may be pruned or trained on before this run resumes
-                    await _save_model(workers, run.start_folder)
+                with run.creating(to_yaml(redact(resolved)), **new, state="running"):
+                    if project.model.adapter:  # the original may be pruned or trained on before this run resumes
+                        await _save_model(workers, run.start_folder)
             else:
                 atomic.write_text(run.config_file, to_yaml(redact(resolved)))
             run.add_to_index()
@@ -101,7 +102,8 @@ class _Session:
         config, algorithm = project.settings.config, project.settings.algorithm
         self._write_checkpoint = partial(workers.learner.save, with_optimizer=True)
         self._replaced_before: list[str] = run.record().get("replaced", [])
-        self._tracking = self._start_tracking(resolved)
+        self._tracking = RunTracking(run, project.settings, project.name, resolved)
+        self._tracking.mirror_folder()
         schedule = Schedule(project.train, config)
         self._recorder = Recorder(project, schedule, run, self._tracking, display, self._write_checkpoint)
         self._recorder.go_on_from(start)
@@ -112,6 +114,7 @@ class _Session:
 
     async def run(self, meter: Meter) -> Outcome:
         state: State = "failed"
+        run_id = self._run.record()["id"]
         stopper = Stopper(self._run, meter, self._loop.config.trainer.max_billing)
         work = asyncio.create_task(self._work_through_losses())
         try:
@@ -123,7 +126,7 @@ class _Session:
                     state = "stopped"
                 except Tripped as tripped:
                     await self._save_before_stopping()
-                    self._record_action(tripped.finding, "stop", "Stopped.")
+                    self._run.update_record(actions=self._with_action(tripped.finding, "stop", "Stopped."))
                     state, stopper.reason = "stopped", "guard"
                 except Exception:
                     log.debug("The run failed.", exc_info=True)
@@ -138,8 +141,10 @@ class _Session:
                 if self._workers.replaced:
                     self._run.update_record(replaced=self._replaced_before + self._workers.replaced)
             log.debug("The run has %s, after step %d.", state, self._loop.progress.step)
-            self._tracking.close(state)
-        tracked = self._tracking.run is not None and not self._tracking.failing
+            self._tracking.close(state, patient=state == "finished")
+            if not self._tracking.complete:
+                log.warning("The tracker lacks part of this run. Send it later: rnowflow sync %s", run_id)
+        tracked = self._tracking.run is not None and self._tracking.complete
         return Outcome(self._loop.progress.step, stopper.reason if state == "stopped" else None, tracked)
 
     async def _save_before_stopping(self, *, with_model: bool = False) -> None:
@@ -212,9 +217,9 @@ class _Session:
         step, rate = checkpoint.progress.step, self._loop.config.trainer.learning_rate
         self._loop.rate_factor *= doctor.rollback_factor
         said = f"Rolled back to step {step}, with the learning rate at {rate * self._loop.rate_factor:.2g}."
-        self._record_action(finding, "rollback", said, to_step=step, factor=doctor.rollback_factor)
-        self._run.set_aside_after(step, f"rolled-back/{number}")
-        checkpoints.remove_after(step)
+        actions = self._with_action(finding, "rollback", said, to_step=step, factor=doctor.rollback_factor)
+        self._recorder.forget_unsaved()
+        self._run.roll_back(step, f"rolled-back/{number}", actions=actions)
         await finishing(self._go_back())
         return True
 
@@ -223,12 +228,14 @@ class _Session:
         self._loop.progress = await _restore(self._run, self._workers)
         self._recorder.go_on_from(self._loop.progress)
         self._watch.reread()
+        self._tracking.mirror_folder()
 
     @property
     def _actions(self) -> list[dict[str, Any]]:
         return list(self._run.record().get("actions", ()))
 
-    def _record_action(self, finding: Finding, action: str, said: str, **details: Any) -> None:
+    def _with_action(self, finding: Finding, action: str, said: str, **details: Any) -> list[dict[str, Any]]:
+        """Announce what a guard does, and return the run's actions with that one added."""
         step, earlier = self._loop.progress.step, self._actions
         entry = {
             "step": step,
@@ -237,27 +244,10 @@ class _Session:
             "action": action,
             "said": said,
         }
-        self._run.update_record(actions=[*earlier, redact(entry | details)])
         log.warning("[%s] %s", finding["id"], said)
         self._tracking.log_note(step, f"action-{len(earlier) + 1}", f"{finding['id']}: {said}")
+        return [*earlier, redact(entry | details)]
 
     async def _save_model(self) -> None:
         await _save_model(self._workers, self._run.model_folder)
         self._run.update_record(model_step=self._loop.progress.step)
-
-    def _start_tracking(self, resolved: dict[str, Any]) -> Tracking:
-        record, config = self._run.record(), self._project.settings.config
-        info = RunInfo(
-            name=redact(config.run.name or config.model.name or record["id"]),
-            project=redact(self._project.name),
-            parameters=flatten(resolved),
-            home=home(),
-            parent=record.get("tracker_parent"),
-            resumes=record.get("tracker_id"),
-        )
-        tracking = Tracking(
-            self._project.settings.tracker, info, lambda id_: self._run.update_record(tracker_id=id_)
-        )
-        for row in self._run.metrics():
-            tracking.log_metrics(row["step"], row)
-        return tracking

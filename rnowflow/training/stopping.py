@@ -18,7 +18,15 @@ _POLL_SECONDS = 0.25
 _RECORD_EVERY = 40
 
 
+def stop_signals() -> list[signal.Signals]:
+    """The signals that ask a run to save and stop. SIGHUP is not among them under `nohup`, which ignores it."""
+    hangup = [] if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else [signal.SIGHUP]
+    return [signal.SIGINT, signal.SIGTERM, *hangup]
+
+
 class Stopper:
+    """Watches for the reasons to stop a run, and remembers the first."""
+
     def __init__(self, run: RunFolder, meter: Meter, budget: float | None) -> None:
         self.reason: Reason | None = None
         self._run, self._meter, self._budget = run, meter, budget
@@ -44,13 +52,13 @@ class Stopper:
                     elif self._meter.seconds_until(self._budget) <= 0:
                         stop("budget")
 
-        events, signals = asyncio.get_running_loop(), (signal.SIGINT, signal.SIGTERM)
-        for one in signals:
-            events.add_signal_handler(one, stop, one)
+        events, signals = asyncio.get_running_loop(), stop_signals()
+        for number in signals:
+            events.add_signal_handler(number, stop, number)
         polling = asyncio.create_task(poll())
         try:
             yield
         finally:
             polling.cancel()
-            for one in signals:
-                events.remove_signal_handler(one)
+            for number in signals:
+                events.remove_signal_handler(number)

@@ -4,8 +4,9 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import mlflow
@@ -15,6 +16,7 @@ from rnowflow import get_response
 from rnowflow.api import Message
 
 _TICK_NS = 1_000_000
+_TRACES_A_REQUEST = 100
 _VARIABLE = "MLFLOW_TRACKING_URI"
 
 
@@ -25,11 +27,12 @@ def log_trace(
     _send_traces_to(client.tracking_uri)
     messages, clock = rollout["messages"], itertools.count(time.time_ns(), _TICK_NS)
     start = rollout["prompt_messages"]
+    tags = {"step": step} | {key: rollout.get(key) for key in ("entry", "ended", "passed", "failure")}
     root: Any = client.start_trace(
         f"step {step}, entry {rollout['entry']}, sample {rollout['sample']}",
         SpanType.AGENT,
         inputs={"messages": messages[:start]},
-        tags={"step": str(step), "entry": str(rollout["entry"]), "ended": rollout["ended"]},
+        tags={key: str(value) for key, value in tags.items() if value is not None},
         experiment_id=experiment,
         run_id=run,
         start_time_ns=next(clock),
@@ -54,13 +57,34 @@ def log_trace(
                 failed=failed,
             )
 
-    answer = {"role": "assistant", "content": "\n".join(rollout["errors"]) or get_response(messages)}
+    # An episode that failed is shown with its reply, which is what broke the reward, and its total.
+    answer = {
+        "role": "assistant",
+        "content": "\n\n".join(filter(None, [get_response(messages), *rollout["errors"]])),
+    }
     root.end(_as_completion(answer), status="ERROR" if rollout["errors"] else "OK", end_time_ns=next(clock))
     source = AssessmentSource("CODE", "rnowflow")
     for name, score in (
         {} if rollout["total"] is None else {**rollout["rewards"], "total": rollout["total"]}
     ).items():
         mlflow.log_feedback(trace_id=root.trace_id, name=name.replace(".", "_"), value=score, source=source)
+
+
+def move_traces(client: mlflow.MlflowClient, experiment: str, old: str, new: str, steps: Collection[int]) -> None:
+    """Link the run `old`'s traces of these steps to the run `new`, and delete its others."""
+    search = partial(
+        client.search_traces, locations=[experiment], run_id=old, include_spans=False, max_results=500
+    )
+    traces = list(page := search())
+    while page.token:
+        traces += (page := search(page_token=page.token))
+    wanted = set(map(str, steps))
+    kept = [trace.info.trace_id for trace in traces if trace.info.tags.get("step") in wanted]
+    abandoned = [trace.info.trace_id for trace in traces if trace.info.tags.get("step") not in wanted]
+    for start in range(0, len(kept), _TRACES_A_REQUEST):
+        client.link_traces_to_run(kept[start : start + _TRACES_A_REQUEST], new)
+    for start in range(0, len(abandoned), _TRACES_A_REQUEST):
+        client.delete_traces(experiment, trace_ids=abandoned[start : start + _TRACES_A_REQUEST])
 
 
 def _send_traces_to(uri: str) -> None:

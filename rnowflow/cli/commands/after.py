@@ -33,6 +33,16 @@ def download(
 
 
 @app.command()
+def sync(run: Run, overrides: Overrides = None) -> int:
+    """Send the tracker what it missed of a run."""
+    from rnowflow.cli import syncing
+
+    if remote := on_cluster(run):
+        return remote.forward("sync", *overrides or ())
+    return syncing.sync(run, overrides or [])
+
+
+@app.command()
 def chat(
     model: Annotated[str, Argument(metavar="RUN", help="A run; or a preset, a Hub id or a model's folder.")],
     overrides: Overrides = None,

@@ -1,0 +1,168 @@
+"""One run in MLflow: its parameters, curves, tables of rollouts and notes."""
+
+import json
+import re
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any, Literal
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.exceptions import MlflowException
+
+from rnowflow import get_response
+from rnowflow.api import RunInfo, TrackerRun
+from rnowflow_plugins.trackers.traces import log_trace, move_traces
+
+_STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
+_MAX_PARAMETER = 6000
+_TRACES_A_STEP = 8
+_COLUMNS = ("entry", "messages", "response", "total", "rewards", "passed", "failure", "ended", "errors")
+_TABLE = re.compile(r"rollouts/step-(\d+)\.json")
+_TABLES_TAG = "mlflow.loggedArtifacts"
+"""Lists the files that MLflow's pages show as tables. A tag holds 8,000 characters, and 5,000 on older servers."""
+_LISTED_TABLES = 80
+_SUCCESSOR_TAG = "rnowflow.replaced_by"
+
+
+class MLflowRun(TrackerRun):
+    """MLflow can't delete a point, so a run that holds abandoned ones is replaced by a copy without them."""
+
+    def __init__(self, client: MlflowClient, experiment: str, info: RunInfo) -> None:
+        self._client = client
+        run = _find(client, info.resumes)
+        if run is None:
+            parent = {"mlflow.parentRunId": info.parent} if info.parent else {}
+            run = client.create_run(experiment, run_name=info.name[:250], tags=parent)
+        self.id, self._experiment = run.info.run_id, run.info.experiment_id
+        client.update_run(self.id, status="RUNNING")
+        self._logged: dict[int, set[str]] = defaultdict(set)
+        self._tables: set[int] = set()
+
+        # A parameter can't change, so what a resume changes becomes a tag.
+        values = {_name(key): value[:_MAX_PARAMETER] for key, value in info.parameters.items()}
+        known = run.data.params
+        client.log_batch(
+            self.id,
+            params=[Param(key, value) for key, value in values.items() if key not in known],
+            tags=[
+                RunTag(f"resumed.{key}", value) for key, value in values.items() if known.get(key, value) != value
+            ],
+        )
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
+        self._log_new({step: _named(metrics)}, {})
+
+    def set_metrics(self, history: Mapping[int, Mapping[str, float]]) -> None:
+        wanted = {step: _named(metrics) for step, metrics in history.items()}
+        run = self._client.get_run(self.id)
+        self._logged.clear()
+        abandoned, timestamps = set(), {}
+        for key in run.data.metrics:
+            for point in self._client.get_metric_history(self.id, key):
+                self._logged[point.step].add(key)
+                if wanted.get(point.step, {}).get(key) == point.value:
+                    timestamps[point.step] = max(point.timestamp, timestamps.get(point.step, 0))
+                else:
+                    abandoned.add(point.step)
+        if abandoned:
+            self._replace(run, wanted.keys() - abandoned)
+        self._log_new(wanted, timestamps)
+
+    def missing_rollouts(self, steps: Sequence[int]) -> Sequence[int]:
+        self._tables = set(self._list_tables(self.id))
+        return [step for step in steps if step not in self._tables]
+
+    def log_rollouts(self, step: int, rollouts: Sequence[Mapping[str, Any]]) -> None:
+        if step in self._tables:
+            return
+        for rollout in rollouts[:_TRACES_A_STEP]:
+            log_trace(self._client, self._experiment, self.id, step, rollout)
+        rows = [{**rollout, "response": get_response(rollout["messages"])} for rollout in rollouts]
+        table = {"columns": _COLUMNS, "data": [[row.get(column) for column in _COLUMNS] for row in rows]}
+        # This is the file that `log_table` writes, but that also lists every table in the tag, until it overflows.
+        self._client.log_dict(self.id, table, _table_path(step))
+        self._tables.add(step)
+        self._tag_tables()
+
+    def log_note(self, step: int, name: str, text: str) -> None:
+        self._client.set_tag(self.id, f"doctor.{_name(name)}", f"Step {step}: {text}"[:_MAX_PARAMETER])
+
+    def finish(self, state: Literal["finished", "stopped", "failed"]) -> None:
+        self._client.set_terminated(self.id, _STATUSES[state])
+
+    def _log_new(self, history: Mapping[int, Mapping[str, float]], timestamps: Mapping[int, int]) -> None:
+        now = int(time.time() * 1000)
+        points = [
+            Metric(key, value, timestamps.get(step, now), step)
+            for step, metrics in history.items()
+            for key, value in metrics.items()
+            if key not in self._logged[step]
+        ]
+        self._client.log_batch(self.id, metrics=points)
+        for point in points:
+            self._logged[point.step].add(point.key)
+
+    def _replace(self, old: Run, kept_steps: Collection[int]) -> None:
+        """Go on in a copy that has no metrics yet. The old run goes to MLflow's deleted runs."""
+        client, old_id = self._client, self.id
+        tags = {key: value for key, value in old.data.tags.items() if key not in (_TABLES_TAG, _SUCCESSOR_TAG)}
+        new_id = client.create_run(self._experiment, old.info.start_time, tags).info.run_id
+        client.log_batch(new_id, params=[Param(key, value) for key, value in old.data.params.items()])
+        client.set_tag(old_id, _SUCCESSOR_TAG, new_id)
+        client.set_terminated(old_id, "KILLED")
+        client.delete_run(old_id)
+        self.id = new_id
+        self._logged.clear()
+
+        # If this breaks off, `missing_rollouts` reports the rest, and the core sends them from the run's folder.
+        tables = self._list_tables(old_id)
+        self._tables = {step for step in tables if step in kept_steps}
+        move_traces(client, self._experiment, old_id, new_id, self._tables)
+        if client.list_artifacts(old_id):
+            with tempfile.TemporaryDirectory() as scratch:
+                artifacts = Path(client.download_artifacts(old_id, "", scratch))
+                for step in set(tables) - self._tables:
+                    (artifacts / _table_path(step)).unlink()
+                client.log_artifacts(new_id, str(artifacts))
+            self._tag_tables()
+
+    def _list_tables(self, run_id: str) -> list[int]:
+        files = self._client.list_artifacts(run_id, "rollouts")
+        return [int(named[1]) for file in files if (named := _TABLE.fullmatch(file.path))]
+
+    def _tag_tables(self) -> None:
+        """List the first table and the latest ones. The others open as plain JSON."""
+        steps = sorted(self._tables)
+        listed = [{"path": _table_path(step), "type": "table"} for step in steps[:1] + steps[1:][-_LISTED_TABLES:]]
+        self._client.set_tag(self.id, _TABLES_TAG, json.dumps(listed))
+
+
+def _find(client: MlflowClient, run_id: str | None) -> Run | None:
+    """The run with this id or the copy that has replaced it, unless that has been deleted."""
+    try:
+        run = client.get_run(run_id) if run_id else None
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+            raise
+        return None
+    if run and run.info.lifecycle_stage == "deleted":
+        return _find(client, run.data.tags.get(_SUCCESSOR_TAG))
+    return run
+
+
+def _table_path(step: int) -> str:
+    return f"rollouts/step-{step:06d}.json"
+
+
+def _named(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {_name(key): value for key, value in metrics.items()}
+
+
+@cache
+def _name(key: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", key.replace("@", "_at_"))[:240]
