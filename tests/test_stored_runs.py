@@ -8,7 +8,7 @@ import pytest
 
 from projects import metrics, rollouts
 from rnowflow.evaluation import saved
-from rnowflow.runs.folder import FORMAT_VERSION
+from rnowflow.runs.folder import FORMAT_VERSION, RunFolder
 
 STORED = Path(__file__).with_name("stored")
 
@@ -24,7 +24,10 @@ def test_a_stored_run_is_evaluated_and_resumed(version, rnowflow, tmp_path):
         == scored["samples"][0]["messages"]
     )
 
-    assert "Resuming after step 2" in rnowflow("resume", "run", "trainer.max_steps=3").err
+    resumed = rnowflow("resume", "run", "trainer.max_steps=3")
+    assert "Resuming after step 2" in resumed.err
+    assert "0.0% before, 0.0% after" in resumed.out
+    assert scored in [json.loads(file.read_text()) for file in Path("run").rglob("step-000002.json")]
     *kept, third = metrics(tmp_path / "run")
     assert kept == before
     assert {key: third[key] for key in expected} == pytest.approx(expected, rel=1e-2, abs=1e-4)
@@ -39,3 +42,36 @@ def test_a_stored_eval_is_repeated_and_compared(version, rnowflow, tmp_path):
     measures = rnowflow("compare", "eval", again["id"], "--json").json["measures"]
     assert {name: one["difference"] for name, one in measures.items()} == dict.fromkeys(again["intervals"], 0)
     assert "pass@4" in measures
+
+
+@pytest.fixture
+def first_format(tmp_path):
+    shutil.copytree(STORED / "format-1", tmp_path, dirs_exist_ok=True)
+    shutil.copytree("eval", "home/evals/old")
+    RunFolder.find("run").add_to_index()
+
+
+def test_scores_without_provenance_open_in_every_command(first_format, rnowflow):
+    assert "pass@1 0.000 at step 2" in rnowflow("status").out
+    assert rnowflow("status", "run", "--json").json["held_out"]["value"] == 0
+    assert [(row["value"], row["note"]) for row in rnowflow("evals", "--json").json] == [(0, "")]
+    assert "score the same" in rnowflow("compare", "run@0", "run").out
+    assert "did not record enough" in rnowflow("compare", "run", "old", status=2).err
+    for name in ("run", "old"):
+        assert "kept no episodes" in rnowflow("episodes", name, status=2).err
+    rnowflow("download", "run", "-o", "adapter")
+    assert "| | Before | After |" in Path("adapter/README.md").read_text()
+
+    Path("run/run.log").write_text("Resuming after step 1.\n")  # the rewards may have been edited then
+    assert "did not record enough" in rnowflow("compare", "run@0", "run", status=2).err
+
+
+def test_scores_that_left_failed_episodes_out_say_so_and_are_not_compared(first_format, rnowflow):
+    for file in map(Path, ("home/evals/old/eval.json", "run/evals/step-000002.json")):
+        file.write_text(file.read_text().replace('"errors": 0', '"errors": 1'))
+    rnowflow("download", "run", "-o", "adapter")
+    card = Path("adapter/README.md").read_text()
+    assert "Before" not in card
+    for shown in (card, rnowflow("status").out, rnowflow("evals").out):
+        assert "left out, failed ones too" in shown
+    assert "left 1 failed episodes out" in rnowflow("compare", "run@0", "run", status=2).err

@@ -6,11 +6,12 @@ import shutil
 import sys
 import textwrap
 from pathlib import Path
-from typing import Any
 
 from rnowflow.cli import terminal
 from rnowflow.cli.watching import usage
-from rnowflow.evaluation.results import compare
+from rnowflow.evaluation.history import load_score
+from rnowflow.evaluation.provenance import unlike
+from rnowflow.evaluation.results import Result, caveat, compare, has_score
 from rnowflow.project.load import Project
 from rnowflow.runs.folder import RunFolder
 from rnowflow.sdk import get_response
@@ -47,9 +48,7 @@ def say_outcome(project: Project, run: RunFolder, outcome: Outcome) -> int:
 
     took = terminal.duration(record["seconds"]) + (f" and ${record['cost']:,.2f}" if record["cost"] else "")
     terminal.say(f"\nFinished run {record['id']} after {outcome.step} steps, in {took}.")
-    before, after = run.load_eval(0), run.load_eval(outcome.step)
-    if before and after:
-        _compare(before, after)
+    _say_scores(run, outcome.step)
     terminal.say(f"\nModel:   {run.model_folder}")
     if warned := record.get("warned"):
         terminal.say(f"Doctor:  {_program()} doctor {record['id']}   (it warned of {', '.join(warned)})")
@@ -65,20 +64,39 @@ def how_to_view(project: Project) -> str:
     return f"{_program()} ui" + (f" {shlex.quote(f'tracker.uri={uri}')}" if uri else "")
 
 
-def _compare(before: dict[str, Any], after: dict[str, Any]) -> None:
+def _say_scores(run: RunFolder, step: int) -> None:
+    before, after = load_score(run, 0), load_score(run, step)
+    scored = {
+        when: result for when, result in (("before", before), ("after", after)) if result and has_score(result)
+    }
+    reasons = unlike(scored["before"], scored["after"]) if len(scored) == 2 else []
+    if reasons:
+        del scored["before"]
     for key, (name, method, style) in _HEADLINES.items():
-        if key in before and key in after:
+        if values := [_with_count(result, key, style, when) for when, result in scored.items() if key in result]:
+            entries = next(reversed(scored.values()))["entries"]
+            terminal.say(f"Held-out {name} ({method}, {entries:,} entries): {', '.join(values)}")
+    if len(scored) == 2:
+        _compare(*scored.values())
+    if reasons:
+        terminal.say(f"The score before training can't be set beside that, since {'; '.join(reasons)}.")
+    for when, result in (("before", before), ("after", after)):
+        if result and not has_score(result):
             terminal.say(
-                f"Held-out {name} ({method}, {after['entries']:,} entries): "
-                f"{before[key]:{style}} before, {after[key]:{style}} after"
+                f"Held-out, {when} training: {caveat(result)}. To measure it again: {resume_command(run)}"
             )
+    if after and after.get("failed"):
+        terminal.say(f"To read the failed episodes: {_program()} episodes {run.record()['id']}")
+
+
+def _with_count(result: Result, key: str, style: str, when: str) -> str:
+    return f"{result[key]:{style}} {when}" + (f" ({counts})" if (counts := caveat(result)) else "")
+
+
+def _compare(before: Result, after: Result) -> None:
     for first in list(compare(before["per_entry"], after["per_entry"]).values())[:1]:
         if first.verdict == "noise" and first.difference:
             terminal.say("On so few entries, that difference could be chance.")
-    if before["errors"] or after["errors"]:
-        terminal.say(
-            f"Left out, since they could not be scored: {before['errors']} before, {after['errors']} after"
-        )
     for old, new in zip(before["samples"][:1], after["samples"][:1], strict=False):
         if old["entry"] == new["entry"]:
             terminal.say(f"\n  Prompt:  {_excerpt(new['prompt'])}")

@@ -11,20 +11,26 @@ log = logging.getLogger(__name__)
 
 
 def evals(as_json: bool) -> int:
-    from rnowflow.evaluation.results import measures
+    from rnowflow.evaluation.results import headline
     from rnowflow.evaluation.saved import SavedEval
 
     rows = []
     for name in known_evals():
         try:
-            record = SavedEval.find(name).record
+            saved = SavedEval.find(name)
+            result = saved.result
         except Refused as refusal:
             log.warning("%s", refusal)
             continue
-        result = record["result"]
-        measure, value = next(iter(measures(result).items()))
-        row = {"id": name, "entries": result["entries"], "measure": measure, "value": value}
-        rows.append((record["created"], row | {"model": result["model"]}))
+        score = headline(result)
+        if not as_json:
+            score = {"measure": score["measure"], "value": score["value"], "episodes": score["note"] or None}
+        rows.append(
+            (
+                saved.record["created"],
+                {"id": name, "entries": result["entries"], **score, "model": result["model"]},
+            )
+        )
     rows.sort(key=lambda row: row[0])
     return terminal.say_rows([row for _, row in rows], as_json, "No evals yet.")
 

@@ -14,7 +14,7 @@ from rnowflow.cli import terminal, trying
 from rnowflow.cli.progress import TerminalDisplay
 from rnowflow.errors import Refused
 from rnowflow.evaluation.plan import Plan, usual_temperature
-from rnowflow.evaluation.results import Result, measures
+from rnowflow.evaluation.results import Evaluation, Result, caveat, has_score, measures
 from rnowflow.evaluation.saved import SavedEval
 from rnowflow.evaluation.scoring import evaluate, has_rewards
 from rnowflow.parts import RemoteEngine
@@ -26,6 +26,11 @@ from rnowflow.runs.meter import Meter
 log = logging.getLogger(__name__)
 
 _USUAL_PLAN = Plan({1: usual_temperature(1)})
+_COUNTS = {
+    "truncated": "Cut off",
+    "errors": "Left out, since they could not be scored",
+    "failed": "Failed, and counted",
+}
 
 
 def load(
@@ -71,6 +76,8 @@ def amended(
 
 
 def evaluate_model(project: Project, plan: Plan, most: int | None, budget: float | None, as_json: bool) -> int:
+    """Return the exit status, which is 1 if outages left no score."""
+    project = project.pinned()
     config, data = project.settings.config, project.held_out or project.train
     if project.held_out is None:
         log.warning("The project has no held-out rows, so its training rows are scored.")
@@ -80,26 +87,30 @@ def evaluate_model(project: Project, plan: Plan, most: int | None, budget: float
         log.warning("No rewards are scored here, so the k's, temperatures and threshold have no effect.")
     data, meter = data.at_most(most or len(data), config.seed), Meter(config.runtime.price_per_hour)
 
-    scores = asyncio.run(_score(project, data, plan, lambda: meter.seconds_until(budget)))
-    result: Result = {"model": project.model.path, "file": data.file} | scores | meter.reading()
-    if result["entries"] < len(data):
+    evaluation = asyncio.run(_score(project, data, plan, lambda: meter.seconds_until(budget)))
+    result: Result = {"model": project.model.path, "file": data.file} | evaluation.result | meter.reading()
+    if has_score(result) and result["entries"] < result["planned_entries"]:
         log.warning(
             "--max-billing was reached after %d of %d entries, which may be the quickest.",
             result["entries"],
-            len(data),
+            result["planned_entries"],
         )
     try:
-        result["id"] = SavedEval.save(project, data, plan, result).id
+        result["id"] = SavedEval.save(project, data, plan, replace(evaluation, result=result)).id
     except OSError as error:
         log.warning("The eval could not be saved: %s", error)
     if as_json:
-        terminal.say_json({key: value for key, value in result.items() if key != "per_entry"})
-    else:
+        terminal.say_json({key: value for key, value in result.items() if key not in ("per_entry", "taught")})
+    elif has_score(result):
         _show(result)
-    return 0
+    if has_score(result):
+        return 0
+    kept = f"\nIts episodes are kept: rnowflow episodes {result['id']}" if "id" in result else ""
+    terminal.note(f"{result['no_score']}{kept}", "red")
+    return 1
 
 
-async def _score(project: Project, data: Dataset, plan: Plan, seconds_left: Callable[[], float]) -> Result:
+async def _score(project: Project, data: Dataset, plan: Plan, seconds_left: Callable[[], float]) -> Evaluation:
     counting = TerminalDisplay().counting("Evaluating", len(data))
     if isinstance(project.settings.engine, RemoteEngine):
         if project.supervised or not has_rewards(project, data):
@@ -108,7 +119,7 @@ async def _score(project: Project, data: Dataset, plan: Plan, seconds_left: Call
             )
         async with start_rollouts(project) as rollouts:
             with counting as advance:
-                return await evaluate(rollouts, data, plan, advance, seconds_left())
+                return await evaluate(project, rollouts, data, plan, advance, seconds_left())
 
     from rnowflow.runtime import start_workers
     from rnowflow.training.held_out import measure_held_out
@@ -124,13 +135,20 @@ def _show(result: Result) -> None:
     for name, value in measures(result).items():
         bounds, temperature = result["intervals"].get(name), result.get("temperatures", {}).get(name)
         sampling = "" if temperature is None else f"temperature {temperature:g}" if temperature else "greedy"
-        rows.append([name, f"{value:.3f}", f"{bounds[0]:.3f} to {bounds[1]:.3f}" if bounds else "-", sampling])
+        entries = sum(name in row for row in result["per_entry"].values())
+        fewer = f"on {entries:,} entries" if 0 < entries < result["entries"] else ""
+        notes = ", ".join(filter(None, [sampling, fewer, caveat(result) if len(rows) == 1 else ""]))
+        rows.append([name, f"{value:.3f}", f"{bounds[0]:.3f} to {bounds[1]:.3f}" if bounds else "-", notes])
     terminal.say_table(rows)
     terminal.say()
     if "threshold" in result:
-        terminal.say(f"An episode passes if every reward is at least {result['threshold']:g}.")
-    for key, what in {"truncated": "Cut off", "errors": "Left out, since they could not be scored"}.items():
+        terminal.say(f"An episode passes if every reward that decides a pass is at least {result['threshold']:g}.")
+    for key, what in _COUNTS.items():
         if result.get(key):
             terminal.say(f"{what}: {result[key]:,} of {result.get('episodes', result['entries']):,}.")
+    for kind, count in result["failures"].items():
+        terminal.say(f"  {count:,} with {kind}")
     if "id" in result:
         terminal.say(f"Saved as {result['id']}")
+        if "loss" not in result:
+            terminal.say(f"To read its episodes: rnowflow episodes {result['id']}")

@@ -14,6 +14,7 @@ from rnowflow.config.layer import to_yaml
 from rnowflow.config.overrides import COMMAND_LINE, assignment, expand_sweep
 from rnowflow.errors import Failed, Refused, suggest
 from rnowflow.evaluation.periodic import load_periodic
+from rnowflow.evaluation.results import has_score
 from rnowflow.parts import RemoteEngine
 from rnowflow.project.load import DEMO, Project, load_project, load_settings, project_or_demo
 from rnowflow.redaction import is_redacted, redact
@@ -53,6 +54,9 @@ _RESUMABLE = (
     "rollout.gpu_share",
     "rollout.eager",
     "rollout.outage_timeout",
+    "rollout=",
+    "rollout.engine",
+    "teacher.engine",
     "model.base",
     "teacher.path",
     "teacher.tensor_parallel",
@@ -114,7 +118,7 @@ def resume(name: str, folder: Path | None, overrides: list[str]) -> int:
     record, state = run.record(), run.state()
     if state == "running":
         raise Refused("is still being trained by another process", "stop that one first", shown(run.path))
-    if state == "finished" and not overrides:
+    if state == "finished" and not overrides and not _lacks_a_score(run):
         terminal.say(f"That run has finished; its model is in {shown(run.model_folder)}.")
         terminal.say("To train it further, add a larger trainer.num_epochs or trainer.max_steps.")
         return 0
@@ -134,6 +138,12 @@ def resume(name: str, folder: Path | None, overrides: list[str]) -> int:
         if is_redacted(str(value)):
             raise Refused(f"{key} held a secret, which was not stored", f"add {key}=... again")
     return _train(project, run, None)
+
+
+def _lacks_a_score(run: RunFolder) -> bool:
+    """Whether an outage left the run without its score before or after training, which a resume measures again."""
+    steps = run.evaluated_steps()
+    return any((result := run.load_eval(step)) and not has_score(result) for step in {*steps[:1], *steps[-1:]})
 
 
 def _unchangeable(run: RunFolder, override: str) -> Refused:

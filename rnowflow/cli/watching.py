@@ -3,12 +3,14 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from rnowflow.cli import terminal
 from rnowflow.cli.remotely import list_runs
 from rnowflow.errors import Failed, Refused
+from rnowflow.evaluation.results import count_episodes, headline
 from rnowflow.remote.accounts import selected_account
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import RunFolder, known_runs
@@ -24,7 +26,7 @@ def status(as_json: bool) -> int:
     for run in map(RunFolder, dict.fromkeys(known_runs().values())):
         try:
             runs.append(_facts(run))
-        except Refused as refusal:
+        except (Refused, OSError) as refusal:
             log.warning("%s", refusal)
     if account := selected_account():
         runs = [run | {"cluster": None} for run in runs]
@@ -45,7 +47,7 @@ def describe(name: str, as_json: bool) -> int:
         "checkpoints": run.checkpoints.steps(),
     }
     if as_json:
-        terminal.say_json(facts | more | {"metrics": run.last_metrics()})
+        terminal.say_json(facts | more | {"metrics": run.last_metrics() if facts["step"] is not None else {}})
     else:
         lines = _readable(facts) | {"created": facts["created"], "dir": shown(run.path)} | more
         terminal.say_table([[key.replace("_", " "), terminal.cell(value)] for key, value in lines.items()])
@@ -96,6 +98,11 @@ def usage(record: dict[str, Any]) -> str:
     return f"Duration: {terminal.duration(record['seconds'])}. Cost: {cost}."
 
 
+def noted(score: object, note: str) -> str:
+    """A table's cell for a score, with the count of its failed and lost episodes beside it."""
+    return terminal.cell(score) + (f" ({note})" if note else "")
+
+
 def _save_model(run: RunFolder) -> None:
     with run.writing():
         if run.record()["state"] == "finished":
@@ -108,13 +115,18 @@ def _save_model(run: RunFolder) -> None:
 
 
 def _facts(run: RunFolder) -> dict[str, Any]:
-    state, record, last = run.state(), run.record(), run.last_metrics()
+    state, record = run.state(), run.record()
+    last = _unless_damaged(lambda: {"step": 0} | run.last_metrics()) or {"step": None}
     return {
         "id": record["id"],
         "state": state,
-        "step": last.get("step", 0),
+        "step": last["step"],
         "steps": record.get("steps"),
         "reward": last.get("reward/mean"),
+        "episodes": last.get("episodes/total"),
+        "failed": last.get("episodes/failed"),
+        "errors": last.get("episodes/errors"),
+        "held_out": _unless_damaged(lambda: _last_score(run)),
         "loss": last.get("loss"),
         "seconds": record.get("seconds", 0.0),
         "cost": record.get("cost"),
@@ -123,13 +135,35 @@ def _facts(run: RunFolder) -> dict[str, Any]:
     }
 
 
+def _unless_damaged(read: Callable[[], dict[str, Any] | None]) -> dict[str, Any] | None:
+    """One damaged file must not hide what else is known of its run."""
+    try:
+        return read()
+    except (Refused, OSError) as fault:
+        log.warning("%s", fault)
+        return None
+
+
+def _last_score(run: RunFolder) -> dict[str, Any] | None:
+    for step in run.evaluated_steps()[-1:]:
+        if result := run.load_eval(step):
+            return {"step": step} | headline(result)
+    return None
+
+
 def _readable(facts: dict[str, Any]) -> dict[str, Any]:
+    counts = count_episodes(facts.get("failed"), facts.get("errors") or 0, facts.get("episodes") or 0)
+    held_out = None
+    if score := facts.get("held_out"):
+        value = f"{score['measure']} {score['value']:.3f}" if score["measure"] else "-"
+        held_out = noted(f"{value} at step {score['step']}", score["note"])
     return {
         "id": facts["id"],
         "state": facts["state"],
-        "step": f"{facts['step']}/{facts['steps'] or '?'}",
-        "reward": facts["reward"],
+        "step": f"{'?' if facts['step'] is None else facts['step']}/{facts['steps'] or '?'}",
+        "reward": noted(facts["reward"], "" if facts["reward"] is None else counts),
         "loss": facts["loss"] if facts["reward"] is None else None,
+        "held-out": held_out,
         "duration": terminal.duration(facts["seconds"]),
         "cost": None if facts["cost"] is None else _dollars(facts["cost"]),
     } | {key: facts[key] for key in facts.keys() & {"cluster"}}

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from rnowflow.config.overrides import assignment
 from rnowflow.config.schema import Eval
@@ -9,11 +10,14 @@ from rnowflow.errors import Problems, Refused
 from rnowflow.evaluation.plan import Plan
 from rnowflow.evaluation.saved import SavedEval
 from rnowflow.evaluation.scoring import has_rewards
-from rnowflow.project.load import Project
+from rnowflow.project.load import Project, model_overrides
+from rnowflow.runs.journal import key_of
 
 
 @dataclass(frozen=True)
 class Periodic:
+    """A saved eval that a run repeats `every` so many steps."""
+
     name: str
     every: int
     project: Project
@@ -33,8 +37,11 @@ def load_periodic(project: Project) -> list[Periodic]:
 
 def _load(project: Project, wanted: Eval) -> Periodic:
     saved = SavedEval.find(wanted.eval_id, project.folder)
-    own_model = [assignment("model.path", project.models[0].path), assignment("rollout", "torch"), "evals=[]"]
-    own = saved.load_project(None, own_model)
+    own_model = [*model_overrides(project.models[0]), assignment("rollout", "torch"), "evals=[]"]
+    # An eval that was saved from this project goes on using it after the project is renamed.
+    renamed = not Path(saved.record["project"]).is_dir() and saved.record["code"] == key_of(project.code)
+    own = saved.load_project(project.folder if renamed else None, own_model)
+    own = replace(own, models=project.models[:1])
     if not (own.supervised or has_rewards(own, own.train)):
         raise Refused(f"the eval {saved.id} has no rewards", "for the KL to a teacher, set trainer.eval_step")
     temperatures = saved.plan.sampling(

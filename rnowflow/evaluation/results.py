@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rnowflow.evaluation.intervals import Interval, interval, is_rate, paired_interval
-from rnowflow.redaction import conceal
+from rnowflow.redaction import conceal, redact
 from rnowflow.runs.journal import key_of
 from rnowflow.types import Entry
 
@@ -16,6 +16,17 @@ PerEntry = Mapping[str, Mapping[str, float]]
 
 HEADLINES = ("pass@1", "reward/mean", "loss", "teacher/kl")
 """A held-out result holds some of these, depending on what is trained."""
+
+MAX_LOST_SHARE = 0.05
+"""An eval that loses more of its episodes than this to outages gives no score."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A result, and a record of every episode behind it."""
+
+    result: Result
+    episodes: list[dict[str, Any]]
 
 
 def keyed(entries: Iterable[Entry]) -> Iterator[tuple[str, Entry]]:
@@ -37,6 +48,53 @@ def summarise(per_entry: PerEntry) -> Result:
 
 def measures(result: Result) -> dict[str, float]:
     return {name: result[name] for name in (*result.get("intervals", ()), *HEADLINES) if name in result}
+
+
+def has_score(result: Result) -> bool:
+    return "no_score" not in result
+
+
+def without_score(counts: Result, first_outage: str) -> Result:
+    """The result of an eval that lost too many episodes. It has their counts, and no measures."""
+    lost, played = counts["errors"], counts.get("episodes", counts["entries"])
+    reason = (
+        f"There is no score, since {lost:,} of {played:,} episodes were lost to outages, which is over "
+        f"{MAX_LOST_SHARE:.0%}. The first: {redact(first_outage)}"
+    )
+    return summarise({}) | counts | {"no_score": reason, "samples": []}
+
+
+def headline(result: Result) -> dict[str, Any]:
+    """A result's main measure, with the counts that must be shown beside it."""
+    measure = "loss" if "loss" in result else next(iter(measures(result)), None)
+    return {
+        "measure": measure,
+        "value": measure and result[measure],
+        "episodes": result.get("episodes", result["entries"]),
+        "failed": result.get("failed"),
+        "errors": result["errors"],
+        "note": caveat(result),
+    }
+
+
+def caveat(result: Result) -> str:
+    """Say how many episodes failed or were left out, for showing beside a score. It is empty if none were."""
+    if "entries" not in result:
+        return ""
+    text = count_episodes(result.get("failed"), result["errors"], result.get("episodes", result["entries"]))
+    if not has_score(result):
+        return f"no score: {text}"
+    if result["entries"] < (planned := result.get("planned_entries", 0)):
+        return "; ".join(filter(None, [text, f"stopped after {result['entries']:,} of {planned:,} entries"]))
+    return text
+
+
+def count_episodes(failed: int | None, left_out: int, total: int) -> str:
+    """`failed` is None where an earlier release left failed episodes out along with the lost ones."""
+    if failed is None:
+        return f"{left_out:,} of {total:,} left out, failed ones too, so it may be too high" if left_out else ""
+    parts = [f"{count:,} {what}" for count, what in ((failed, "failed"), (left_out, "left out")) if count]
+    return f"{' and '.join(parts)} of {total:,}" if parts else ""
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any, Self
 
 from rnowflow import __version__
-from rnowflow.config.layer import to_yaml
+from rnowflow.config.layer import read_layer, to_yaml
 from rnowflow.errors import Refused, closest
+from rnowflow.evaluation.episodes import write_episodes
 from rnowflow.evaluation.plan import Plan
-from rnowflow.evaluation.results import Result
+from rnowflow.evaluation.provenance import with_provenance
+from rnowflow.evaluation.results import Evaluation, Result
 from rnowflow.home import eval_folder, home, known_evals
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project, load_project
@@ -28,10 +30,15 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 
+_EPISODES = "episodes.jsonl"
+
 
 @dataclass(frozen=True)
 class SavedEval:
-    """It holds no code. Rewards and tools are the project's present ones, since they may need its other files."""
+    """The folder of one `rnowflow eval`.
+
+    It holds no code. A repeat uses the project's present rewards and tools, since they may need its other files.
+    """
 
     path: Path
     record: dict[str, Any]
@@ -47,7 +54,7 @@ class SavedEval:
         return cls(folder, read_record(folder / "eval.json", "a saved eval", FORMAT_VERSION))
 
     @classmethod
-    def save(cls, project: Project, data: Dataset, plan: Plan, result: Result) -> Self:
+    def save(cls, project: Project, data: Dataset, plan: Plan, evaluation: Evaluation) -> Self:
         path = home() / "evals" / new_run_id(f"eval-{redact(project.name)}")
         record = {
             "format_version": FORMAT_VERSION,
@@ -57,19 +64,33 @@ class SavedEval:
             "project": str(project.folder),
             "code": key_of(project.code),
             "plan": asdict(plan),
-            "result": redact(result),
+            "result": redact(evaluation.result),
         }
         with atomic.folder(path) as folder:
             atomic.write_text(folder / "config.yaml", to_yaml(redact(project.config_to_store(None))))
             atomic.write_lines(
                 folder / "rows.jsonl", (json.dumps(conceal(row)) + "\n" for row in data.as_written())
             )
+            if evaluation.episodes:
+                write_episodes(folder / _EPISODES, evaluation.episodes)
             atomic.write_text(folder / "eval.json", json.dumps(record, indent=1) + "\n")
         return cls(path, record)
 
     @property
     def id(self) -> str:
         return str(self.record["id"])
+
+    @property
+    def result(self) -> Result:
+        result: Result = self.record["result"]
+        if "provenance" in result:
+            return result
+        reward, code = read_layer(self.config_file).values.get("reward", {}), self.record["code"]
+        return with_provenance(result, key_of(code, reward) if reward.get("name") else code)
+
+    @property
+    def episodes_file(self) -> Path:
+        return self.path / _EPISODES
 
     @property
     def config_file(self) -> Path:
@@ -80,7 +101,7 @@ class SavedEval:
         plan = self.record["plan"]
         return Plan(**plan | {"temperatures": {int(k): one for k, one in plan["temperatures"].items()}})
 
-    def load_project(self, folder: Path | None, overrides: Sequence[str]) -> Project:
+    def load_project(self, folder: Path | None, overrides: Sequence[str], *, warn: bool = True) -> Project:
         """With the saved rows as its held-out ones. `folder` is where the project is, if it has moved."""
         folder, rows = (folder or Path(self.record["project"])).resolve(), self.path / "rows.jsonl"
         with tempfile.TemporaryDirectory() as scratch:
@@ -90,6 +111,6 @@ class SavedEval:
                 if is_redacted(text):
                     log.warning("Rows of %s held a secret that is no longer set, so they show its name.", self.id)
             project = load_project(folder, overrides, stored=self.config_file, data_file=rows)
-        if key_of(project.code) != self.record["code"]:
+        if warn and key_of(project.code) != self.record["code"]:
             log.warning("The rewards or the tools have changed since %s was saved.", self.id)
         return project

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections import Counter
+import time
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,22 +12,27 @@ from typing import Any
 
 from rnowflow.clock import Clock, OutOfTime
 from rnowflow.errors import Failed
+from rnowflow.evaluation.episodes import Record, record_of
 from rnowflow.evaluation.estimators import answer_of, majority_at, pass_at
 from rnowflow.evaluation.plan import Plan
-from rnowflow.evaluation.results import Result, keyed, summarise
+from rnowflow.evaluation.provenance import provenance_of
+from rnowflow.evaluation.results import MAX_LOST_SHARE, Evaluation, Result, keyed, summarise, without_score
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
-from rnowflow.rollouts.records import storable
+from rnowflow.rollouts.failures import FailureTally
 from rnowflow.runtime.workers import Episodes
 from rnowflow.sdk import get_response, text_of
 from rnowflow.tasks import for_each, gather
-from rnowflow.types import Entry, Episode
+from rnowflow.types import Entry, Episode, Failure
 
 log = logging.getLogger(__name__)
 
 _EPISODES_IN_FLIGHT = 256
 _SAMPLES_KEPT = 3
-_ERRORS_SHOWN = 5
+
+
+class _TooManyLost(Exception):
+    """No outcome of the remaining episodes could still give a score."""
 
 
 def has_rewards(project: Project, data: Dataset) -> bool:
@@ -34,74 +40,129 @@ def has_rewards(project: Project, data: Dataset) -> bool:
 
 
 async def evaluate(
-    rollouts: Episodes, data: Dataset, plan: Plan, advance: Callable[[], None], seconds: float = math.inf
-) -> Result:
-    """Episodes that can't be scored are counted and left out, as is an entry from a k that it has too few for."""
-    tally: Counter[str] = Counter()
-    rows: dict[int, tuple[str, dict[str, float]]] = {}
-    samples: dict[int, dict[str, Any]] = {}
-    errors: dict[str, None] = {}
+    project: Project,
+    rollouts: Episodes,
+    data: Dataset,
+    plan: Plan,
+    advance: Callable[[], None],
+    seconds: float = math.inf,
+) -> Evaluation:
+    """Play and score the rows that have rewards, for at most `seconds`."""
+    for_all = [name] if (name := project.settings.config.reward.name) else []
+    entries = [(key, entry) for key, entry in keyed(data) if entry.rewards or for_all]
+    if skipped := len(data) - len(entries):
+        log.warning(
+            "%d of the %d rows of %s name no rewards, so they are not scored.", skipped, len(data), data.file
+        )
+    per_entry = sum(map(plan.size, plan.rounds.values()))
+    played: dict[int, list[Record]] = {}
+    tally, started = FailureTally(), time.time()
 
-    async def play(key: str, entry: Entry, temperature: float) -> list[Episode]:
+    async def play(key: str, entry: Entry, temperature: float) -> list[Record]:
         # Seeded by what the entry says, so that a saved copy of some rows repeats their episodes.
         size, label = plan.size(plan.rounds[temperature]), f"eval {key} {temperature:g}"
-        episodes = (await rollouts.group(replace(entry, index=0), size, label, temperature)).episodes
-        scored = [one for one in episodes if one.error is None and one.scores]
-        tally.update(episodes=size, errors=size - len(scored), truncated=sum(one.truncated for one in scored))
-        for episode in episodes:
-            if (episode.error or not episode.scores) and len(errors) < _ERRORS_SHOWN:
-                errors[f"{data.file}:{entry.line}: {episode.error or 'the row names no rewards'}"] = None
-        return scored
+        group = await rollouts.group(replace(entry, index=0), size, label, temperature)
+        records = []
+        for sample, episode in enumerate(map(_held_against_model, group.episodes)):
+            tally.add(episode, f"{data.file}:{entry.line}")
+            records.append(record_of(episode, key, entry, sample, temperature, plan.threshold, for_all))
+        return records
 
-    async def score(numbered: tuple[int, tuple[str, Entry]]) -> None:
-        position, (key, entry) = numbered
-        rounds = await gather(play(key, entry, temperature) for temperature in plan.rounds)
-        rows[position] = key, _measure(plan, rounds)
-        if position < _SAMPLES_KEPT and rounds[0]:
-            samples[position] = _sample(entry, rounds[0][0])
+    async def score(position: int) -> None:
+        rounds = await gather(play(*entries[position], temperature) for temperature in plan.rounds)
+        played[position] = [record for records in rounds for record in records]
         advance()
+        if tally.left_out.total() > MAX_LOST_SHARE * per_entry * len(entries):
+            raise _TooManyLost
 
-    at_once = max(1, _EPISODES_IN_FLIGHT // sum(map(plan.size, plan.rounds.values())))
-    with suppress(OutOfTime):
+    with suppress(OutOfTime, _TooManyLost):
         async with Clock(seconds).running():
-            await for_each(enumerate(keyed(data)), score, at_once)
-    per_entry = {key: row for _, (key, row) in sorted(rows.items()) if row}
-    if not per_entry:
-        why = f"The first:\n{next(iter(errors))}" if errors else "The budget ran out first."
-        raise Failed(f"No entry of {data.file} could be scored. {why}")
-    for error in errors:
-        log.warning("Left out of the score: %s", error)
-    return summarise(per_entry) | {
-        "entries": len(rows),
-        **{name: tally[name] for name in ("episodes", "errors", "truncated")},
-        "temperatures": {f"pass@{k}": one for k, one in sorted(plan.temperatures.items())},
+            await for_each(range(len(entries)), score, max(1, _EPISODES_IN_FLIGHT // per_entry))
+    if not played:
+        raise Failed(f"No entry of {data.file} could be scored. The budget ran out first.")
+    records = [record for position in sorted(played) for record in played[position]]
+    details = {"planned_entries": len(entries), "provenance": provenance_of(project, data, plan, started)}
+    return Evaluation(measure(records, plan) | details, records)
+
+
+def measure(records: Sequence[Record], plan: Plan) -> Result:
+    """Score an eval's episodes. A failed one counts as wrong, and one that was lost to an outage is left out."""
+    outcomes = Counter(record["outcome"] for record in records)
+    counted = [record for record in records if record["outcome"] != "lost"]
+    result = {
+        "entries": len({record["key"] for record in records}),
+        "episodes": len(records),
+        "failed": outcomes["failed"],
+        "failures": dict(Counter(record["failure"] for record in records if record["failure"]).most_common()),
+        "errors": outcomes["lost"],
+        "truncated": sum(record["ended"] in ("length", "context") for record in counted),
+        "temperatures": {f"pass@{k}": temperature for k, temperature in sorted(plan.temperatures.items())},
         "threshold": plan.threshold,
-        "samples": [samples[position] for position in sorted(samples)],
     }
+    if outcomes["lost"] > MAX_LOST_SHARE * len(records):
+        return without_score(
+            result, next(record for record in records if record["outcome"] == "lost")["errors"][0]
+        )
+
+    entries: dict[str, dict[float, list[Record]]] = defaultdict(lambda: defaultdict(list))
+    for record in counted:
+        entries[record["key"]][record["temperature"]].append(record)
+    floors = _floors(counted)
+    rows = {key: _measure_entry(rounds, plan, floors) for key, rounds in entries.items()}
+    first = next(iter(plan.rounds))
+    samples = [_sample(rounds[first][0]) for rounds in list(entries.values())[:_SAMPLES_KEPT] if rounds[first]]
+    return summarise({key: row for key, row in rows.items() if row}) | result | {"samples": samples}
 
 
-def _measure(plan: Plan, rounds: Sequence[Sequence[Episode]]) -> dict[str, float]:
+def _held_against_model(episode: Episode) -> Episode:
+    """Only an outage leaves an episode out of a score. A prompt that a model can't take counts as failed."""
+    if episode.error is None or episode.ended == "unavailable":
+        return episode
+    return replace(episode, error=None, failure=Failure("the model can't take the prompt", episode.error))
+
+
+def _floors(records: Sequence[Record]) -> dict[str, float]:
+    """What a failed episode earns in each mean: the lowest of 0 and the eval's values, so failing never pays."""
+    floors: dict[str, float] = {}
+    for record in records:
+        totals = {} if record["outcome"] == "failed" else {"reward/mean": record["total"]}
+        for name, value in (
+            totals | {f"rewards/{name}": score for name, score in record["rewards"].items()}
+        ).items():
+            floors[name] = min(floors.get(name, 0.0), value)
+    return floors
+
+
+def _measure_entry(rounds: dict[float, list[Record]], plan: Plan, floors: dict[str, float]) -> dict[str, float]:
     row = {}
-    for ks, episodes in zip(plan.rounds.values(), rounds, strict=True):
-        passed = [min(one.scores.values()) >= plan.threshold for one in episodes]
-        answers = [answer_of(get_response(one.messages), plan.answer_pattern) for one in episodes]
+    for temperature, ks in plan.rounds.items():
+        passed = [record["outcome"] == "passed" for record in rounds[temperature]]
+        answers = [
+            answer_of(get_response(record["messages"]), plan.answer_pattern) for record in rounds[temperature]
+        ]
         for k in ks:
-            if k <= len(episodes):
+            if k <= len(passed):
                 row[f"pass@{k}"] = pass_at(k, passed)
-            if 1 < k <= len(episodes):
+            if 1 < k <= len(passed):
                 row[f"majority@{k}"] = majority_at(k, answers, passed)
-    if episodes := rounds[0]:
-        row["reward/mean"] = fmean(one.reward for one in episodes)
-        for name in sorted({name for one in episodes for name in one.scores}):
-            row[f"rewards/{name}"] = fmean(one.scores[name] for one in episodes if name in one.scores)
+    if earned := [_earned(record, floors) for record in rounds[next(iter(plan.rounds))]]:
+        for name in sorted({name for values in earned for name in values}):
+            row[name] = fmean(values[name] for values in earned if name in values)
     return row
 
 
-def _sample(entry: Entry, episode: Episode) -> dict[str, Any]:
-    prompt = text_of(entry.messages[-1].get("content"))
-    return {
-        "entry": entry.index,
-        "prompt": prompt,
-        "messages": storable(episode.messages),
-        "total": episode.reward,
-    }
+def _earned(record: Record, floors: dict[str, float]) -> dict[str, float]:
+    """An episode's part in each mean. A reward that never ran for it earns nothing, and is still in the mean."""
+    failed = record["outcome"] == "failed"
+    names = ["reward/mean", *(f"rewards/{name}" for name in record["reward_names"])]
+    earned = {name: floors[name] if failed else 0.0 for name in names if name in floors}
+    earned |= {f"rewards/{name}": score for name, score in record["rewards"].items()}
+    return earned if failed else earned | {"reward/mean": record["total"]}
+
+
+def _sample(record: Record) -> dict[str, Any]:
+    asked = [
+        message for message in record["messages"][: record["prompt_messages"]] if message["role"] != "assistant"
+    ]
+    prompt = text_of(asked[-1].get("content")) if asked else ""
+    return {"entry": record["entry"], "prompt": prompt, "messages": record["messages"], "total": record["total"]}

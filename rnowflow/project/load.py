@@ -20,7 +20,7 @@ from rnowflow.parts import ChatFormat, ChatOptions, RemoteEngine
 from rnowflow.project.agents import agent_notices, check_sandboxes
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import EntryRules
-from rnowflow.project.functions import Functions, load_functions
+from rnowflow.project.functions import Functions, check_reward_names, load_functions
 from rnowflow.project.secrets import load_secrets
 from rnowflow.project.splits import also_trained_on, split_by_prompt
 from rnowflow.registry import registry
@@ -75,7 +75,13 @@ class Project:
 
     def chat_options(self, now: datetime) -> ChatOptions:
         rollout = self.settings.config.rollout
-        return ChatOptions(reasoning_mode=rollout.reasoning_mode, tool_format=rollout.tool_format, now=now)
+        return ChatOptions(
+            reasoning_mode=rollout.reasoning_mode,
+            tool_format=rollout.tool_format,
+            now=now,
+            uses_tools=self.has_tools or any(data.shows_tools for data in self.data),
+            teaches_reasoning=self.train.has_reasoning,
+        )
 
     def load_format(self, now: datetime) -> ChatFormat:
         """That of its first model. It blocks."""
@@ -151,6 +157,8 @@ def load_project(
         tools = load_functions("tool", folder, secrets, problems, sandboxes=dataset_type != "sft")
     if dataset_type not in SUPERVISED:
         rewards = load_functions("reward", folder, secrets, problems)
+        if settings:
+            check_reward_names(composed, rewards, problems)
 
     for name in _missing_evals(folder, composed):
         fix = "`rnowflow eval` saves one and prints its id; ReinforceNow's own are not on this machine"

@@ -11,7 +11,8 @@ from rnowflow.errors import Refused
 
 app = typer.Typer()
 
-_Side = Annotated[str, Argument(help="A saved eval's id, a RUN for its last held-out result, or RUN@STEP.")]
+_STORED_SCORE = "A saved eval's id, a RUN for its last held-out result, or RUN@STEP."
+_Side = Annotated[str, Argument(help=_STORED_SCORE)]
 
 
 @app.command("eval")
@@ -37,7 +38,7 @@ def evaluate(
     pass4_temp: Annotated[float | None, Option(min=0, help="Default: 0.6.")] = None,
     pass8_temp: Annotated[float | None, Option(min=0, help="Default: 0.8.")] = None,
     threshold: Annotated[
-        float | None, Option("--pass-threshold", help="What every reward must reach. Default: 1.")
+        float | None, Option("--pass-threshold", help="What each deciding reward must reach. Default: 1.")
     ] = None,
     answer_pattern: Annotated[str | None, Option(help="A regex that finds the answer, for majority@k.")] = None,
     max_billing: Annotated[float | None, Option(min=0, help="Dollars, at runtime.price_per_hour.")] = None,
@@ -84,6 +85,23 @@ def evals(as_json: Json = False) -> int:
     from rnowflow.cli import listings
 
     return listings.evals(as_json)
+
+
+@app.command()
+def episodes(
+    name: Annotated[str, Argument(metavar="EVAL", help=_STORED_SCORE)],
+    periodic: Annotated[str, Option("--eval", metavar="NAME", help="One of the RUN's periodic evals.")] = "",
+    only: Annotated[list[str] | None, Option(help="failed, lost, wrong or passed. It may be repeated.")] = None,
+    most: Annotated[
+        int | None, Option("-n", min=0, help="How many. 0 is all. Default: 10, or all with --json.")
+    ] = None,
+    whole: Annotated[bool, Option("--full", help="Don't shorten long messages.")] = False,
+    as_json: Json = False,
+) -> int:
+    """Show an eval's episodes, failures first."""
+    from rnowflow.cli.episodes import show_episodes
+
+    return show_episodes(name, periodic, only or [], most, whole=whole, as_json=as_json)
 
 
 @app.command()

@@ -1,0 +1,206 @@
+"""What a score depends on besides the model, and whether two scores can be set side by side."""
+
+import ast
+import inspect
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from hashlib import file_digest
+from pathlib import Path
+from typing import Any
+
+from rnowflow.evaluation.plan import Plan
+from rnowflow.evaluation.results import Result, keyed
+from rnowflow.project.dataset import Dataset
+from rnowflow.project.functions import Functions
+from rnowflow.project.load import Project
+from rnowflow.redaction import redact
+from rnowflow.registry import registry
+from rnowflow.runs.journal import key_of
+
+_SAMPLING_KEYS = (
+    "max_tokens",
+    "thinking_tokens",
+    "max_context_window",
+    "max_turns",
+    "termination_policy",
+    "max_tool_response",
+    "ignore_eos",
+    "reasoning_mode",
+    "tool_format",
+    "mcp_url",
+    "rollout_timeout",
+    "reward_timeout",
+    "tool_timeout",
+)
+_DATA_SUFFIXES = {
+    ".json",
+    ".jsonl",
+    ".csv",
+    ".tsv",
+    ".txt",
+    ".md",
+    ".yaml",
+    ".yml",
+    ".toml",
+    ".sql",
+    ".jinja",
+    ".py",
+}
+_ASPECTS = {
+    "rewards": "the rewards differ",
+    "passing": "they define a pass differently",
+    "tools": "the tools differ",
+    "teacher": "the teachers differ",
+    "sampling": "they were sampled differently",
+}
+
+GRADING = frozenset({"rewards", "passing"})
+"""The aspects that scoring the stored replies again makes equal."""
+
+
+def provenance_of(project: Project, data: Dataset, plan: Plan, started: float = math.inf) -> dict[str, Any]:
+    """Describe everything that determines a score of `project`'s model on `data`. Code and rows are hashed.
+
+    A data file that was written after the eval `started` is the code's output, such as a cache, and is omitted.
+    """
+    resolved = project.settings.resolved()
+    rollout, teacher = resolved["rollout"], project.teacher
+    provenance: dict[str, Any] = {
+        "base_model": project.models[0].identity,
+        "rows": key_of(sorted(key for key, _ in keyed(data))),
+        **{aspect: {} for aspect in _ASPECTS},
+        "data_files": {},
+        "code": key_of(project.code),
+    }
+    if project.supervised:
+        return provenance
+
+    built_in = _built_in_rewards(project, data)
+    settings = {f"reward.{key}": value for key, value in resolved["reward"].items() if value}
+    sampling = {f"rollout.{key}": rollout[key] for key in _SAMPLING_KEYS}
+    provenance |= {
+        "rewards": {
+            **_code(project.rewards),
+            **_files(_existing(project.folder, ["requirements.txt"]), project.folder),
+            **built_in,
+            **{key: key_of(redact(value)) for key, value in settings.items()},
+            "rollout.include_thinking": rollout["include_thinking"],
+        },
+        "passing": {"--pass-threshold": plan.threshold, "--answer-pattern": plan.answer_pattern},
+        "tools": _code(project.tools) | _files(_environment_files(project, data), project.folder),
+        "data_files": {
+            "rewards": _data_files(project.rewards, started),
+            "tools": _data_files(project.tools, started),
+        },
+        "teacher": {"teacher.path": teacher.fingerprint or teacher.revision or teacher.base} if teacher else {},
+        "sampling": {f"pass@{k} temperature": value for k, value in sorted(plan.temperatures.items())} | sampling,
+        "code": None if built_in or settings else provenance["code"],
+    }
+    return dict(redact(provenance))
+
+
+def with_provenance(result: Result, code: str) -> Result:
+    """Upgrade a result that was stored without provenance. Results with the same `code` had the same rewards."""
+    if "provenance" in result:
+        return result
+    rows = key_of(sorted(result["per_entry"]))
+    return result | {"provenance": {"recorded": False, "rows": rows, "code": code}}
+
+
+def unlike(a: Result, b: Result) -> list[str]:
+    """The reasons why two results can't be set side by side as they are. The list is empty if they can."""
+    return list(differences(a, b).values())
+
+
+def differences(a: Result, b: Result) -> dict[str, str]:
+    """Say in which aspects two results were measured differently, and how. The model is not such an aspect."""
+    first, second = a["provenance"], b["provenance"]
+    found = {} if first["rows"] == second["rows"] else {"rows": "the rows differ"}
+    taught_a, taught_b = a.get("taught", {}), b.get("taught", {})
+    if any(taught_a[key] != taught_b[key] for key in taught_a.keys() & taught_b.keys()):
+        found["tokens"] = "the losses are over different tokens, from another tokenizer or chat format"
+    if not (first.get("recorded", True) and second.get("recorded", True)):
+        return found | _unrecorded_differences(a, b)
+    for aspect, summary in _ASPECTS.items():
+        before, after = first[aspect], second[aspect]
+        files_before, files_after = (side["data_files"].get(aspect, {}) for side in (first, second))
+        names = [name for name in before | after if before.get(name) != after.get(name)]
+        names += [name for name, digest in files_before.items() if files_after.get(name, digest) != digest]
+        if names:
+            if aspect in ("passing", "sampling"):
+                names = [f"{name} is {before.get(name)} and {after.get(name)}" for name in names]
+            found[aspect] = f"{summary} ({', '.join(names)})"
+    return found
+
+
+def _unrecorded_differences(a: Result, b: Result) -> dict[str, str]:
+    """An old result is like another only where the little that it recorded proves that."""
+    old = [result for result in (a, b) if not result["provenance"].get("recorded", True)]
+    found = {}
+    if left_out := sum(result["errors"] for result in old):
+        found["release"] = f"an earlier release left {left_out:,} failed episodes out of the score"
+    elif a["provenance"]["code"] != b["provenance"]["code"]:
+        found["release"] = "an earlier release did not record enough to show that the rewards were the same"
+    elif len(old) == 1 and _has_penalty(old[0]):
+        found["release"] = "an earlier release let a penalty veto a pass"
+    elif a.get("threshold") != b.get("threshold"):
+        found["release"] = f"the pass thresholds are {a.get('threshold')} and {b.get('threshold')}"
+    if a.get("temperatures") != b.get("temperatures"):
+        found["sampling"] = f"{_ASPECTS['sampling']} ({a.get('temperatures')} and {b.get('temperatures')})"
+    return found
+
+
+def _has_penalty(result: Result) -> bool:
+    means = [value for name, value in result.items() if name.startswith("rewards/")]
+    return len(means) > 1 and min(means) <= 0
+
+
+def _code(functions: Functions) -> dict[str, str]:
+    """Hash each module's syntax tree, so that comments and formatting don't count."""
+    sources = functions.sources.values()
+    return {str(source.path.relative_to(functions.folder)): key_of(ast.unparse(source.tree)) for source in sources}
+
+
+def _files(paths: Iterable[Path], folder: Path) -> dict[str, str]:
+    return {str(path.relative_to(folder)): _digest(path) for path in sorted(set(paths))}
+
+
+def _digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return file_digest(file, "sha256").hexdigest()[:32]
+
+
+def _data_files(functions: Functions, started: float) -> dict[str, str]:
+    """Hash the project's files that the code names in a string, such as an answer key."""
+    nodes = (node for source in functions.sources.values() for node in ast.walk(source.tree))
+    names = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+    inputs = (path for path in _existing(functions.folder, names) if path.stat().st_mtime < started)
+    return _files(inputs, functions.folder)
+
+
+def _environment_files(project: Project, data: Dataset) -> Iterator[Path]:
+    """The Dockerfiles of the rows' sandboxes, and the scripts of the project's own MCP servers."""
+    if data.image_rows:
+        yield from filter(Path.is_file, project.folder.glob("Dockerfile*"))
+    words = " ".join(project.settings.config.rollout.mcp_addresses).replace(":", " ").split()
+    yield from _existing(project.folder, words)
+
+
+def _existing(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    for name in names:
+        if len(name) < 200 and name.isprintable() and Path(name).suffix in _DATA_SUFFIXES:
+            path = folder / name
+            if path.is_relative_to(folder) and path.is_file():
+                yield path
+
+
+def _built_in_rewards(project: Project, data: Dataset) -> Mapping[str, str]:
+    """Hash the source of each plugin reward that is used: its module, or all of its package if it is one."""
+    used = {project.settings.config.reward.name, *data.reward_names} - project.rewards.defined.keys()
+    hashes = {}
+    for name, offer in registry().offers["reward"].items():
+        if name in used:
+            file = Path(inspect.getfile(offer.part))
+            files = sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else [file]
+            hashes[f"the built-in reward {name}"] = key_of(list(map(_digest, files)))
+    return hashes
