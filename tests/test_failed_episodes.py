@@ -54,6 +54,13 @@ def test_pass_at_1_is_the_right_replies_over_all(seed, rnowflow, tmp_path):
     assert result["reward/mean"] == pytest.approx(result["pass@1"])
 
 
+def test_a_number_that_overflows_fails_json_schema_like_any_wrong_reply(play):
+    replies = ["1e999", "-1e999", "0.3", "1.5"]
+    rows = [row(reply, rewards=["json_schema"], metadata={"schema": {"multipleOf": 0.5}}) for reply in replies]
+    episodes = play("", model=[echo], rows=rows)
+    assert [(each["total"], each["failure"]) for each in episodes] == [(0, None)] * 3 + [(1, None)]
+
+
 def drawn_episode(draw, algorithm):
     """Right, wrong, failed or left out, with whatever a critic, a teacher and the reference might say of it."""
     length = draw.randint(1, 32)

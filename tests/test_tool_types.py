@@ -3,7 +3,7 @@
 from agents import results
 
 TOOLS = """
-    import dataclasses, datetime, enum, pathlib, typing
+    import dataclasses, datetime, enum, pathlib, pydantic, typing
     from rnow.core.llm_judge import llm_judge
     from rnow.core.reward import reward
 
@@ -22,12 +22,16 @@ TOOLS = """
         at: "tuple[int, int]"
         next: "Optional[Node]" = None
 
+    class Query(pydantic.BaseModel):
+        words: tuple[str, ...]
+        limit: int = 3
+
     @tool
     def show(
         bare: tuple = None, point: tuple[float, float] = None, mixed: typing.Tuple[str, int] = None,
         many: Optional[tuple[int, ...]] = None, tags: set[str] = None, unit: Union[Unit, int] = None,
         size: Size = None, pair: Pair = None, node: Node = None, day: datetime.date = None,
-        path: pathlib.Path = None, counts: dict[int, int] = None,
+        path: pathlib.Path = None, spans: dict[str, tuple] = None, query: Query = None,
     ):
         return repr(next(value for value in locals().values() if value is not None))
 """
@@ -47,7 +51,8 @@ CASES = [
     ({"day": "2020-02-03"}, "datetime.date(2020, 2, 3)"),
     ({"day": "soon"}, "Error: the tool show failed: ValueError: Invalid isoformat string: 'soon'"),
     ({"path": "a/b"}, "PosixPath('a/b')"),
-    ({"counts": {"1": 2}}, "{1: 2}"),
+    ({"spans": {"a": [1, 2]}}, "{'a': (1, 2)}"),
+    ({"query": {"words": ["a"]}}, "Query(words=('a',), limit=3)"),
 ]
 
 

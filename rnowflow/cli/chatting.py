@@ -13,7 +13,7 @@ from typing import Any
 
 from rnowflow.cli import terminal, trying
 from rnowflow.cli.transcript import say_message
-from rnowflow.errors import Problems, Refused, Unavailable
+from rnowflow.errors import EpisodeFailed, Problems, Refused, Unavailable
 from rnowflow.project.load import DEMO, Project, load_project, load_settings
 from rnowflow.project.rows import read_rows
 from rnowflow.rollouts.conversation import Conversation
@@ -92,7 +92,7 @@ async def _answer(conversation: Conversation, text: str, seed: int, temperature:
     try:
         with terminal.console().status("") if sys.stderr.isatty() else nullcontext():
             messages, ended = await conversation.answer(text, seed, temperature)
-    except (ValueError, Unavailable) as fault:
+    except (ValueError, Unavailable, EpisodeFailed) as fault:
         terminal.note(f"error: {fault}. /new starts again.", "red")
         return
     for message in messages:

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 
 from rnowflow.clock import Backoff, Clock, OutOfTime
@@ -89,8 +89,9 @@ class Rollouts:
     async def conversation(self, entry: Entry, opening: list[Message]) -> AsyncIterator[Conversation]:
         """With the entry's tools and sandbox."""
         tools = await self._toolbox.offered(entry)
-        async with self._lease(entry) as sandbox:
-            yield Conversation(self._config, self._speaker, tools, Caller(entry, Clock(), sandbox), opening)
+        with suppress(EpisodeFailed):  # nothing is scored, so the state that the sandbox ends in doesn't matter
+            async with self._lease(entry) as sandbox:
+                yield Conversation(self._config, self._speaker, tools, Caller(entry, Clock(), sandbox), opening)
 
     def _lease(self, entry: Entry) -> AbstractAsyncContextManager[Lease | None]:
         return self._boxes.lease(entry) if self._boxes else nullcontext()

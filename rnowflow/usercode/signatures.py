@@ -141,8 +141,7 @@ def _typed(value: Any, hint: Any) -> Any:
         items = map(_typed, value, inner if fixed else [inner[0] if inner else Any] * len(value))
         return origin(items) if origin in (tuple, frozenset) else set(items) if origin in _SETS else list(items)
     if isinstance(value, dict) and origin in _MAPPINGS and inner:
-        as_key = inner[0] if inner[0] in (int, float) else lambda key: _typed(key, inner[0])
-        return {as_key(key): _typed(item, inner[1]) for key, item in value.items()}
+        return {key: _typed(item, inner[1]) for key, item in value.items()}
     if isinstance(value, dict) and (record := _record(hint)):
         return hint(**{name: _typed(item, record[0].get(name, Any)) for name, item in value.items()})
     return value
