@@ -184,7 +184,7 @@ def test_a_run_compares_before_and_after_on_the_same_rows_and_rewards(rnowflow, 
     assert "no score" in rnowflow("status").out
 
     (project / "outage").unlink()
-    counted = "0.0% before (1 failed of 2), 0.0% after (1 failed of 2)"
+    counted = "0.0% before, 0.0% after (before: 1 failed of 2; after: 1 failed of 2)"
     assert counted in rnowflow("resume", "run").out
     assert "pass@1 0.000 at step 1 (1 failed of 2)" in rnowflow("status").out
     assert rnowflow("episodes", "run@0", "--json").json[0]["line"] == 2

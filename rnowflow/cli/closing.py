@@ -8,7 +8,7 @@ import textwrap
 from pathlib import Path
 
 from rnowflow.cli import terminal
-from rnowflow.cli.watching import usage
+from rnowflow.cli.watching import noted, usage
 from rnowflow.evaluation.history import load_score
 from rnowflow.evaluation.provenance import unlike
 from rnowflow.evaluation.results import Result, caveat, compare, has_score
@@ -72,10 +72,13 @@ def _say_scores(run: RunFolder, step: int) -> None:
     reasons = unlike(scored["before"], scored["after"]) if len(scored) == 2 else []
     if reasons:
         del scored["before"]
+    counts = "; ".join(f"{when}: {count}" for when, result in scored.items() if (count := caveat(result)))
     for key, (name, method, style) in _HEADLINES.items():
-        if values := [_with_count(result, key, style, when) for when, result in scored.items() if key in result]:
+        if values := ", ".join(
+            f"{result[key]:{style}} {when}" for when, result in scored.items() if key in result
+        ):
             entries = next(reversed(scored.values()))["entries"]
-            terminal.say(f"Held-out {name} ({method}, {entries:,} entries): {', '.join(values)}")
+            terminal.say(f"Held-out {name} ({method}, {entries:,} entries): {noted(values, counts)}")
     if len(scored) == 2:
         _compare(*scored.values())
     if reasons:
@@ -87,10 +90,6 @@ def _say_scores(run: RunFolder, step: int) -> None:
             )
     if after and after.get("failed"):
         terminal.say(f"To read the failed episodes: {_program()} episodes {run.record()['id']}")
-
-
-def _with_count(result: Result, key: str, style: str, when: str) -> str:
-    return f"{result[key]:{style}} {when}" + (f" ({counts})" if (counts := caveat(result)) else "")
 
 
 def _compare(before: Result, after: Result) -> None:

@@ -70,7 +70,7 @@ def _about(result: Result) -> str:
     if (base := result["provenance"].get("base_model")) and (version := base["revision"] or base["fingerprint"]):
         lines.append(f"base model {base['name']} ({version[:12]})")
     if counts := caveat(result):
-        lines.append(f"episodes: {counts}")
+        lines.append(counts)
     if "rescored" in result:
         lines.append("its stored replies were scored again, with the present rewards")
     return "".join(f"\n   {line}" for line in lines)

@@ -126,7 +126,7 @@ async def _score(project: Project, data: Dataset, plan: Plan, seconds_left: Call
 
     async with start_workers(project, datetime.now().astimezone(), training=False) as workers:
         with counting as advance:
-            return await measure_held_out(project, workers, data, plan, advance, seconds_left)
+            return await measure_held_out(workers.project, workers, data, plan, advance, seconds_left)
 
 
 def _show(result: Result) -> None:

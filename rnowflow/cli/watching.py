@@ -83,7 +83,8 @@ def stop(name: str, *, save_model: bool, ask: bool) -> int:
         while run.is_locked():
             time.sleep(_POLL_SECONDS)
     facts = _facts(run)
-    said = f"{run_id} {'has' if running else 'had already'} {facts['state']}, after step {facts['step']}."
+    step = terminal.cell(facts["step"])
+    said = f"{run_id} {'has' if running else 'had already'} {facts['state']}, after step {step}."
     terminal.say(f"{said} {usage(facts)}")
     if save_model:
         _save_model(run)
@@ -99,7 +100,7 @@ def usage(record: dict[str, Any]) -> str:
 
 
 def noted(score: object, note: str) -> str:
-    """A table's cell for a score, with the count of its failed and lost episodes beside it."""
+    """Format a score with the count of its failed and lost episodes beside it."""
     return terminal.cell(score) + (f" ({note})" if note else "")
 
 

@@ -29,9 +29,9 @@ _SAMPLING_KEYS = (
     "tool_format",
     "mcp_url",
     "rollout_timeout",
-    "reward_timeout",
     "tool_timeout",
 )
+_POOL_KEYS = ("warm", "max_boxes")
 _DATA_SUFFIXES = {
     ".json",
     ".jsonl",
@@ -78,13 +78,17 @@ def provenance_of(project: Project, data: Dataset, plan: Plan, started: float = 
     built_in = _built_in_rewards(project, data)
     settings = {f"reward.{key}": value for key, value in resolved["reward"].items() if value}
     sampling = {f"rollout.{key}": rollout[key] for key in _SAMPLING_KEYS}
+    if data.image_rows:
+        sampling |= {
+            f"sandbox.{key}": value for key, value in resolved["sandbox"].items() if key not in _POOL_KEYS
+        }
     provenance |= {
         "rewards": {
             **_code(project.rewards),
             **_files(_existing(project.folder, ["requirements.txt"]), project.folder),
             **built_in,
             **{key: key_of(redact(value)) for key, value in settings.items()},
-            "rollout.include_thinking": rollout["include_thinking"],
+            **{f"rollout.{key}": rollout[key] for key in ("include_thinking", "reward_timeout")},
         },
         "passing": {"--pass-threshold": plan.threshold, "--answer-pattern": plan.answer_pattern},
         "tools": _code(project.tools) | _files(_environment_files(project, data), project.folder),
@@ -143,6 +147,8 @@ def _unrecorded_differences(a: Result, b: Result) -> dict[str, str]:
         found["release"] = "an earlier release did not record enough to show that the rewards were the same"
     elif len(old) == 1 and _has_penalty(old[0]):
         found["release"] = "an earlier release let a penalty veto a pass"
+    elif a.get("tokens") != b.get("tokens") and "loss" in old[0]:
+        found["release"] = "an earlier release did not record which tokens its loss was over"
     elif a.get("threshold") != b.get("threshold"):
         found["release"] = f"the pass thresholds are {a.get('threshold')} and {b.get('threshold')}"
     if a.get("temperatures") != b.get("temperatures"):

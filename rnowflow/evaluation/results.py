@@ -78,15 +78,18 @@ def headline(result: Result) -> dict[str, Any]:
 
 
 def caveat(result: Result) -> str:
-    """Say how many episodes failed or were left out, for showing beside a score. It is empty if none were."""
+    """What must be shown beside a score, such as how many episodes failed. It is empty if there is nothing."""
     if "entries" not in result:
         return ""
     text = count_episodes(result.get("failed"), result["errors"], result.get("episodes", result["entries"]))
     if not has_score(result):
         return f"no score: {text}"
+    parts = [text] if text else []
     if result["entries"] < (planned := result.get("planned_entries", 0)):
-        return "; ".join(filter(None, [text, f"stopped after {result['entries']:,} of {planned:,} entries"]))
-    return text
+        parts.append(f"stopped after {result['entries']:,} of {planned:,} entries")
+    if leaked := result.get("also_trained_on"):
+        parts.append(f"{leaked:,} of the prompts are also training rows")
+    return ", ".join(parts)
 
 
 def count_episodes(failed: int | None, left_out: int, total: int) -> str:

@@ -81,8 +81,18 @@ async def evaluate(
     if not played:
         raise Failed(f"No entry of {data.file} could be scored. The budget ran out first.")
     records = [record for position in sorted(played) for record in played[position]]
-    details = {"planned_entries": len(entries), "provenance": provenance_of(project, data, plan, started)}
-    return Evaluation(measure(records, plan) | details, records)
+    return Evaluation(measure(records, plan) | circumstances(project, data, plan, len(entries), started), records)
+
+
+def circumstances(project: Project, data: Dataset, plan: Plan, planned: int, started: float) -> Result:
+    """What a result records about the eval that `started` at this time, besides its scores and counts."""
+    return {
+        "planned_entries": planned,
+        "also_trained_on": sum(entry.line in project.leaked_lines for entry in data)
+        if project.leaked_lines
+        else 0,
+        "provenance": provenance_of(project, data, plan, started),
+    }
 
 
 def measure(records: Sequence[Record], plan: Plan) -> Result:

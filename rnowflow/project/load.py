@@ -45,6 +45,8 @@ class Project:
     tools: Functions
     secrets: dict[str, str]
     notices: list[str]
+    leaked_lines: frozenset[int] = frozenset()
+    """The lines of the held-out rows whose prompt is also among the training rows."""
 
     @property
     def supervised(self) -> bool:
@@ -198,14 +200,26 @@ def load_project(
             raise Refused(cause, fix, *composed.origin("data.val_split"))
         train, held_out = sides
     may_overlap = not data_file and (split_by_row or not share)
-    if held_out and may_overlap and (lines := also_trained_on(held_out, train, tools)):
+    lines = also_trained_on(held_out, train, tools) if held_out and may_overlap else []
+    if held_out and lines:
         notices.append(
             f"{len(lines):,} of the {len(held_out):,} held-out rows have a prompt that is also trained on (the "
             f"first is {held_out.file}:{lines[0]}), so their score is too high. `rnowflow data stats` lists them."
         )
     teacher = teachers[0] if teachers else None
     return Project(
-        folder, settings, models, teacher, dataset_type, train, held_out, rewards, tools, secrets, notices
+        folder,
+        settings,
+        models,
+        teacher,
+        dataset_type,
+        train,
+        held_out,
+        rewards,
+        tools,
+        secrets,
+        notices,
+        frozenset(lines),
     )
 
 
@@ -261,7 +275,8 @@ def _resolve_models(key: str, folder: Path, composed: Composed, problems: Proble
     engine = registry().offers["engine"].get(str(composed.get("rollout.engine")))
     options = _base_options(composed) if key == "model.path" else {}
     if engine and issubclass(engine.part, RemoteEngine):  # the names are the endpoint's
-        for name in options:
+        in_file = composed.origin("rollout.engine")[0] != COMMAND_LINE  # or the file's are for its local model
+        for name in (name for name in options if in_file or f"model.{name}" in composed.overridden):
             problems.add(
                 f"model.{name} has no meaning for an endpoint", "remove it", *composed.origin(f"model.{name}")
             )

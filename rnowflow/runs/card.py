@@ -32,14 +32,15 @@ def model_card(run: RunFolder, config: Config, step: int, base: str | None, fold
     base = base or str(record["started_from"])
     on_hub = not Path(base).is_absolute() and not Path(base).is_dir()
     base = base if on_hub else Path(base).name
-    revision = record.get("base_model", {}).get("revision")
+    revision, fingerprint = (record.get("base_model", {}).get(key) for key in ("revision", "fingerprint"))
+    version = f", revision {revision}" if revision else f", weights {fingerprint[:12]}" if fingerprint else ""
     front = {
         "library_name": "peft" if is_adapter else "transformers",
         **({"base_model": base} if on_hub else {}),
         "tags": ["rnowflow", config.algorithm.name, *(["lora"] if is_adapter else [])],
     }
     facts = {
-        "Base model": base + (f", revision {revision}" if revision else ""),
+        "Base model": base + version,
         "Run": f"{record['id']}, step {step}",
         "Method": f"{config.algorithm.name}, {config.model.tuning}",
         "Rows a step": f"{config.data.batch_size}"
@@ -69,7 +70,8 @@ def _results(run: RunFolder, step: int) -> str:
     if before and not has_score(before):
         notes.append(f"The eval before training has {caveat(before)}, after an outage.")
     elif before and (reasons := unlike(before, after)):
-        notes.append(f"The score before training is not shown, since {_plain('; '.join(reasons))}.")
+        summaries = "; ".join(reason.partition(" (")[0] for reason in reasons)  # the details may name a host
+        notes.append(f"The score before training is not shown, since {summaries}.")
     elif before:
         columns = {"Before": before} | columns
 

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice, takewhile
@@ -10,9 +11,8 @@ from statistics import fmean
 from rnowflow.errors import Failed
 from rnowflow.evaluation.episodes import Record, record_of
 from rnowflow.evaluation.plan import Plan
-from rnowflow.evaluation.provenance import provenance_of
 from rnowflow.evaluation.results import MAX_LOST_SHARE, Evaluation, has_score, keyed, summarise, without_score
-from rnowflow.evaluation.scoring import evaluate, has_rewards
+from rnowflow.evaluation.scoring import circumstances, evaluate, has_rewards
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
 from rnowflow.rollouts.failures import FailureTally
@@ -36,11 +36,12 @@ async def measure_held_out(
     seconds_left: Callable[[], float] = lambda: math.inf,
 ) -> Evaluation:
     """Supervised rows give a `loss`, rows with rewards what the plan asks for, and a teacher a `teacher/kl`."""
+    started = time.time()
     entries = takewhile(lambda _: seconds_left() > 0, data)
     per_token = partial(_per_token, project, workers, data.file)
     if project.supervised or (workers.teacher and not has_rewards(project, data)):
         evaluation = await per_token("loss" if project.supervised else "teacher/kl", entries, advance)
-        evaluation.result.update(planned_entries=len(data), provenance=provenance_of(project, data, plan))
+        evaluation.result.update(circumstances(project, data, plan, len(data), started))
         return evaluation
     evaluation = await evaluate(project, workers.episodes, data, plan, advance, seconds_left())
     if workers.teacher and has_score(evaluation.result) and seconds_left() > 0:
