@@ -5,8 +5,9 @@ import json
 import logging
 import math
 import os
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from rnowflow.errors import Refused
@@ -49,24 +50,36 @@ def hub_commit(repo: str, revision: str | None) -> str:
 
 def hub_snapshot(repo: str, revision: str, *, with_weights: bool) -> Path:
     """Download a revision's config and tokenizer, and its weights if asked, and return their folder."""
-    from huggingface_hub import constants, snapshot_download
+    from huggingface_hub import constants
 
     with _fetching(repo, revision):
         folder = _cached_snapshot(repo, revision)
         if constants.HF_HUB_OFFLINE:
             return folder
-        snapshot_download(repo, revision=folder.name, allow_patterns=_SMALL_FILES, ignore_patterns=_OTHER_EXPORTS)
-        # A repository often holds its weights in several formats, and only the first is needed.
-        for name in _WEIGHT_FILES if with_weights else ():
-            files = _shards(folder, name)
-            if not all(map(Path.is_file, files)):
-                if name == _WEIGHT_FILES[0]:
-                    log.info("Downloading %s to %s. That happens only once.", repo, constants.HF_HUB_CACHE)
-                wanted = [str(file.relative_to(folder)) for file in files]
-                snapshot_download(repo, revision=folder.name, allow_patterns=wanted)
-            if all(map(Path.is_file, files)):
-                break
+        try:
+            _download(repo, folder, _SMALL_FILES, progress=False)
+        except OSError:  # without a connection, what an earlier load left in the cache may be enough
+            if not any(folder.glob("tokenizer*")):
+                raise
+        if with_weights and not _has_weights(folder):
+            log.info("Downloading %s to %s. That happens only once.", repo, constants.HF_HUB_CACHE)
+            for name in _WEIGHT_FILES:  # a repository often holds several formats, and one is enough
+                if not _has_weights(folder):
+                    files = [str(file.relative_to(folder)) for file in _shards(folder, name)]
+                    _download(repo, folder, files, progress=sys.stderr.isatty())
     return folder
+
+
+def _download(repo: str, snapshot: Path, patterns: list[str], *, progress: bool) -> None:
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    with nullcontext() if progress else disable_progress_bars():
+        snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns, ignore_patterns=_OTHER_EXPORTS)
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(all(map(Path.is_file, _shards(folder, name))) for name in _WEIGHT_FILES)
 
 
 def _cached_snapshot(repo: str, revision: str | None) -> Path:
@@ -79,7 +92,7 @@ def _cached_snapshot(repo: str, revision: str | None) -> Path:
 def _fetching(repo: str, revision: str | None) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except Exception as error:  # the Hub's client lets its HTTP library's errors through
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         name = f"{repo} at revision {revision}" if revision else repo
         fix = "check the name and the connection; a gated model needs HF_TOKEN, in the shell or in .env"
