@@ -1,5 +1,11 @@
 """Counts the pieces of work that this process has finished, so that a slow worker can be told from a stuck one."""
 
+from contextlib import suppress
+
+import psutil
+
+_TRAFFIC_UNIT = 2**24  # far more than an idle worker's logs come to
+
 _done = 0
 
 
@@ -10,3 +16,13 @@ def note() -> None:
 
 def count() -> int:
     return _done
+
+
+def disk_traffic() -> int:
+    """A number that grows while this process or its children download or read large files."""
+    process, total = psutil.Process(), 0
+    for member in (process, *process.children()):
+        with suppress(psutil.Error, AttributeError, ValueError):  # macOS has no such counters
+            counters = member.io_counters()
+            total += counters.read_bytes + counters.write_chars
+    return total // _TRAFFIC_UNIT

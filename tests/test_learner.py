@@ -17,6 +17,7 @@ from rnowflow.training.capacity import Capacity
 from rnowflow.training.learner import Learner
 from rnowflow.training.optimizer import Optimizer
 from rnowflow.training.passes import Passes
+from rnowflow_plugins.models.causal_lm import CausalLM
 from tiny import make_model, make_policy, plain_logprobs
 
 GRPO = ALGORITHMS["grpo"]
@@ -248,7 +249,7 @@ def test_an_episode_of_several_paths_is_averaged_as_one_sequence():
 @pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "granite", "lfm2"])
 def test_full_fine_tuning_with_an_entropy_bonus_has_the_gradient_of_plain_transformers(kind, recompute):
     model = make_model(kind).requires_grad_(False)
-    FullWeights(model)
+    FullWeights(model, CausalLM())
     plain, algorithm, played = copy.deepcopy(model), GRPO(kl_penalty_coef=0, entropy_coef=0.3), groups()
     _, gradient = update(algorithm, played, Policy(model), temperature=0.5, recompute=recompute)
 

@@ -20,6 +20,7 @@ from rnowflow.cluster.station import STATIONS, Pulse, Whereabouts
 from rnowflow.cluster.watchdog import Breakdown, Watchdog
 from rnowflow.errors import Refused
 from rnowflow.machine import is_loopback
+from rnowflow.parts import Sampler
 from rnowflow.project.load import Project
 from rnowflow.tasks import cancel_all
 
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 
 _CALLS_AT_ONCE = 100_000
 _PLACING_SECONDS = 5
+_PASSED_ON = ("HF_TOKEN", "NCCL_", "TORCH_NCCL_", "GLOO_")
 
 
 @dataclass(eq=False)
@@ -62,6 +64,8 @@ class Crew:
         self._furthest = -1
         self._said: set[str] = set()
         self.teams: list[Team] = []
+        self.samplers: Sampler | None = None
+        """They are set once all workers have started."""
         if cluster.private and layout.runs_that_fit(hardware := cluster.hardware()) < 1:
             has = described({name: hardware.total(name) for name in layout.demand})
             fix = "lower the replicas or resources under runtime, or join a cluster with runtime.address"
@@ -77,6 +81,11 @@ class Crew:
             if not (await asyncio.wait([ready], timeout=_PLACING_SECONDS))[0]:
                 log.info("Waiting for the cluster to have %s free.", wanted)
             await self.watchdog.guarded(ready)
+
+    async def make_room_for_learners(self) -> None:
+        """A sampler that is awake may hold the memory in which replaced learners have to load their weights."""
+        if self.samplers:
+            await self.samplers.sleep()
 
     def reached(self, step: int) -> None:
         """Deaths are forgiven once the run is further than it has ever been."""
@@ -100,7 +109,7 @@ class Crew:
         bundle = self.layout.bundles[seat.bundle]
         with self.watchdog.noting(f"{seat} is waiting for a node with {described(bundle)}"):
             environment = privacy.ENVIRONMENT | {"OMP_NUM_THREADS": str(seat.threads)}
-            environment |= {name: os.environ[name] for name in ("HF_TOKEN",) if name in os.environ}
+            environment |= {name: value for name, value in os.environ.items() if name.startswith(_PASSED_ON)}
             if self._on_loopback:
                 environment |= dict.fromkeys(
                     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), privacy.LOOPBACK_INTERFACE
@@ -126,7 +135,7 @@ class Crew:
                 self.watchdog.heard_at[name] = time.monotonic()
                 pulse = await answer(actor.handle.pulse.remote())
                 self.relay(actor.seat, pulse)
-                if pulse.progress > done:
+                if pulse.progress != done:
                     done = pulse.progress
                     self.watchdog.note_progress()
         except Lost as lost:

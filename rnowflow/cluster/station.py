@@ -19,6 +19,7 @@ import ray
 from rnowflow import __version__, progress, redaction
 from rnowflow.cluster import files
 from rnowflow.logs import RedactingFormatter, handled_by
+from rnowflow.machine import interface_with
 
 _PULSE_SECONDS = 2
 
@@ -54,6 +55,9 @@ class Station:
     async def prepare(self, run: str, environment: Mapping[str, str], secrets: Mapping[str, str]) -> Whereabouts:
         """It comes first, while neither torch nor CUDA has read the environment."""
         os.environ.update(environment)
+        # Left to itself, gloo binds the address of the host's name, which is often 127.0.1.1.
+        if interface := interface_with(ray.util.get_node_ip_address()):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         gc.set_threshold(50_000)
         redaction.register(secrets)
         self._stack, self._outbox = AsyncExitStack(), _Outbox()
@@ -95,7 +99,8 @@ class Station:
     def _drain(self) -> Pulse:
         self._outbox.filled.clear()
         records = [self._outbox.records.popleft() for _ in range(len(self._outbox.records))]
-        return Pulse(progress.count() + len(sys.modules), records)  # importing, which is slow, is progress too
+        # Importing, downloading and reading weights are slow, and are progress too.
+        return Pulse(progress.count() + len(sys.modules) + progress.disk_traffic(), records)
 
 
 # Ray shows an actor's class in `ps` and on its dashboard.

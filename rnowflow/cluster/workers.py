@@ -101,6 +101,7 @@ async def start_actors(
             chat = await asyncio.to_thread(project.load_format, now)
             await (episodes := Demonstrations(project, chat, project.context(limit))).check_prompts(project.train)
         await starter.learners.recover()
+        crew.samplers = samplers
 
         workers = RayWorkers(
             project=project,

@@ -3,14 +3,13 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from typing import ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
 import psutil
 import torch
 
-from rnowflow.machine import CGROUP, usable_cores
+from rnowflow.machine import host_memory, usable_cores
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -53,13 +52,7 @@ def release_memory() -> None:
 
 
 def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[1]
-    total: int = psutil.virtual_memory().total
-    for limit in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            total = min(total, int((CGROUP / limit).read_text()))
-    return total
+    return torch.cuda.mem_get_info(device)[1] if device.type == "cuda" else host_memory()
 
 
 def free_memory(device: torch.device) -> int:

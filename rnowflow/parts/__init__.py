@@ -17,7 +17,7 @@ from rnowflow.parts.engine import (
     StandaloneEngine,
 )
 from rnowflow.parts.memory import GIB, Activations, Budget, Footprint, ModelSize, Workload
-from rnowflow.parts.model import ChatFormat, ChatOptions, ModelFamily
+from rnowflow.parts.model import ChatFormat, ChatOptions, ModelFamily, ReadWeight
 from rnowflow.parts.reward import Reward
 from rnowflow.parts.rule import Cause, Check, Rule, Source, Symptom
 from rnowflow.parts.sandbox import Box, BoxOptions, BoxProcess, BoxProvider, Sandbox
@@ -42,6 +42,7 @@ __all__ = [
     "Footprint",
     "ModelFamily",
     "ModelSize",
+    "ReadWeight",
     "RemoteEngine",
     "Reply",
     "Reward",

@@ -3,8 +3,10 @@
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 
+from rnowflow.machine import cluster_address
 from rnowflow.project.load import Project
-from rnowflow.runtime.choice import announce_runtime
+from rnowflow.runtime.choice import announce_runtime, choose_runtime
+from rnowflow.runtime.fitting import fitted_here
 from rnowflow.runtime.workers import Workers
 
 __all__ = ["Workers", "start_workers"]
@@ -13,8 +15,15 @@ __all__ = ["Workers", "start_workers"]
 def start_workers(
     project: Project, now: datetime, *, training: bool, with_teacher: bool = True
 ) -> AbstractAsyncContextManager[Workers]:
-    """A model that is not trained always runs in this process."""
-    if training and announce_runtime(project.settings) == "ray":
+    """Plan the run and start its workers. Their `project` has the planned settings.
+
+    A model that is not trained always runs in this process.
+    """
+    settings = project.settings
+    on_ray = training and choose_runtime(settings)[0] == "ray"
+    if not (on_ray and cluster_address(settings.config.runtime.address)):  # a cluster is planned once it is joined
+        project = fitted_here(project, now, training=training, with_teacher=with_teacher)
+    if training and announce_runtime(project.settings.unplanned or project.settings) == "ray":
         from rnowflow.cluster.runtime import start_on_ray
 
         return start_on_ray(project, now)

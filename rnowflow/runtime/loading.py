@@ -14,7 +14,6 @@ from rnowflow.modeling import Policy
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.device import usable_threads
 from rnowflow.modeling.frozen import load_frozen
-from rnowflow.modeling.full import FullWeights
 from rnowflow.modeling.placement import check_fit, choose_device, dtype_name
 from rnowflow.modeling.policy import context_limit, vocabulary_size
 from rnowflow.modeling.ranks import ALONE, Ranks
@@ -22,13 +21,11 @@ from rnowflow.parts import ChatFormat, ChatOptions, Sampler, ServedModel, Sharin
 from rnowflow.project.load import Project
 from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime.trainee import LocalTrainee
-from rnowflow.seeds import derive_seed
+from rnowflow.runtime.tuning import TrainedWeights, prepare_for_tuning
 from rnowflow.training.readers import EngineReader, PolicyReader, Reader
 from rnowflow.training.teacher import Teacher
 
 log = logging.getLogger(__name__)
-
-_Weights = Adapter | FullWeights | None
 
 
 @dataclass(frozen=True)
@@ -110,47 +107,28 @@ class Loader:
             sharing=sharing,
         )
 
-    def _policy(self) -> tuple[Policy, _Weights]:
+    def _policy(self) -> tuple[Policy, TrainedWeights]:
         source = self.project.model
         image_inputs = self.project.settings.model.image_inputs
         quantized = self._tuning == "qlora"
         if self.ranks.size == 1 or quantized:  # 4-bit weights can't be sharded, so each rank holds them all
             model, weights = self._prepared(self._model(source, self._device, quantized=quantized))
             return Policy(model, image_inputs, self.ranks), weights
+        from rnowflow.modeling.deferred import load_deferred
         from rnowflow.modeling.sharded import ShardedPolicy
 
-        def load() -> tuple[ShardedPolicy, _Weights]:
-            host = torch.device("cpu")
-            whole = self._model(source, host, quantized=False) if self.ranks.leads else self._skeleton(source)
-            model, weights = self._prepared(whole)
+        def load() -> tuple[ShardedPolicy, TrainedWeights]:
+            log.info("Loading %s in shards on %s in %s.", source.base, self._device, dtype_name(self._dtype))
+            deferred = load_deferred(self.project.settings.model, source.weights_path(), self._dtype)
+            model, weights = self._prepared(deferred)
             again = (lambda: load()[0]) if self._tuning == "full" else None
             return ShardedPolicy(model, image_inputs, self.ranks, self._device, again), weights
 
         return load()
 
-    def _prepared(self, model: PreTrainedModel) -> tuple[PreTrainedModel, _Weights]:
-        """With its adapter, and what is to be trained marked as such."""
-        config, saved = self.project.settings.config, self.project.model.adapter
-        adapter = Adapter.saved(model, saved) if saved else None
-        rank = config.model.qlora_rank
-        alpha = config.model.qlora_alpha or 2 * rank
-        if self._tuning == "full":
-            if adapter:
-                adapter.merge()
-            return model, FullWeights(model, self.ranks)
-        if self.training and adapter is None:
-            return model, Adapter.fresh(model, rank, alpha, derive_seed(config.seed, "adapter"))
-        if (
-            self.training
-            and adapter
-            and (adapter.rank, adapter.alpha) != (rank, alpha)
-            and model.device.type != "meta"
-        ):
-            message = (
-                "model.qlora_rank and qlora_alpha have no effect: the saved adapter has rank %d and alpha %d."
-            )
-            log.warning(message, adapter.rank, adapter.alpha)
-        return model, adapter
+    def _prepared(self, model: PreTrainedModel) -> tuple[PreTrainedModel, TrainedWeights]:
+        settings, saved = self.project.settings, self.project.model.adapter
+        return model, prepare_for_tuning(model, settings, saved, training=self.training, ranks=self.ranks)
 
     def _model(self, source: ModelSource, device: torch.device, *, quantized: bool) -> PreTrainedModel:
         log.info(

@@ -13,6 +13,7 @@ from torch import Tensor
 from rnowflow.modeling import Policy, compute
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.full import FullWeights
+from rnowflow.modeling.gradients import check_gradients
 from rnowflow.modeling.ranks import local
 from rnowflow.parts import ChatFormat
 from rnowflow.project.load import Project
@@ -36,6 +37,7 @@ class LocalTrainee(Trainee):
         self._config, self._weights, self._learner = project.settings.config, weights, None
         self._source = project.model
         if training:
+            check_gradients(policy)
             algorithm = project.settings.algorithm
             self._learner = Learner.for_config(policy, algorithm, self._config, supervised=project.supervised)
 
