@@ -115,6 +115,8 @@ def test_a_steps_metrics_count_failed_episodes_but_not_those_left_out():
     step = rollout_metrics([group(*episodes)], 1, with_tools=False)
     counts = [step[f"episodes/{key}"] for key in ("total", "passed", "failed", "reward_errors", "errors")]
     assert (counts, step["reward/mean"], step["rewards/letters"]) == ([5, 1, 3, 1, 1], 0.25, 0.25)
+    gated = replace(right, reward=0.0, scores={"gate": 0.0})
+    assert rollout_metrics([group(right, gated)], 1, with_tools=False)["rewards/letters"] == 0.5
     assert rollout_metrics([group(late)], 1, with_tools=False)["reward/mean"] == 0
 
 

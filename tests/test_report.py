@@ -2,11 +2,14 @@
 
 import asyncio
 import json
+import shutil
 from pathlib import Path
 
 import pytest
 
 from projects import jsonl, rollouts, row, write_project
+from rnowflow.doctor.reading import open_chart
+from rnowflow.doctor.report import report_page
 from rnowflow_plugins.sandboxes.docker import Docker
 from sandboxes import started
 from tiny import make_model, make_tokenizer
@@ -84,3 +87,27 @@ def test_only_a_report_is_replaced(rnowflow, project):
     for _ in range(2):
         rnowflow("report")
     assert "is not a report" in rnowflow("report", "-o", project / "rewards.py", status=2).err
+
+
+def test_unlike_held_out_scores_never_share_a_curve(rnowflow, project, tmp_path):
+    (project / "eval.jsonl").write_text(jsonl([row("held out")]))
+    rnowflow("-d", project, "trainer.max_steps=1", "run.dir=one")
+
+    def with_other_rewards(run, *steps):
+        for file in (tmp_path / run / f"evals/step-{step:06d}.json" for step in steps):
+            result = json.loads(file.read_text())
+            result["provenance"]["rewards"]["rewards.py"] = "looser"
+            file.write_text(json.dumps(result | {"failed": 1}))
+
+    def described(*runs):
+        page = report_page([(run, *open_chart(run)[1:]) for run in runs])
+        return json.JSONDecoder().raw_decode(page, page.index('[{"label"'))[0]
+
+    for copy in ("alike", "edited"):
+        shutil.copytree(tmp_path / "one", tmp_path / copy)
+    with_other_rewards("edited", 1)
+    assert [len(run["curves"]["held out: pass@1"]) for run in described("one", "alike")] == [2, 2]
+    one, edited = described("one", "edited")
+    assert not {name for name in one["curves"] if "held out" in name} & edited["curves"].keys()
+    assert [step for step, _ in edited["curves"]["held out as in edited: pass@1"]] == [1]
+    assert "1 failed" in edited["notes"]["held out as in edited: pass@1"][0]

@@ -213,17 +213,16 @@ def test_an_episode_past_its_time_limit_fails_but_not_those_that_waited_for_it(r
 
 
 @pytest.mark.parametrize("included", [False, True])
-def test_rewards_see_the_thinking_only_if_asked(included, rnowflow, tmp_path):
+def test_rewards_see_the_thinking_only_if_asked_and_no_tag_closes_it_for_the_model(included, rnowflow, tmp_path):
     make_model().save_pretrained(tmp_path / "thinker")
     make_tokenizer(CHAT_TEMPLATE + "{% if add_generation_prompt %}<think>{% endif %}").save_pretrained(
         tmp_path / "thinker"
     )
-    rewards = reward_returning("'<think>' in str(messages) or 'reasoning_content' in messages[-1]")
+    seen = "[tag in messages[-1]['content'] for tag in ('<think>', '</think>')] == [True, False]"
+    rewards = reward_returning(f"({seen}) or 'reasoning_content' in messages[-1]")
     project = write_project(tmp_path / "project", tmp_path / "thinker", rewards=rewards)
-    assert (
-        rnowflow("eval", "-d", project, "--json", f"rollout.include_thinking={included}").json["pass@1"]
-        == included
-    )
+    overrides = f"rollout.include_thinking={included}", "rollout.thinking_tokens=0"
+    assert rnowflow("eval", "-d", project, "--json", *overrides).json["pass@1"] == included
 
 
 def test_val_split_is_held_out_of_training(rnowflow, project, tmp_path):
@@ -235,15 +234,16 @@ def test_val_split_is_held_out_of_training(rnowflow, project, tmp_path):
     assert rnowflow("eval", "-d", project, "-m", "run", "-t", 0, "--json").json["samples"] == result["samples"]
 
 
-def test_held_out_rows_are_capped_and_those_that_cannot_be_scored_are_counted(rnowflow, tmp_path, tiny_model):
+def test_held_out_rows_are_capped_and_those_that_fail_count_against_the_model(rnowflow, tmp_path, tiny_model):
     rewards, good, bad = reward_returning("args.metadata['a']"), row(metadata={"a": 1}), row()
     project = write_project(tmp_path / "project", tiny_model, rows=[good], rewards=rewards)
     (project / "eval.jsonl").write_text(jsonl([good, bad, bad]))
-    assert "could not be scored: 2 before, 2 after" in rnowflow("run", "-d", project).out
+    said = rnowflow("run", "-d", project).out
+    assert ("33.3%" in said, "2 failed" in said) == (True, True), said
     (project / "eval.jsonl").write_text(jsonl([good] * 9))
     assert "4 entries" in rnowflow("run", "-d", project, "data.eval_rows=4").out
     (project / "eval.jsonl").write_text(jsonl([bad]))
-    assert "No entry of project/eval.jsonl could be scored" in rnowflow("run", "-d", project).err
+    assert "project/eval.jsonl:1: the reward letters failed" in rnowflow("run", "-d", project).err
     assert rnowflow("check", "-d", project, "data.eval_file=false", "--json").json["held_out"] == 0
     (project / "eval.jsonl").write_text(jsonl([{"question": "for another program"}]))
     assert "eval.jsonl is not used" in rnowflow("check", "-d", project).err
@@ -258,8 +258,9 @@ def test_eval_passes_an_entry_only_if_every_reward_reaches_the_threshold(rnowflo
     project = write_project(tmp_path / "project", tiny_model, rewards=rewards, files={"other.jsonl": rows})
     arguments = "eval", "-d", project, "--file", "other.jsonl", "--json"
     result = rnowflow(*arguments).json
-    assert (result["pass@1"], result["reward/mean"], result["entries"], result["errors"]) == (0.5, 2.125, 5, 1)
-    assert rnowflow(*arguments, "--pass-threshold", 0.5).json["pass@1"] == 0.75
+    assert (result["pass@1"], result["reward/mean"], result["entries"], result["errors"]) == (0.4, 1.7, 5, 0)
+    assert result["failed"] == 1
+    assert rnowflow(*arguments, "--pass-threshold", 0.5).json["pass@1"] == 0.6
 
 
 def test_eval_of_a_run_and_of_its_base_repeat_what_training_measured(rnowflow, project, tmp_path):

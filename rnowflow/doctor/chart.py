@@ -18,7 +18,7 @@ class Chart:
     settings: Mapping[str, Any] = field(default_factory=dict)
     """By dotted key. Another trainer's run has none."""
     held_out: Sequence[tuple[int, Row]] = ()
-    """The held-out results with their steps, in order."""
+    """The held-out results with their steps, in order. All were measured alike, so they can be compared."""
     rollouts: Callable[[int], Sequence[Row]] = lambda step: ()
     _series: dict[tuple[str, ...], Series] = field(default_factory=dict, repr=False)
 

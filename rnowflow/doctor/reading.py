@@ -9,6 +9,7 @@ from typing import Any
 from rnowflow.config.layer import read_layer
 from rnowflow.doctor.chart import Chart, Row
 from rnowflow.errors import Refused
+from rnowflow.evaluation.history import comparable_scores
 from rnowflow.runs.folder import RunFolder, is_run
 from rnowflow.textfiles import read_text, shown
 
@@ -52,8 +53,7 @@ def chart_of(run: RunFolder, rows: Sequence[Row], config: Mapping[str, Any]) -> 
         for key, value in values.items()
     }
     steps = run.evaluated_steps()
-    held_out = [(step, result) for step in sorted({*steps[:1], *steps[-8:]}) if (result := run.load_eval(step))]
-    return Chart(rows, settings, held_out, run.rollouts)
+    return Chart(rows, settings, comparable_scores(run, {*steps[:1], *steps[-8:]}), run.rollouts)
 
 
 def _of_trl(file: Path) -> Chart:

@@ -68,7 +68,8 @@ function curve(name) {
         }),
         curves[name].length < 50 && curves[name].map(([step, value]) =>
           make("circle", { cx: x(step), cy: y(value), r: 2, fill: colour(index) }, make("title", {}, `step ${step}: ${value}`))),
-      ])));
+      ])),
+    runs.map(({ notes }, index) => (notes[name] ?? []).map((note) => make("p", { class: "quiet" }, key(index), note))));
 }
 
 function time(run) {

@@ -12,7 +12,8 @@ from typing import Any
 from rnowflow.doctor.chart import Chart, Row
 from rnowflow.doctor.diagnosis import diagnose, rules
 from rnowflow.doctor.series import Series
-from rnowflow.evaluation.results import HEADLINES
+from rnowflow.evaluation.provenance import unlike
+from rnowflow.evaluation.results import HEADLINES, caveat
 from rnowflow.redaction import redact
 from rnowflow.runs.folder import RunFolder
 from rnowflow.sdk import text_of
@@ -44,12 +45,28 @@ def report_page(runs: Sequence[tuple[str, Chart, RunFolder | None]]) -> str:
     page, script, style = (
         here.with_suffix(suffix).read_text(encoding="utf-8") for suffix in (".html", ".js", ".css")
     )
-    data = json.dumps(redact([_describe(*run) for run in runs])).replace("<", "\\u003c")
+    described = [_describe(*run, title) for run, title in zip(runs, _held_out_titles(runs), strict=True)]
+    data = json.dumps(redact(described)).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     return page.format(mark=MARK, digest=digest, style=style, data=data, script=script)
 
 
-def _describe(label: str, chart: Chart, run: RunFolder | None) -> dict[str, Any]:
+def _held_out_titles(runs: Sequence[tuple[str, Chart, RunFolder | None]]) -> list[str]:
+    """A title for each run's held-out curves. Runs share one, and so an axis, only if their scores are alike."""
+    latest = {label: dict(chart.held_out[-1][1]) for label, chart, _ in runs if chart.held_out}
+
+    def alike(a: str, b: str) -> bool:
+        """Another trainer's results don't say how they were measured."""
+        return a == b or (
+            "provenance" in latest[a] and "provenance" in latest[b] and not unlike(latest[a], latest[b])
+        )
+
+    first_alike = {label: next(other for other in latest if alike(label, other)) for label in latest}
+    apart = len(set(first_alike.values())) > 1
+    return [f"held out as in {first_alike.get(label)}" if apart else "held out" for label, _, _ in runs]
+
+
+def _describe(label: str, chart: Chart, run: RunFolder | None, held_out_title: str) -> dict[str, Any]:
     diagnosis = diagnose(chart, rules(chart.settings.get("doctor.ignore", ())))
     marked = (finding["metric"] for finding in diagnosis.findings)
     rewards = [f"rewards/{name}" for name in chart.rewards] if len(chart.rewards) > 1 else []
@@ -58,9 +75,11 @@ def _describe(label: str, chart: Chart, run: RunFolder | None) -> dict[str, Any]
     }
     if max(map(abs, chart["loss"].values), default=0) < _ROUNDING:  # as with one on-policy update a step
         curves.pop("loss", None)
+    caveats = [f"step {step}: {text}" for step, result in chart.held_out if (text := caveat(dict(result)))]
+    notes = {}
     for key in HEADLINES:
         if points := [[step, result[key]] for step, result in chart.held_out if key in result]:
-            curves[f"held out: {key}"] = points
+            curves[f"{held_out_title}: {key}"], notes[f"{held_out_title}: {key}"] = points, caveats
     return {
         "label": label,
         "about": [str(one) for key in ("algorithm.name", "model.path") if (one := chart.settings.get(key))],
@@ -69,6 +88,7 @@ def _describe(label: str, chart: Chart, run: RunFolder | None) -> dict[str, Any]
         "tooShort": not diagnosis.conclusive,
         "actions": run.record().get("actions", []) if run else [],
         "curves": curves,
+        "notes": notes,
         "time": _time(chart, run),
         "rollouts": _rollouts(chart, _decoder(run)) if run else [],
     }

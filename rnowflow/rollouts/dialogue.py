@@ -142,6 +142,7 @@ class _TokenDialogue(Dialogue):
             message=chat.parse(prompt, turn, self.tools),
             ended="stop" if completion.ended == "stop" else "length",
             context_tokens=len(own.tokens),
+            thinking=chat.written_thinking(prompt, turn) if config.include_thinking else "",
         )
         return reply, replace(self, segments=(*earlier, own))
 

@@ -1,7 +1,7 @@
 """Failed episodes: the total that they are given, and how they are counted and shown."""
 
 import logging
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -24,21 +24,24 @@ def with_failure_totals(episodes: Sequence[Episode], ceiling: float = 0.0) -> li
 
 
 def mean_scores(groups: Sequence[Group]) -> dict[str, float]:
-    """Each reward's mean. A score that a failure prevented counts as the lowest of 0 and the others."""
-    scores: defaultdict[str, list[float]] = defaultdict(list)
-    missing: Counter[str] = Counter()
+    """Each reward's mean over the episodes that it applies to, whether or not it got to run.
+
+    It counts as 0 behind a failed precondition, and as the lowest of 0 and its other scores after a failure.
+    """
     counted = [(group.entry, episode) for group in groups for episode in group.episodes if episode.error is None]
-    for _, episode in counted:
-        for name, score in episode.scores.items():
-            scores[name].append(score)
-    from_config = scores.keys() - {name for entry, _ in counted for name in entry.rewards}
-    for entry, episode in counted:
-        if episode.failure:
-            missing.update({*entry.rewards, *from_config, episode.failure.reward or ""} - {"", *episode.scores})
-    return {
-        name: fmean(scores[name] + [min([0.0, *scores[name]])] * missing[name])
-        for name in sorted({*scores, *missing})
-    }
+    in_rows = {name for entry, _ in counted for name in entry.rewards}
+    broke = {episode.failure.reward for _, episode in counted if episode.failure and episode.failure.reward}
+    means = {}
+    for name in sorted(in_rows.union(broke, *(episode.scores for _, episode in counted))):
+        # A reward that no row names comes from the config, and applies to every row.
+        episodes = [
+            episode
+            for entry, episode in counted
+            if name in (*entry.rewards, *episode.scores) or name not in in_rows
+        ]
+        lowest = min(0.0, *(episode.scores.get(name, 0.0) for episode in episodes))
+        means[name] = fmean(episode.scores.get(name, lowest if episode.failure else 0.0) for episode in episodes)
+    return means
 
 
 class FailureTally:

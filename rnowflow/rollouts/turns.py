@@ -47,8 +47,7 @@ class Turns:
                     raise
                 return "context"
             self.count += 1
-            if (thought := reply.message.get("reasoning_content")) is not None:
-                self.thinking[len(self.messages)] = f"<think>{thought}</think>\n\n"
+            self.thinking[len(self.messages)] = reply.thinking
             self.messages.append(message := self._with_ids(reply.message))
             if caller.clock.left <= 0:  # the turn is kept, so that training can count it against the model
                 raise OutOfTime

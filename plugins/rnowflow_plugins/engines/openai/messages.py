@@ -87,7 +87,7 @@ def from_wire(answer: Any, prefill: str | None = None) -> Reply:
     usage = answer.get("usage") or {}
     tokens = usage.get("total_tokens") or (usage.get("prompt_tokens") or 0) + (usage.get("completion_tokens") or 0)
     ended: Literal["length", "stop"] = "length" if finish == "length" else "stop"
-    return Reply(message=message, ended=ended, context_tokens=tokens)
+    return Reply(message=message, ended=ended, context_tokens=tokens, thinking=written)
 
 
 def _call(given: dict[str, Any]) -> dict[str, Any]:
