@@ -70,9 +70,10 @@ class Learners(Trainee):
 
     async def save(self, folder: Path, *, with_optimizer: bool) -> None:
         async def write(actors: list[Actor]) -> None:
-            async with self._shipping.filled(actors[0], folder) as there:
+            async with self._shipping.filled(actors, folder) as paths:
                 await gather(
-                    one.wait(one.send("save", there, with_optimizer), "save its weights") for one in actors
+                    actor.wait(actor.send("save", path, with_optimizer), "save its weights")
+                    for actor, path in zip(actors, paths, strict=True)
                 )
 
         await self._together(write)
@@ -118,6 +119,7 @@ class Learners(Trainee):
             self._crew.watchdog.interrupt(LearnerLost(cause))
 
     async def _bring_up(self, actors: Sequence[Actor]) -> None:
+        await self._crew.make_room_for_learners()
         leader, size, on_gpus = actors[0], len(actors), self._crew.layout.on_gpus
         await gather(one.wait(one.handle.run.remote(hosts.import_libraries), "start") for one in actors)
         meeting = leader.whereabouts.scratch / f"ranks-{leader.whereabouts.pid}"

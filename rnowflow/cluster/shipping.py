@@ -56,27 +56,31 @@ class Shipping:
                     actor.handle.run.remote(shutil.rmtree, path, True)
 
     @asynccontextmanager
-    async def filled(self, actor: Actor, folder: Path) -> AsyncIterator[Path]:
-        """Where the actor is to write what `folder` will hold when the block ends."""
-        if await self._sees(actor, folder):
-            yield folder
-        else:
-            there = self._new_folder(actor)
-            await actor.wait(actor.handle.write.remote(there, [], []), "make a folder")
-            yield there
-            for parcel in await actor.wait(actor.handle.run.remote(files.parcels, there), "list its files"):
-                contents = await actor.wait(actor.handle.run.remote(files.read, there, parcel), "send its files")
-                files.write(folder, parcel, contents)
-            actor.handle.run.remote(shutil.rmtree, there, True)
+    async def filled(self, actors: Sequence[Actor], folder: Path) -> AsyncIterator[list[Path]]:
+        """Where each actor is to write its files, which `folder` will hold when the block ends."""
+        nodes = {actor.whereabouts.node: actor for actor in actors}
+        seen = await gather(self._sees(actor, folder) for actor in nodes.values())
+        remote = {
+            node: self._new_folder(actor)
+            for (node, actor), sees in zip(nodes.items(), seen, strict=True)
+            if not sees
+        }
+        try:
+            for node, there in remote.items():
+                await nodes[node].wait(nodes[node].handle.write.remote(there, [], []), "make a folder")
+            yield [remote.get(actor.whereabouts.node, folder) for actor in actors]
+            await gather(_fetch(nodes[node], there, folder) for node, there in remote.items())
+        finally:
+            for node, there in remote.items():
+                nodes[node].handle.run.remote(shutil.rmtree, there, True)
         _name_base(folder, self._project.model.base)
 
     async def _model_for(self, actor: Actor, source: ModelSource) -> ModelSource:
         base = source.base
         if Path(base).is_dir():  # or else it is on the Hub, and the node fetches it itself
             base = str(await self._copy_for(actor, Path(base)))
-        return ModelSource(
-            base, source.adapter and await self._copy_for(actor, source.adapter, base=(source.base, base))
-        )
+        adapter = source.adapter and await self._copy_for(actor, source.adapter, base=(source.base, base))
+        return replace(source, base=base, adapter=adapter)
 
     async def _copy_for(
         self, actor: Actor, folder: Path, wanted: _Wanted = lambda _: True, base: tuple[str, str] = ("", "")
@@ -106,6 +110,12 @@ class Shipping:
 
     def _new_folder(self, actor: Actor) -> Path:
         return actor.whereabouts.scratch / str(next(self._numbers))
+
+
+async def _fetch(actor: Actor, there: Path, folder: Path) -> None:
+    for parcel in await actor.wait(actor.handle.run.remote(files.parcels, there), "list its files"):
+        contents = await actor.wait(actor.handle.run.remote(files.read, there, parcel), "send its files")
+        files.write(folder, parcel, contents)
 
 
 def _name_base(folder: Path, base: str) -> None:

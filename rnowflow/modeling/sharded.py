@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import PreTrainedModel
 
+from rnowflow.modeling import lockstep
 from rnowflow.modeling.deferred import reader_of, replace_parameters
 from rnowflow.modeling.policy import ImageInputs, Policy, layers_of
 from rnowflow.modeling.ranks import Ranks, local
@@ -20,6 +21,10 @@ from rnowflow.types import Segment
 
 
 class ShardedPolicy(Policy):
+    """A policy of which each rank holds a part. Every pass needs all ranks."""
+
+    is_sharded = True
+
     def __init__(
         self,
         model: PreTrainedModel,
@@ -33,6 +38,7 @@ class ShardedPolicy(Policy):
         `load_again` makes a second copy of a model that is trained in full. With an adapter it is None.
         """
         _shard(model, ranks, device, keeps_trained=load_again is None)
+        lockstep.guard(model)
         self._sharded: Any = model
         self._load_again = load_again
         super().__init__(model, image_inputs, ranks)
@@ -57,6 +63,7 @@ class ShardedPolicy(Policy):
         if self.shares_prefixes:
             return super().states(segments)
         # Each segment takes a pass, and every pass needs every rank.
+        lockstep.check_peers()
         missing = max(self.ranks.collect(len(segments))) - len(segments)
         idle = [self._hidden(input_ids=self._row([0]))[:0] for _ in range(missing)]
         return torch.cat([*idle, super().states(segments)])

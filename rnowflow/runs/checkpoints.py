@@ -5,6 +5,7 @@ import logging
 import shutil
 import zlib
 from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -55,8 +56,8 @@ class Checkpoints:
         try:
             with atomic.folder(path) as partial:
                 await write(partial)
-                written = (file for file in sorted(partial.rglob("*")) if file.is_file())
-                files = {str(file.relative_to(partial)): _checksum(file) for file in written}
+                names = [str(file.relative_to(partial)) for file in sorted(partial.rglob("*")) if file.is_file()]
+                files = _checksums(partial, names)
                 state = {**asdict(progress), "seed": seed, "permanent": permanent, "files": files}
                 (partial / _STATE).write_text(json.dumps(state, indent=2))
         except (Failed, LearnerLost):
@@ -82,7 +83,7 @@ class Checkpoints:
         path = self._folder / f"step-{step:06d}"
         with suppress(OSError, ValueError, KeyError):
             state = json.loads((path / _STATE).read_text())
-            if all(_checksum(path / name) == checksum for name, checksum in state["files"].items()):
+            if _checksums(path, list(state["files"])) == state["files"]:
                 return Checkpoint(path, Progress(state["step"], state["rows"]))
         log.warning("The checkpoint %s is damaged, so it is passed over.", path)
         return None
@@ -115,6 +116,12 @@ def _is_permanent(path: Path) -> bool:
         return bool(json.loads((path / _STATE).read_text())["permanent"])
     except (OSError, ValueError, KeyError):
         return True  # what can't be read is not ours to delete
+
+
+def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
+    """A sharded checkpoint has many large files, so they are read side by side."""
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(_checksum, (folder / name for name in names)), strict=True))
 
 
 def _checksum(path: Path) -> int:
