@@ -1,6 +1,7 @@
 """`download` and `chat`."""
 
 import io
+import os
 import shutil
 from contextlib import chdir
 from pathlib import Path
@@ -29,11 +30,23 @@ def test_a_merged_model_has_the_logprobs_of_training_in_plain_transformers(tunin
     make_model(hidden_size=64, intermediate_size=64, head_dim=16).save_pretrained("base")
     make_tokenizer(None).save_pretrained("base")
     project = write_project(tmp_path / "project", tmp_path / "base")
-    rnowflow("run", "-d", project, "run.dir=run", f"model.tuning={tuning}", "trainer.save_step=2")
-    shutil.rmtree(project)
-    rnowflow("download", "run", "-o", "out", "--step", 2, "--merge")
+    umask = os.umask(0o027)
+    try:
+        rnowflow("run", "-d", project, "run.dir=run", f"model.tuning={tuning}", "trainer.save_step=2")
+        shutil.rmtree(project)
+        os.umask(0o002)
+        rnowflow("download", "run", "-o", "out", "--step", 2, "--merge")
+    finally:
+        os.umask(umask)
     shutil.rmtree("base")
 
+    for pattern, mode in {
+        "run/model/*": 0o640,
+        "run/checkpoints/*/*": 0o640,
+        "out/*": 0o664,
+        "out": 0o775,
+    }.items():
+        assert {path.stat().st_mode & 0o777 for path in Path().glob(pattern)} == {mode}
     assert not list(Path("out").glob("adapter*"))
     assert_sampled(AutoModelForCausalLM.from_pretrained("out"), tmp_path / "run", 3)
     first = rollouts(tmp_path / "run")[0]
@@ -46,7 +59,7 @@ def test_a_merged_model_has_the_logprobs_of_training_in_plain_transformers(tunin
 def test_an_adapter_comes_with_its_card(rnowflow, project, tmp_path):
     (project / "eval.jsonl").write_text(jsonl([row("held out")]))
     rnowflow("run", "-d", project, "run.dir=run", "trainer.max_steps=2", "model.name='<b>Toy</b> [x](y)'")
-    Path("out").mkdir()
+    Path("out/.partial").mkdir(parents=True)  # as a download that was killed leaves it
     with chdir("out"):
         assert "adapter of step 2" in rnowflow("download", "last", "-o", ".").out
         assert Path("README.md").is_file()

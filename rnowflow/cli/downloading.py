@@ -11,43 +11,62 @@ from rnowflow.redaction import redact
 from rnowflow.runs import atomic
 from rnowflow.runs.card import model_card
 from rnowflow.runs.folder import RunFolder
-from rnowflow.runs.sources import resolve_model
+from rnowflow.runs.sources import ModelSource, find_base, project_of, read_adapter
 from rnowflow.textfiles import shown
 
 log = logging.getLogger(__name__)
 
+_BASE_FLAG = "--base FOLDER"
 
-def download(name: str, output: Path, step: int | None, *, merge: bool, dtype: str | None) -> int:
+
+def download(
+    name: str, output: Path, step: int | None, *, merge: bool, dtype: str | None, base: Path | None
+) -> int:
     run, output = RunFolder.find(name), vacant(output)
     if dtype and not merge:
         raise Refused("--dtype is for a merged model; an adapter is always float32", "add --merge, or remove it")
-    settings = load_settings(Path(run.record()["project"]), [], run.config_file)
+    settings = load_settings(project_of(run), [], run.config_file)
     with atomic.filling(output) as folder:
         step = _copy_weights(run, step, folder)
-        source = resolve_model(str(folder), [Path()])
-        if source.adapter and merge:
+        near = [Path(), run.path, project_of(run)]
+        source = read_adapter(folder)
+        if source is None:
+            for flag in [flag for flag, value in (("--dtype", dtype), ("--base", base)) if value]:
+                log.warning("%s has no effect: the run trained a whole model, which is copied as it is.", flag)
+        elif merge:
             from rnowflow.modeling.merging import merge_in_place
 
-            quantized = settings.config.model.tuning == "qlora"
-            merge_in_place(settings.model, source.base, folder, dtype or "float32", quantized=quantized)
-        elif source.adapter and Path(source.base).is_dir():
-            log.warning(
-                "The adapter needs its base model, which is the folder %s. --merge includes it.", source.base
-            )
-        elif dtype:
-            log.warning("--dtype has no effect: the run trained a whole model, which is copied as it is.")
-        card = model_card(run, settings.config, step, source.base if source.adapter else None, folder)
+            source, quantized = find_base(source, near, base, _BASE_FLAG), settings.config.model.tuning == "qlora"
+            merge_in_place(settings.model, source.weights_path(), folder, dtype or "float32", quantized=quantized)
+        elif base or source.is_local:
+            source = _point_to_base(source, near, base)
+        card = model_card(run, settings.config, step, source.base if source else None, folder)
         atomic.write_text(folder / "README.md", redact(card))
-    terminal.say(
-        f"Wrote the {'adapter' if source.adapter and not merge else 'model'} of step {step} to {shown(output)}"
-    )
+    terminal.say(f"Wrote the {'adapter' if source and not merge else 'model'} of step {step} to {shown(output)}")
     return 0
 
 
 def vacant(output: Path) -> Path:
-    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+    if output.exists() and (
+        not output.is_dir() or any(entry.name != atomic.STAGING for entry in output.iterdir())
+    ):
         raise Refused("is not an empty folder", "choose another --output", shown(output))
     return output.resolve()
+
+
+def _point_to_base(source: ModelSource, near: list[Path], given: Path | None) -> ModelSource:
+    """Have the adapter name the folder where its base is now. Without a base, it is still worth writing."""
+    try:
+        source = find_base(source, near, given, _BASE_FLAG)
+    except Refused as refusal:
+        if given:
+            raise
+        log.warning("The adapter can't be loaded as it is: %s", refusal)
+        return source
+    assert source.adapter is not None
+    source.stamp(source.adapter)
+    log.warning("The adapter needs its base model, which is the folder %s. --merge includes it.", source.base)
+    return source
 
 
 def _copy_weights(run: RunFolder, step: int | None, folder: Path) -> int:

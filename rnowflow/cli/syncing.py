@@ -1,7 +1,5 @@
 """`sync`."""
 
-from pathlib import Path
-
 from rnowflow.cli import terminal
 from rnowflow.config.layer import read_layer, to_yaml
 from rnowflow.config.overrides import COMMAND_LINE
@@ -10,6 +8,7 @@ from rnowflow.project.load import load_settings
 from rnowflow.redaction import is_redacted, redact
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import RunFolder
+from rnowflow.runs.sources import project_of
 from rnowflow.textfiles import shown
 from rnowflow.training.tracked import RunTracking
 
@@ -23,7 +22,7 @@ def sync(name: str, overrides: list[str]) -> int:
     record, state = run.record(), run.state()
     if state == "running":
         raise Refused("is being trained, and feeds its tracker by itself", "wait until it ends", shown(run.path))
-    project = Path(record["project"])
+    project = project_of(run)
     settings = load_settings(project, overrides, run.config_file)
     tracker = settings.resolved()["tracker"]
     for key, value in tracker.items():

@@ -38,6 +38,7 @@ _LOCK_TRIES = 10
 _MADE_FIRST = re.compile(
     r"\.lock|rollouts|checkpoints|metrics\.jsonl|\.?(config\.yaml|start|run\.json)(\.partial)?"
 )
+_BY_STEP = ("rollouts", "evals", "eval-episodes")
 _STEP_FILE = re.compile(r"step-(\d+)\.jsonl?")
 
 
@@ -216,7 +217,7 @@ class RunFolder:
         kept = [row for row in self.metrics() if row["step"] <= step]
         atomic.write_lines(self._metrics_file, map(_json_line, kept))
         (self.path / "rollouts").mkdir(exist_ok=True)
-        for at, file in _by_step((*self.path.glob("rollouts/*"), *self.path.glob("evals/**/*"))):
+        for at, file in _by_step(file for name in _BY_STEP for file in (self.path / name).rglob("*")):
             if at > step:
                 file.unlink()
         self.checkpoints.discard_after(step)

@@ -26,7 +26,7 @@ from rnowflow.runs.meter import Meter
 from rnowflow.runtime import Workers, start_workers
 from rnowflow.tasks import finishing
 from rnowflow.tracking import State
-from rnowflow.training.examiner import Examiner
+from rnowflow.training.examiner import Examiner, refresh_baselines
 from rnowflow.training.loop import Loop
 from rnowflow.training.recorder import Display, Recorder
 from rnowflow.training.schedule import Schedule
@@ -53,6 +53,7 @@ async def train(
     created = datetime.fromisoformat(record["created"])
     meter = Meter(project.settings.config.runtime.price_per_hour, record)
     async with start_workers(project, created, training=True) as workers:
+        project = workers.project  # the run records the engine and the context that the planner has chosen
         with run.writing():
             resolved = project.config_to_store(str(run.path))
             if new:
@@ -63,6 +64,8 @@ async def train(
                 atomic.write_text(run.config_file, to_yaml(redact(resolved)))
             run.add_to_index()
             with logging_to(run.log_file):
+                if not new:  # the learner still holds the weights that the run began with
+                    await refresh_baselines(project, periodic, run, workers, display)
                 start = await _restore(run, workers)
                 return await _Session(project, periodic, run, workers, display, resolved, start).run(meter)
 

@@ -7,6 +7,7 @@ from itertools import takewhile
 from typing import Any
 
 from rnowflow.config.validate import Settings
+from rnowflow.evaluation.history import tracked_scores
 from rnowflow.home import home
 from rnowflow.parts import RunInfo, TrackerRun
 from rnowflow.redaction import redact
@@ -72,18 +73,3 @@ class RunTracking(Tracking):
         super().close(state, patient=patient)
         with suppress(OSError):  # on a full disk
             self._folder.update_record(tracker_behind=not self.complete)
-
-
-def tracked_scores(run: RunFolder) -> list[tuple[int, dict[str, float]]]:
-    from rnowflow.evaluation.results import measures
-
-    scores = []
-    for name in ("", *(folder.name for folder in run.path.glob("evals/*/"))):
-        for step in run.evaluated_steps(name):
-            if result := run.load_eval(step, name):
-                prefix, metrics = (
-                    f"evals/{name}" if name else "eval",
-                    measures(result) | {"errors": result["errors"]},
-                )
-                scores.append((step, {f"{prefix}/{key}": value for key, value in metrics.items()}))
-    return scores

@@ -19,6 +19,9 @@ _TICK_NS = 1_000_000
 _TRACES_A_REQUEST = 100
 _VARIABLE = "MLFLOW_TRACKING_URI"
 
+with suppress(AttributeError):  # in MLflow 3.18 this finalizer can print a traceback as the interpreter exits
+    del mlflow.tracing.provider._IsolatedRandomIdGenerator.__del__
+
 
 def log_trace(
     client: mlflow.MlflowClient, experiment: str, run: str, step: int, rollout: Mapping[str, Any]

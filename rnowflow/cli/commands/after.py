@@ -20,16 +20,19 @@ def download(
     dtype: Annotated[
         Literal["float32", "bfloat16"] | None, Option(help="With --merge. Default: float32, which is exact.")
     ] = None,
+    base: Annotated[Path | None, Option(help="Where the base model is now, if it has moved.")] = None,
 ) -> int:
     """Write a run's model, with its tokenizer, chat template and model card."""
     from rnowflow.cli import downloading
 
     if remote := on_cluster(run):
         options = ["--merge"] * merge + [
-            f"--{name}={one}" for name, one in (("step", step), ("dtype", dtype)) if one is not None
+            f"--{name}={value}"
+            for name, value in (("step", step), ("dtype", dtype), ("base", base))
+            if value is not None
         ]
         return remote.download(downloading.vacant(output), options)
-    return downloading.download(run, output, step, merge=merge, dtype=dtype)
+    return downloading.download(run, output, step, merge=merge, dtype=dtype, base=base)
 
 
 @app.command()
