@@ -7,7 +7,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from rnowflow.errors import Refused
@@ -72,9 +72,12 @@ def hub_snapshot(repo: str, revision: str, *, with_weights: bool) -> Path:
 
 def _download(repo: str, snapshot: Path, patterns: list[str], *, progress: bool) -> None:
     from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import disable_progress_bars
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
-    with nullcontext() if progress else disable_progress_bars():
+    with ExitStack() as stack:
+        if not (progress or are_progress_bars_disabled()):
+            disable_progress_bars()
+            stack.callback(enable_progress_bars)
         snapshot_download(repo, revision=snapshot.name, allow_patterns=patterns, ignore_patterns=_OTHER_EXPORTS)
 
 

@@ -36,7 +36,9 @@ def evaluate(rnowflow, tmp_path):
     def run(model, *arguments, status=0):
         with FakeEndpoint(model) as api:
             run.requests = api.requests
-            return rnowflow("eval", "-m", "hosted", "--api-url", api.url, *arguments, status=status)
+            return rnowflow(
+                "eval", "-m", "hosted", "--api-url", api.url, "rollout.reward_workers=2", *arguments, status=status
+            )
 
     return run
 
