@@ -1,40 +1,21 @@
 """`data convert` and `data stats`."""
+# ruff: noqa: F811
 
+import bz2
 import csv
+import gzip
 import io
-import json
+import lzma
 import tracemalloc
 from datetime import date
 from pathlib import Path
 
+import openpyxl
 import pyarrow
-import pyarrow.parquet
 import pytest
 
+from converting import convert, read, said  # noqa: F401
 from projects import jsonl, row, write_project
-
-
-def said(role, content):
-    return {"role": role, "content": content}
-
-
-def read(name="train.jsonl"):
-    return [json.loads(line) for line in Path(name).read_text().splitlines()]
-
-
-@pytest.fixture
-def convert(rnowflow):
-    def run(content, *arguments, name="data.csv", status=0):
-        if isinstance(content, list) and name.endswith(".parquet"):
-            pyarrow.parquet.write_table(pyarrow.Table.from_struct_array(pyarrow.array(content)), name)
-        else:
-            content = jsonl(content) if isinstance(content, list) else content
-            Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
-        run.result = rnowflow("data", "convert", name, "--force", "--held-out", 0, *arguments, status=status)
-        return run.result.err if status else read()
-
-    return run
-
 
 ASKED, ANSWERED = said("user", "2+2?"), said("assistant", "4")
 SHAPES = {
@@ -88,7 +69,7 @@ def test_a_tables_columns_become_metadata_without_its_nulls(convert):
         {"prompt": "a", "extra": {"a": 1}, "day": date(2020, 1, 2), "scan": b"\x00"},
         {"prompt": "b", "extra": {"b": "x"}},
     ]
-    metadata = [one["metadata"] for one in convert(records, "--for", "rl", name="a.parquet")]
+    metadata = [one["metadata"] for one in convert(records, "--reward", "judge", name="a.parquet")]
     assert metadata == [{"extra": {"a": 1}, "day": "2020-01-02"}, {"extra": {"b": "x"}}]
     assert "scan" in convert.result.err
     assert "2 rows have no answer" in convert.result.err
@@ -101,6 +82,60 @@ def test_a_data_set_is_streamed_by_the_hubs_library(rnowflow):
     rnowflow("data", "convert", "set", "--for", "midtrain", "--split", "test", "--max-rows", 2)
     assert read() == [{"text": "test 0"}, {"text": "test 1"}]
     assert "--split" in rnowflow("data", "convert", "set", "--split", "dev", "--force", status=2).err
+
+
+def test_a_data_sets_own_test_split_is_held_out_whole(rnowflow):
+    Path("set").mkdir()
+    for split, numbers in {"train": range(5), "test": range(4, 7)}.items():
+        Path(f"set/{split}.jsonl").write_text(jsonl({"question": f"q{n}", "answer": n} for n in numbers))
+    result = rnowflow("data", "convert", "set", "--reward", "math", "--eval-split", "test")
+    golds = [[one["metadata"]["answer"] for one in read(name)] for name in ("train.jsonl", "eval.jsonl")]
+    assert golds == [list("0123"), list("456")]
+    assert "1 training rows are left out" in result.err
+
+
+@pytest.mark.parametrize("compress", [gzip.compress, bz2.compress, lzma.compress, pyarrow.Codec("zstd").compress])
+def test_a_compressed_file_is_read_and_its_lines_are_named(compress, convert):
+    content = bytes(compress((jsonl([SHAPES["Alpaca"]]) + "{oops\n").encode()))
+    assert convert(content, "--skip-bad", name="a.jsonl.gz") == [{"messages": [ASKED, ANSWERED]}]
+    assert "a.jsonl.gz:2: " in convert.result.err
+    assert "can't be decompressed" in convert(content[:-12], name="a.jsonl.gz", status=2)
+
+
+def workbook(**sheets):
+    book = openpyxl.Workbook()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for cells in rows:
+            sheet.append(cells)
+    book["Quiz"]["B4"].number_format, book["Quiz"]["B5"].number_format = "0.0%", "000"
+    book.save(content := io.BytesIO())
+    return content.getvalue()
+
+
+def test_a_workbooks_cells_are_read_as_they_are_meant(convert):
+    answers = {0.07: "7%", 7: "007", 0.1 + 0.2: "0.3", 5.0: "5", date(2020, 1, 2): "2020-01-02", "a\nb": "a\nb"}
+    quiz = [["Our quiz"], [], ["Question", "Answer"], *(["Why?", answer] for answer in answers)]
+    rows = convert(workbook(Notes=[["Read me"]], Quiz=quiz), name="a.xlsx")
+    assert [one["messages"][1]["content"] for one in rows] == list(answers.values())
+
+    content = workbook(Quiz=[*quiz, ["Why?", "#DIV/0!"]], More=[["question", "answer"], ["2+2?", 4]])
+    assert "--sheet" in convert(content, name="a.xlsx", status=2)
+    assert convert(content, "--sheet", "More", name="a.xlsx") == [{"messages": [ASKED, ANSWERED]}]
+    assert "a.xlsx:10: `Answer` holds a spread" in convert(content, "--sheet", "Quiz", name="a.xlsx", status=2)
+
+
+def test_a_text_file_is_a_document_for_midtraining(convert, rnowflow):
+    text = "\n\n".join(f'Text, "quoted; café {n},\n  and indented.' for n in range(1000))
+    for content in (text, text.replace("\n", "\r\n").encode("utf-16"), text.encode("cp1252")):
+        pieces = [one["text"] for one in convert(content, "--for", "midtrain", name="book.txt")]
+        assert (len(pieces), "\n\n".join(pieces)) == (3, text)
+    assert convert("id\ttext\n1\tHi\n", "--for", "midtrain", name="table.txt") == [{"text": "Hi"}]
+
+    Path("notes").mkdir()
+    Path("notes/a.md").write_text("One\n\nTwo\n")
+    rnowflow("data", "convert", "notes", "--for", "midtrain", "--force")
+    assert read() == [{"text": "One\n\nTwo"}]
 
 
 TABLE = [["Question", "Answer"], ['Café, or "thé"; why?', "007"], ["Two\nlines", "1,5"]]
@@ -177,6 +212,7 @@ def test_held_out_rows_share_no_prompt_with_the_rest(convert):
     assert (len(trained), len(held_out)) == (80, 20)
     numbers = [{one["messages"][0]["content"].split()[1] for one in side} for side in (trained, held_out)]
     assert not numbers[0] & numbers[1]
+    assert len(convert(content + "the same,x\r\n" * 400, "--held-out", 0.1)) == 450
     assert "leaves no prompt" in convert(content, "--held-out", 100, status=2)
 
 

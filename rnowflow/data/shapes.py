@@ -1,200 +1,272 @@
-"""Recognises the usual shapes of training data, and reads each as a prompt and its answer."""
+"""Recognises the usual shapes of training data, and reads each record as a prompt, a reply and a gold answer."""
 
-import json
-from collections.abc import Iterable
-from contextlib import suppress
+import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from string import ascii_uppercase
 from typing import Any
 
-from rnowflow.data.spreadsheets import is_spreadsheet_error
-from rnowflow.errors import suggest
+from rnowflow.data import answers, conversations
+from rnowflow.data.choices import Choices, read_choices, take_choices, take_distractors
+from rnowflow.data.columns import (
+    CONVERSATIONS,
+    PROMPTS,
+    BadRecord,
+    Columns,
+    Record,
+    as_text,
+    contains,
+    folded,
+    is_empty,
+    parsed,
+)
+from rnowflow.data.conversations import as_messages, said
 from rnowflow.sdk import text_of
 from rnowflow.types import Message
 
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_PROMPTS = ("prompt", "question", "instruction", "problem", "query", "input")
-_ANSWERS = ("completion", "answer", "output", "response", "solution", "target")
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
-
-
-class BadRecord(Exception):
-    """Its arguments are a cause and a fix."""
-
-
-@dataclass(frozen=True)
-class Columns:
-    """Those that the user has named. Case and surrounding spaces don't count."""
-
-    prompt: str | None = None
-    answer: str | None = None
-
-    def choose(self, names: Iterable[str], *, text: bool = False) -> tuple[str | None, str | None]:
-        present = set(map(folded, names))
-        prompts = [self.prompt] if self.prompt else ["text"] if text else [*_CONVERSATIONS, *_PROMPTS]
-        answers = [self.answer] if self.answer else _ANSWERS
-        prompt = next((one for one in map(folded, prompts) if one in present), None)
-        return prompt, next((one for one in map(folded, answers) if one in present - {prompt}), None)
+_CONTEXTS = (
+    *("context", "contexts", "body", "passage", "paragraph", "article", "story", "document", "background"),
+    *("table", "sql_context"),
+)
 
 
 @dataclass
 class Sample:
+    """What one record asks and how it is answered."""
+
     shape: str
-    messages: list[Message]
-    """Without the last reply."""
+    prompt: list[Message]
+    is_whole: bool = False
+    """Whether the prompt came as messages, so that no other column can be a missing part of it."""
+    choices: Choices | None = None
     reply: list[Message] = field(default_factory=list)
-    """What SFT teaches."""
-    answer: Any = None
-    """What a reward compares with."""
+    """What SFT teaches after the prompt."""
+    gold: Any = None
+    """What a reward compares with. A list means any of its items."""
+    is_extracted: bool = False
+    """Whether the gold is the final answer of a longer reply, so that a reward has to find it in one."""
+    solution: str | None = None
+    """That longer reply, for a judge to read."""
     tools: Any = None
-    rest: dict[str, Any] = field(default_factory=dict)
 
 
-def folded(name: str) -> str:
-    return name.strip().casefold()
+def read_text(record: Record, columns: Columns) -> str:
+    names = [record.named(name) for name in columns.prompt] or record.find(["text"], or_empty=True)
+    if not names:
+        raise _no_column("texts", "--prompt COLUMN", record)
+    return _joined(record, names, "text")
 
 
-def read_text(record: dict[str, Any], columns: Columns) -> str:
-    column, _ = columns.choose(record, text=True)
-    if column is None:
-        raise _no_column("texts", columns.prompt, record)
-    return _text({folded(name): value for name, value in record.items()}[column], column)
+def read_sample(record: Record, columns: Columns, *, teach: bool, answer_type: Callable[[], str]) -> Sample:
+    """Read a record for SFT if `teach`, and otherwise for rewards. `answer_type` is called only if it matters."""
+    sample = read_prompt(record, columns)
+    _add_system_and_tools(sample, record)
+    from_prompt_column = sample.shape == "prompt/completion" and not columns.prompt
+    ends_in_reply = len(sample.prompt) > 1 and sample.prompt[-1]["role"] == "assistant"
+    column = None if sample.gold else answers.gold_column(record, columns, has_reply=ends_in_reply)
+    is_continued = from_prompt_column or (sample.shape == "prompt/completion" and column is not None)
+    if ends_in_reply and not is_continued:
+        sample.reply = [sample.prompt.pop()]
+    is_conversation = bool(sample.reply) and not columns.answer
 
+    if column and not (teach and is_conversation):
+        _add_answer(sample, record, column, answer_type, worked=teach and not columns.answer)
+    elif sample.reply:
+        _extract_gold(sample, text_of(sample.reply[-1].get("content")))
+    if not columns.answer and (grading := _verl_grading(record)):
+        sample.shape, sample.gold = "verl", grading["ground_truth"]
+        extra = parsed(record.values.get("extra_info"))
+        worked = extra.get("answer") if isinstance(extra, dict) else None
+        gold = sample.gold[0] if isinstance(sample.gold, list) and sample.gold else sample.gold
+        sample.reply = sample.reply or [said("assistant", worked or gold, "ground_truth")]
 
-def read_sample(record: dict[str, Any], columns: Columns) -> Sample:
-    prompt_column, answer_column = columns.choose(record)
-    if prompt_column is None:
-        raise _no_column("prompts", columns.prompt, record)
-    if columns.answer and answer_column is None:
-        raise _no_column("answers", columns.answer, record)
-    fields = {folded(name): value for name, value in record.items()}
-    sample = _opening(fields, prompt_column)
-    if answer_column:
-        _add_answer(sample, _parsed(fields.pop(answer_column), as_messages=True), answer_column)
-    if len(sample.messages) > 1 and sample.messages[-1]["role"] == "assistant":
-        sample.reply = [sample.messages.pop()]
-        sample.answer = sample.answer or text_of(sample.reply[0].get("content"))
-
-    if isinstance(grading := fields.get("reward_model"), dict) and "ground_truth" in grading:
-        sample.shape, sample.answer = "verl", fields.pop("reward_model")["ground_truth"]
-        worked = extra.get("answer") if isinstance(extra := fields.get("extra_info"), dict) else None
-        sample.reply = sample.reply or [_said("assistant", worked or sample.answer)]
-    system = fields.pop("system", None) or fields.pop("system_prompt", None)
-    if system and sample.messages[0]["role"] != "system":
-        sample.messages.insert(0, _said("system", system))
-    sample.tools = _tools(_parsed(fields.pop("tools", None)))
-    sample.rest = {name: value for name, value in record.items() if folded(name) in fields and value != ""}
+    if teach and sample.reply:
+        if sample.is_whole and not is_conversation:
+            sample.prompt = [_as_context(message) for message in sample.prompt]
+        last = sample.reply[-1]
+        has_reasoning = last.get("reasoning_content") or "</think>" in str(last.get("content"))
+        if (columns.reasoning or not has_reasoning) and (reasoning := answers.take_reasoning(record, columns)):
+            sample.reply[-1] = last | {"reasoning_content": reasoning}
+    elif teach and is_continued:
+        sample.prompt = [_as_context(message) for message in sample.prompt]
+    conversations.with_call_ids([*sample.prompt, *sample.reply])
     return sample
 
 
-def _opening(fields: dict[str, Any], column: str) -> Sample:
-    value = _parsed(fields.pop(column), as_messages=column not in _CONVERSATIONS)
-    if isinstance(value, list):
-        if not value or not all(isinstance(one, dict) for one in value):
-            raise BadRecord(f"`{column}` is not a list of messages", 'write each as {"role": ..., "content": ...}')
-        shape = (
-            "ShareGPT"
-            if "from" in value[0]
-            else "OpenAI chat"
-            if column in _CONVERSATIONS
-            else "prompt/completion"
-        )
-        return Sample(shape, _with_call_ids(list(map(_message, value))))
-    text = _text(value, column)
-    if column != "instruction":
-        return Sample("prompt/completion" if column == "prompt" else "question and answer", [_said("user", text)])
-    history = _parsed(fields.pop("history", None)) or []
-    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
-        raise BadRecord("`history` is not a list of pairs", "write it as [[question, answer], ...]")
-    earlier = [_said(role, one) for pair in history for role, one in zip(("user", "assistant"), pair, strict=True)]
-    given = [fields.pop(name, None) for name in ("input", "context")]
-    parts = [text, *(_text(one, "input") for one in given if one is not None and str(one).strip())]
-    return Sample("Alpaca", [*earlier, _said("user", "\n\n".join(parts))])
+def read_prompt(record: Record, columns: Columns) -> Sample:
+    names = [record.named(name) for name in columns.prompt]
+    if not names:
+        usual = [*CONVERSATIONS, *PROMPTS]
+        names = (record.find(usual) or record.find(usual, or_empty=True))[:1]
+    if not names:
+        raise _no_column("prompts", "--prompt COLUMN --answer COLUMN", record)
+    if len(names) == 1 and (sample := _read_conversation(record, names[0])):
+        return sample
 
-
-def _add_answer(sample: Sample, value: Any, column: str) -> None:
-    if _are_messages(value):
-        sample.reply = list(map(_message, value))
-        sample.answer = text_of(sample.reply[-1].get("content"))
+    name, choices = folded(names[0]), None
+    if isinstance(nested := record.values[names[0]], dict) and {"stem", "choices"} <= nested.keys():  # ARC
+        record.take(names[0], "prompt")
+        text, choices = as_text(nested["stem"], "stem"), read_choices(nested["choices"], "choices")
     else:
-        sample.answer = text = _text(value, column)
-        sample.reply = [_said("assistant", text)]
-        if (last_line := text.rstrip().rpartition("\n")[2]).startswith("#### "):
-            sample.shape, sample.answer = "GSM8K", last_line.removeprefix("####").strip()
+        text = _joined(record, names, "prompt")
+    if len(names) == 1:
+        text = _with_context(record, text, is_alpaca=name == "instruction")
+    shape = {"instruction": "Alpaca", "prompt": "prompt/completion"}.get(name, "question and answer")
+    sample = Sample(shape, _history(record))
+    choices = choices or take_choices(record, columns)
+    if not choices and (shuffled := take_distractors(record, columns, text)):
+        choices, sample.gold = shuffled
+        sample.reply, sample.is_extracted = [said("assistant", sample.gold)], True
+    if choices:
+        sample.shape, sample.choices = "multiple choice", choices if isinstance(choices, Choices) else None
+        text = f"{text.rstrip()}\n\n{choices}"
+    sample.prompt.append(said("user", text))
+    return sample
 
 
-def _message(written: dict[str, Any]) -> Message:
-    role = folded(str(written.get("role", written.get("from", ""))))
-    others = {key: value for key, value in written.items() if key not in ("role", "from", "content", "value")}
-    content = written.get("content", written.get("value"))
-    if role != "function_call":
-        return {"role": _ROLES.get(role, role), "content": content, **others}
-    calls = calls if isinstance(calls := _parsed(content), list) else [calls]
-    if not all(isinstance(call, dict) and "name" in call for call in calls):
-        raise BadRecord("a function_call names no function", 'write it as {"name": ..., "arguments": {...}}')
-    functions = [
-        {"name": one["name"], "arguments": json.dumps(_parsed(one.get("arguments", {})))} for one in calls
-    ]
-    return {
-        "role": "assistant",
-        "content": "",
-        "tool_calls": [{"type": "function", "function": f} for f in functions],
-    }
+def _read_conversation(record: Record, column: str) -> Sample | None:
+    value, is_usual = record.values[column], folded(column) in CONVERSATIONS
+    if messages := as_messages(value):
+        first = written[0] if isinstance(written := parsed(value), list) else written
+        shape = "ShareGPT" if "from" in first else "OpenAI chat"
+    elif isinstance(value, str) and folded(column) not in PROMPTS:
+        messages, shape = conversations.from_transcript(value), "transcripts"
+    if not messages:
+        if is_usual or isinstance(value, list):
+            fix = 'write each as {"role": ..., "content": ...}, or name another column with --prompt'
+            raise BadRecord(f"`{column}` is not a list of messages", fix)
+        return None
+    record.take(column, "prompt")
+    return Sample("prompt/completion" if folded(column) in PROMPTS else shape, messages, is_whole=True)
 
 
-def _with_call_ids(messages: list[Message]) -> list[Message]:
-    """ShareGPT has none: a result answers the first call that is still open."""
-    waiting: list[str] = []
-    for at, message in enumerate(messages):
-        if isinstance(calls := message.get("tool_calls"), list) and all(isinstance(one, dict) for one in calls):
-            waiting = [call.setdefault("id", f"call_{at}_{number}") for number, call in enumerate(calls)]
-        elif message["role"] == "tool" and waiting:
-            message.setdefault("tool_call_id", waiting.pop(0))
-    return messages
+def _joined(record: Record, names: list[str], role: str) -> str:
+    values = {name: record.take(name, role) for name in names}
+    filled = [name for name in names if not is_empty(values[name])] or names
+    return "\n\n".join(_prose(values[name], name) for name in filled)
 
 
-def _tools(tools: Any) -> Any:
-    if not isinstance(tools, list):
-        return tools or None
-    return [
-        {"type": "function", "function": one} if isinstance(one, dict) and "name" in one else one for one in tools
-    ]
+def _with_context(record: Record, text: str, *, is_alpaca: bool) -> str:
+    """Add the instruction and the passage before a question, and the input after it, unless it holds them."""
+
+    def missing(*usual: str) -> list[str]:
+        found = (_prose(record.take(name, "prompt"), name) for name in record.find(usual))
+        return [part for part in found if len(part.split()) < 3 or not contains(text, part)]
+
+    if is_alpaca:
+        return "\n\n".join([text, *missing("input", *_CONTEXTS)])
+    return "\n\n".join([*missing("instruction", *_CONTEXTS), text, *missing("input")])
 
 
-def _parsed(value: Any, *, as_messages: bool = False) -> Any:
-    """A cell may hold JSON. Where it may as well be text, only messages are taken for it."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            parsed = json.loads(value)
-            return parsed if not as_messages or _are_messages(parsed) else value
-    return value
+def _prose(value: Any, column: str) -> str:
+    is_paragraphs = isinstance(value, list) and all(isinstance(item, str) and " " in item for item in value)
+    return as_text("\n\n".join(value) if is_paragraphs else value, column)
 
 
-def _are_messages(value: Any) -> bool:
-    return (
-        bool(value)
-        and isinstance(value, list)
-        and all(isinstance(one, dict) and {"role", "from"} & one.keys() for one in value)
-    )
+def _history(record: Record) -> list[Message]:
+    if not (found := record.find(["history"])):
+        return []
+    history = parsed(record.take(found[0], "prompt"))
+    if messages := as_messages(history):
+        return [_as_context(message) for message in messages]
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        fix = "write it as [[question, answer], ...], or add --ignore history"
+        raise BadRecord("`history` is not a list of pairs", fix)
+    return [said(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]
 
 
-def _said(role: str, value: Any) -> Message:
-    return {"role": role, "content": _text(value, role)}
+def _add_system_and_tools(sample: Sample, record: Record) -> None:
+    for name in record.find(["tools", "functions"])[:1]:
+        sample.tools = conversations.as_tools(record.take(name, "tools"))
+    if sample.prompt[0]["role"] == "system":
+        return
+    for name in record.find(["system", "system_prompt", "system_message"])[:1]:
+        system = as_text(record.take(name, "prompt"), name)
+        if sample.shape == "transcripts":
+            system, schemas = conversations.split_glaive_system(system)
+            sample.tools = sample.tools or conversations.as_tools(schemas) or None
+        sample.prompt[:0] = [said("system", system)] if system else []
 
 
-def _text(value: Any, column: str) -> str:
-    if value is None or value != value or not str(value).strip():
-        raise BadRecord(f"`{column}` is empty", "fill it in, or remove the row")
-    if is_spreadsheet_error(value):
-        raise BadRecord(f"`{column}` holds a spreadsheet's error, {value}", "mend its formula")
-    if isinstance(value, dict | list | bool):
-        return json.dumps(value, ensure_ascii=False, default=str)
-    return str(value)
+def _add_answer(
+    sample: Sample, record: Record, column: str, answer_type: Callable[[], str], *, worked: bool
+) -> None:
+    """Set the gold and the reply from `column`. If `worked`, the reply is a worked solution where there is one."""
+    value = record.take(column, "answer")
+    messages = as_messages(value)
+    if not messages and isinstance(value, str) and sample.shape == "transcripts":
+        messages = conversations.from_transcript(value)
+    if not messages and sample.tools and conversations.are_calls(value):
+        messages = [conversations.calling(value)]
+    if messages:
+        sample.reply = _after_prompt(messages, sample.prompt)
+        _extract_gold(sample, text_of(sample.reply[-1].get("content")))
+        return
+
+    if sample.choices:
+        sample.gold = answer = _letter(sample.choices, value, column, answer_type)
+        sample.is_extracted = True
+        if len(str(value).split()) > 1 and answers.final_answer(str(value)):
+            answer = value
+    elif isinstance(gold := answers.acceptable(value, column), list):
+        sample.gold, answer = gold, gold[0]
+    else:
+        _extract_gold(sample, answer := gold)
+    if not worked and record.find(answers.SOLUTIONS) and re.search(r"\d", answer):
+        sample.is_extracted = True
+    if worked and folded(column) not in answers.REPLIES:
+        answer = answers.worked_reply(record, answer, column)
+    sample.reply = [said("assistant", answer)]
 
 
-def _no_column(holding: str, named: str | None, record: dict[str, Any]) -> BadRecord:
-    if named:
-        return BadRecord(f"there is no column {named!r}", suggest(named, record))
-    flags = "--prompt COLUMN" + " --answer COLUMN" * (holding == "prompts")
-    return BadRecord(
-        f"no column is known to hold the {holding}", f"name it with {flags}; there are: {', '.join(record)[:300]}"
-    )
+def _extract_gold(sample: Sample, reply: str) -> None:
+    reply = reply.rpartition("</think>")[2].strip() if "</think>" in reply else reply
+    sample.gold = reply or None
+    if marked := answers.final_answer(reply):
+        sample.gold, sample.is_extracted = marked[0], True
+        sample.solution = None if marked[1] == "GSM8K" else reply
+        sample.shape = marked[1] if sample.shape == "question and answer" else sample.shape
+
+
+def _letter(choices: Choices, value: Any, column: str, answer_type: Callable[[], str]) -> str:
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
+    text = as_text(value, column)
+    readings = choices.readings(value) or choices.readings((answers.final_answer(text) or [text])[0])
+    needs_type = len(set(readings.values())) > 1 or readings.keys() & {"index0", "index1"}
+    index = readings.get(answer_type()) if needs_type else next(iter(readings.values()), None)
+    if index is None:
+        fix = "correct it, name the right column with --answer, or say how it counts with --answer-type"
+        raise BadRecord(f"`{column}` names none of the row's choices", fix)
+    return ascii_uppercase[index]
+
+
+def _after_prompt(messages: list[Message], prompt: list[Message]) -> list[Message]:
+    """Drop the prompt from a reply that repeats it, as `chosen` does in UltraFeedback."""
+    asked = [message for message in prompt if message["role"] == "user"]
+    repeats = [at for at, message in enumerate(messages) if asked and _say_the_same(message, asked[-1])]
+    reply = messages[repeats[-1] + 1 :] if repeats else messages
+    if not reply or reply[0]["role"] != "assistant":
+        fix = "if the answer's column holds whole conversations, name it with --prompt instead"
+        raise BadRecord("the answer's messages don't continue the prompt", fix)
+    return reply
+
+
+def _say_the_same(first: Message, second: Message) -> bool:
+    return first["role"] == second["role"] and str(first["content"]).strip() == str(second["content"]).strip()
+
+
+def _verl_grading(record: Record) -> dict[str, Any] | None:
+    for name in record.find(["reward_model"]):
+        if isinstance(grading := parsed(record.values[name]), dict) and "ground_truth" in grading:
+            record.take(name, "answer")
+            return grading
+    return None
+
+
+def _as_context(message: Message) -> Message:
+    return message | {"weight": 0} if message["role"] == "assistant" else message
+
+
+def _no_column(holding: str, flags: str, record: Record) -> BadRecord:
+    fix = f"name it with {flags}; there are: {', '.join(record.values)[:300]}"
+    return BadRecord(f"no column is known to hold the {holding}", fix)

@@ -1,89 +1,183 @@
 """Streams the records of a file or of a data set on the Hub."""
 
+import bz2
+import gzip
+import lzma
 import re
+import tempfile
+import zlib
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from rnowflow.data.spreadsheets import read_csv
+from rnowflow.data.documents import read_document
+from rnowflow.data.spreadsheets import open_encoded, read_csv
+from rnowflow.data.workbooks import read_workbook
 from rnowflow.errors import Problems, Refused, closest
 from rnowflow.project.rows import read_rows
-from rnowflow.textfiles import open_text
+from rnowflow.runs.atomic import naming
+from rnowflow.textfiles import open_text, shown
 
 Records = Iterator[tuple[int, Any]]
+IsHeader = Callable[[Sequence[str]], bool]
 
-_SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
-_PACKED = {b"PK\x03\x04": "a workbook or a zip file", b"\xd0\xcf\x11\xe0": "a workbook", b"\x1f\x8b": "compressed"}
+_JSON = (".json", ".jsonl", ".ndjson")
+_DOCUMENTS = (".txt", ".md")
+_SUFFIXES = (*_JSON, *_DOCUMENTS, ".csv", ".tsv", ".parquet", ".xlsx", ".gz", ".bz2", ".xz", ".zst")
+_DECOMPRESSORS: dict[bytes, Callable[[str], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh[1-9]1AY": bz2.open,
+    rb"\xfd7zXZ": lzma.open,
+    rb"\x28\xb5\x2f\xfd": lambda path: import_module("pyarrow").input_stream(path, compression="zstd"),
+}
+_FLAGS = {
+    "encoding": (("csv", "document"), "CSV and text files"),
+    "sheet": (("workbook",), "workbooks"),
+    "subset": (("set",), "data sets"),
+    "split": (("set",), "data sets"),
+}
 
 
 @dataclass(frozen=True)
 class Source:
+    """A file, a folder or a data set on the Hub, and the part of it to read."""
+
     name: str
     subset: str | None = None
     split: str | None = None
     encoding: str | None = None
     limit: int | None = None
+    sheet: str | None = None
 
-    def records(self, is_header: Callable[[Sequence[str]], bool], problems: Problems) -> Records:
-        """Each with its line, or else its number from 1. A file's kind is told from its content."""
-        path = Path(self.name).expanduser()
-        kind = _kind_of(path) if path.is_file() else "set"
-        for flag, owner in {"encoding": "csv", "subset": "set", "split": "set"}.items():
-            if getattr(self, flag) and kind != owner:
-                raise Refused(f"--{flag} is for {'CSV files' if owner == 'csv' else 'data sets'}", "remove it")
-        records: Records
-        if kind == "csv":
-            records = read_csv(path, self.encoding, is_header, problems)
-        elif kind == "json":
-            records = ((row.line, row.value) for row in read_rows(path, problems))
-        else:
-            records = enumerate(
-                map(_without_nulls, self._parquet(path) if kind == "parquet" else self._set(path)), 1
-            )
-        return islice(records, self.limit)
+    @property
+    def path(self) -> Path:
+        return Path(self.name).expanduser()
+
+    def records(self, is_header: IsHeader, problems: Problems, *, text: bool = False) -> Records:
+        """Yield each record with its line, or else its number from 1. With `text`, a text file is a document."""
+        return islice(self._records(is_header, problems, text), self.limit)
+
+    def _records(self, is_header: IsHeader, problems: Problems, text: bool) -> Records:
+        if text and (documents := _documents_in(self.path)):
+            self._check_flags("document")
+            for path in documents:
+                with open_encoded(path, shown(path), self.encoding) as file:
+                    yield from read_document(file, shown(path))
+            return
+        if not self.path.is_file():
+            self._check_flags("set")
+            yield from enumerate(map(_without_nulls, self._set()), 1)
+            return
+        name = shown(self.path)
+        with _decompressed(self.path) as path:
+            kind = _kind_of(path, name, is_header, text)
+            self._check_flags(kind)
+            if kind == "csv":
+                yield from read_csv(path, name, self.encoding, is_header, problems)
+            elif kind == "json":
+                yield from ((row.line, row.value) for row in read_rows(path, problems, name))
+            elif kind == "workbook":
+                yield from read_workbook(path, name, self.sheet, is_header)
+            elif kind == "parquet":
+                yield from enumerate(map(_without_nulls, self._parquet(path)), 1)
+            else:
+                with open_encoded(path, name, self.encoding) as file:
+                    yield from read_document(file, name)
+
+    def _check_flags(self, kind: str) -> None:
+        for flag, (kinds, meant_for) in _FLAGS.items():
+            if getattr(self, flag) and kind not in kinds:
+                raise Refused(f"--{flag} is for {meant_for}", "remove it")
 
     def _parquet(self, path: Path) -> Iterator[Any]:
         arrow, parquet = import_module("pyarrow"), import_module("pyarrow.parquet")
         try:
-            for batch in parquet.ParquetFile(path).iter_batches(1024):
+            for batch in parquet.ParquetFile(path).iter_batches(256):
                 yield from batch.to_pylist()
         except (arrow.ArrowException, OSError) as error:
             raise Refused(f"can't be read as Parquet: {error}", "copy it again", self.name) from error
 
-    def _set(self, path: Path) -> Iterator[Any]:
+    def _set(self) -> Iterator[Any]:
+        path = self.path
         if not path.is_dir() and (
             path.suffix.lower() in _SUFFIXES or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", self.name)
         ):
-            near = closest(path.name, (one.name for one in path.parent.glob("*")))
+            near = closest(path.name, (file.name for file in path.parent.glob("*")))
             fix = f"did you mean '{near}'?" if near else "name a file, or a data set on the Hub as OWNER/NAME"
             raise Refused("there is no such file", fix, self.name)
         datasets = import_module("datasets")
         datasets.disable_progress_bars()
         try:
             name = str(path) if path.is_dir() else self.name
-            yield from datasets.load_dataset(name, self.subset, split=self.split or "train", streaming=True)
+            rows = datasets.load_dataset(name, self.subset, split=self.split or "train", streaming=True)
+            yield from rows.decode(False) if rows.features else rows  # images stay the bytes that they were
         except Exception as error:  # the library has many of its own, and passes on its readers'
             fix = "check its name, --subset and --split, and the connection; a gated set needs HF_TOKEN"
             raise Refused(f"can't be read: {' '.join(str(error).split())[:500]}", fix, self.name) from error
 
 
-def _kind_of(path: Path) -> str:
+@contextmanager
+def _decompressed(path: Path) -> Iterator[Path]:
+    """Yield the file, or a temporary copy of its content if it is compressed, since the readers seek."""
+    start = _first_bytes(path)
+    decompress = next((opener for magic, opener in _DECOMPRESSORS.items() if re.match(magic, start)), None)
+    if decompress is None:
+        yield path
+        return
+    with tempfile.NamedTemporaryFile(suffix=Path(path.stem).suffix) as copy, decompress(str(path)) as content:
+        while True:
+            try:
+                chunk = content.read(2**20)
+            except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+                raise Refused(f"can't be decompressed: {error}", "copy it again", shown(path)) from error
+            if not chunk:
+                break
+            with naming(tempfile.gettempdir()):
+                copy.write(chunk)
+                copy.flush()
+        yield Path(copy.name)
+
+
+def _first_bytes(path: Path) -> bytes:
     with open_text(path) as file:
-        text = file.read(4096).lstrip(" \t\r\n\ufeff")
-    with path.open("rb") as raw:
-        start = raw.read(4)
-    for magic, what in _PACKED.items():
-        if start.startswith(magic):
-            raise Refused(f"is {what}", "unpack it, or save it as CSV UTF-8", str(path))
-    is_json = path.suffix.lower() in (".json", ".jsonl", ".ndjson") or re.match(r'\[?\s*\{\s*"', text)
-    return "parquet" if start == b"PAR1" else "json" if is_json else "csv"
+        return file.buffer.read(262)
+
+
+def _kind_of(path: Path, name: str, is_header: IsHeader, text: bool) -> str:
+    """Tell a file's kind from its content, and from its suffix where that leaves a doubt."""
+    start = _first_bytes(path)
+    if start.startswith(b"\xd0\xcf\x11\xe0"):
+        raise Refused("is an .xls workbook, or one with a password", "save it as a plain .xlsx", name)
+    if start[257:] == b"ustar":
+        raise Refused("is a tar archive", "unpack it", name)
+    if start.startswith((b"PK\x03\x04", b"PAR1")):
+        return "parquet" if start.startswith(b"PAR1") else "workbook"
+    with open_text(path) as file:
+        opening = file.read(4096).lstrip(" \t\r\n\ufeff")
+    if path.suffix.lower() in _JSON or re.match(r'\[?\s*\{\s*"', opening):
+        return "json"
+    first_line = opening.partition("\n")[0]
+    is_table = is_header(first_line.replace('"', "").split("\t")) or is_header(
+        re.split(r'"?[,;]"?(?! )', first_line)
+    )
+    return "document" if text and path.suffix.lower() in (*_DOCUMENTS, "") and not is_table else "csv"
+
+
+def _documents_in(folder: Path) -> list[Path]:
+    """Return the files of a folder that holds nothing but text files."""
+    found = (path for path in folder.rglob("*") if path.is_file()) if folder.is_dir() else ()
+    files = sorted(
+        path for path in found if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
+    return files if all(path.suffix.lower() in _DOCUMENTS for path in files) else []
 
 
 def _without_nulls(value: Any) -> Any:
-    """In a table, every record has the fields of all."""
+    """Drop the nulls that a table gives a record for the nested fields of other records."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(_without_nulls, value)) if isinstance(value, list) else value

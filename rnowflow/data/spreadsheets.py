@@ -11,28 +11,25 @@ from typing import TextIO
 
 from rnowflow.errors import Problems, Refused
 from rnowflow.project.rows import MAX_ROW_CHARACTERS
-from rnowflow.textfiles import UNDECODABLE, open_text, shown
+from rnowflow.textfiles import UNDECODABLE, open_text
 
 log = logging.getLogger(__name__)
 
 _DELIMITERS = ",;\t|"
-_HEADER_WITHIN = 30
+HEADER_WITHIN = 30
 _SEPARATOR_LINE = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 _PADDING = " \t\ufeff\x1a\xa0\u200b"
 _SPREADSHEET_ERROR = re.compile(r"#(?:N/A|REF!|VALUE!|DIV/0!|NAME\?|NUM!|NULL!)")
 
 
 def read_csv(
-    path: Path, encoding: str | None, is_header: Callable[[Sequence[str]], bool], problems: Problems
+    path: Path, name: str, encoding: str | None, is_header: Callable[[Sequence[str]], bool], problems: Problems
 ) -> Iterator[tuple[int, dict[str, str]]]:
     """Rows with their lines. The header is a row that `is_header` knows, under any usual delimiter."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
-    name = shown(path)
-    with _open(path, encoding) as file:
+    with open_encoded(path, name, encoding) as file:
         delimiter, header_line, header = _find_header(file, is_header, name)
-        named = [column.casefold() for column in header if column]
-        if repeated := next((column for column in named if named.count(column) > 1), None):
-            raise Refused(f"two columns are named {repeated!r}", "rename one of them", name, header_line)
+        check_header(header, name, header_line)
         width = max(at for at, column in enumerate(header, 1) if column)
         for line, cells in _rows(file, delimiter, name):
             if line <= header_line or [cell.strip(_PADDING) for cell in cells] == header:
@@ -47,11 +44,18 @@ def read_csv(
                 yield line, {column: cell if "\n" in cell else cell.strip() for column, cell in pairs if column}
 
 
+def check_header(header: Sequence[str], name: str, line: int) -> None:
+    named = [column.casefold() for column in header if column]
+    if repeated := next((column for column in named if named.count(column) > 1), None):
+        raise Refused(f"two columns are named {repeated!r}", "rename one of them", name, line)
+
+
 def is_spreadsheet_error(value: object) -> bool:
     return isinstance(value, str) and _SPREADSHEET_ERROR.fullmatch(value.strip()) is not None
 
 
-def _open(path: Path, encoding: str | None) -> TextIO:
+def open_encoded(path: Path, name: str, encoding: str | None) -> TextIO:
+    """Open a file in the given encoding, or else as Unicode, or else as Windows-1252."""
     if encoding:
         try:
             codecs.lookup(encoding)
@@ -62,11 +66,13 @@ def _open(path: Path, encoding: str | None) -> TextIO:
     while chunk := file.read(2**16):
         broken = broken or UNDECODABLE.search(chunk) is not None
         if not UNDECODABLE.sub("", chunk).isascii():  # some of it is Unicode, so the rest is damage
-            return file
+            broken = False
+            break
     if not broken or not file.encoding.startswith("utf-8"):
+        file.seek(0)
         return file
     file.close()
-    log.warning("%s is not UTF-8, so it is read as Windows-1252. For another, add --encoding.", shown(path))
+    log.warning("%s is not UTF-8, so it is read as Windows-1252. For another, add --encoding.", name)
     return path.open(encoding="cp1252", errors="rnowflow.mark")
 
 
@@ -80,7 +86,7 @@ def _find_header(
     for delimiter in stated[1] if stated else _DELIMITERS:
         widest = 0
         try:
-            for line, cells in islice(_rows(file, delimiter, name), bool(stated), _HEADER_WITHIN):
+            for line, cells in islice(_rows(file, delimiter, name), bool(stated), HEADER_WITHIN):
                 header = [cell.strip(_PADDING) for cell in cells]
                 if (width := sum(map(bool, header))) > widest:  # a title is narrower than the header below it
                     found.append((delimiter, line, header))

@@ -18,6 +18,7 @@ from rnowflow.config.schema import SUPERVISED
 from rnowflow.errors import Problems
 from rnowflow.project.entries import EntryRules, is_taught, to_entry
 from rnowflow.project.rows import Row, read_rows
+from rnowflow.runs.atomic import naming
 from rnowflow.sdk import text_of
 from rnowflow.seeds import derive_seed
 from rnowflow.textfiles import shown
@@ -141,9 +142,11 @@ class _Spool:
         weakref.finalize(self, self._file.close)
 
     def append(self, record: bytes) -> None:
-        self._offsets.append(self._offsets[-1] + self._file.write(record))
+        with naming(tempfile.gettempdir()):
+            self._offsets.append(self._offsets[-1] + self._file.write(record))
 
     def __getitem__(self, index: int) -> bytes:
-        self._file.flush()
+        with naming(tempfile.gettempdir()):
+            self._file.flush()
         start, end = self._offsets[index : index + 2]
         return os.pread(self._file.fileno(), end - start, start)

@@ -30,9 +30,9 @@ class _BadRow(Exception):
     """Its arguments are a cause and a fix."""
 
 
-def read_rows(path: Path, problems: Problems) -> Iterator[Row]:
-    """Every well-formed row. Each broken one becomes a problem."""
-    name = shown(path)
+def read_rows(path: Path, problems: Problems, name: str | None = None) -> Iterator[Row]:
+    """Every well-formed row. Each broken one becomes a problem, in the file `name` if that is given."""
+    name = name or shown(path)
     with open_text(path) as file:
         start = file.read(_CHUNK).lstrip(_PADDING)
         file.seek(0)

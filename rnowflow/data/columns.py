@@ -1,0 +1,117 @@
+"""The usual names of a data set's columns, and a record whose columns are given their roles one by one."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from rnowflow.data.spreadsheets import is_spreadsheet_error
+from rnowflow.errors import suggest
+
+CONVERSATIONS = ("messages", "conversations", "conversation", "chat")
+PROMPTS = ("prompt", "question", "instruction", "problem", "query", "input")
+
+
+class BadRecord(Exception):
+    """A record can't become a row. The arguments are the cause and the fix."""
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What the user has said about the columns. In their names, case and spacing don't count."""
+
+    prompt: Sequence[str] = ()
+    answer: str | None = None
+    choices: Sequence[str] = ()
+    reasoning: str | None = None
+    keep_if: str | None = None
+    ignore: Sequence[str] = ()
+    answer_type: str | None = None
+    """How the answers name a choice: by its text, its letter, or its index from 0 or from 1."""
+
+    @property
+    def named(self) -> list[str]:
+        return [name for name in (*self.prompt, self.answer, *self.choices, self.reasoning, self.keep_if) if name]
+
+    def is_header(self, names: Iterable[str], *, text: bool = False) -> bool:
+        wanted = self.prompt or (["text"] if text else [*CONVERSATIONS, *PROMPTS])
+        return not set(map(folded, wanted)).isdisjoint(map(folded, names))
+
+
+class Record:
+    """One record of the source. Taking a column notes its role, so that what is left over can be accounted for."""
+
+    def __init__(self, values: Any, columns: Columns) -> None:
+        if not isinstance(values, dict):
+            raise BadRecord("the record is not an object", 'write it as {"question": ..., "answer": ...}')
+        self.values: dict[str, Any] = values
+        self.roles: dict[str, str] = {}
+        self._names = {folded(name): name for name in values}
+        self._reserved = set(map(folded, [*columns.named, *columns.ignore]))
+        self._ignored = set(map(folded, columns.ignore))
+
+    @property
+    def rest(self) -> dict[str, Any]:
+        """The columns that have no role and are not empty."""
+        return {name: value for name, value in self.values.items() if name not in self.roles and value != ""}
+
+    def named(self, name: str) -> str:
+        """Return the column that the user calls `name`."""
+        if folded(name) not in self._names:
+            raise BadRecord(f"there is no column {name!r}", suggest(name, self.values))
+        return self._names[folded(name)]
+
+    def find(self, names: Iterable[str], *, or_empty: bool = False) -> list[str]:
+        """Return those of these usual columns that are present and free, in the order given."""
+        found = (self._names[name] for name in names if name in self._names and name not in self._reserved)
+        return [name for name in found if name not in self.roles and (or_empty or not is_empty(self.values[name]))]
+
+    def matching(self, pattern: re.Pattern[str]) -> list[str]:
+        return self.find(filter(pattern.fullmatch, self._names))
+
+    def is_ignored(self, name: str) -> bool:
+        return folded(name) in self._ignored
+
+    def take(self, name: str, role: str) -> Any:
+        self.roles[name] = role
+        return self.values[name]
+
+
+def folded(name: str) -> str:
+    return re.sub(r"[\s-]+", "_", name.strip().casefold())
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value != value or value in ([], {}) or (isinstance(value, str) and not value.strip())
+
+
+def as_text(value: Any, column: str) -> str:
+    if is_empty(value):
+        raise BadRecord(f"`{column}` is empty", "fill it in, or remove the row")
+    if is_spreadsheet_error(value):
+        raise BadRecord(f"`{column}` holds a spreadsheet's error, {value}", "mend its formula")
+    if isinstance(value, dict | list | bool):
+        return json.dumps(value, ensure_ascii=False, default=str)
+    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+
+
+def parsed(value: Any) -> Any:
+    """Return the list or object that a cell holds as JSON, or else the cell as it is."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def contains(text: str, part: str) -> bool:
+    """Tell whether `part` occurs in `text` as whole words, however either is spaced."""
+    text, part = " ".join(text.split()), " ".join(part.split())
+    at = text.find(part)
+    while at >= 0:
+        edges = text[max(0, at - 1) : at] + part[:1], part[-1:] + text[at + len(part) : at + len(part) + 1]
+        if not any(len(edge) == 2 and edge.isascii() and edge.isalnum() for edge in edges):
+            return True
+        at = text.find(part, at + 1)
+    return False
