@@ -8,36 +8,30 @@ import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
-_SECRET_NAME = re.compile(
-    r"(?:^|_)(?:API)?(?:KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?)(?:_|$)", re.IGNORECASE
-)
+from rnowflow.credentials import is_secret, is_shell_secret, looks_random
+
 _IN_URL = re.compile(
     r"(?P<lead>(?<=\w)://[^\s/:@<]{0,256}:)[^\s/]{1,1024}(?=@)"
     r"|(?P<user>(?<=http)s?://)[^\s/:@]{1,1024}(?=@)"
     r"|(?P<query>[?&][\w-]{0,64}(?:key|token|secret|password)=)(?!\$\{)[^\s&#\"']+",
     re.IGNORECASE,
 )
-_BARE_URL = re.compile(r"https?://[\w.:\[\]-]+(?:/v\d+)?/?")
 _PLACEHOLDER = re.compile(r"<secret:([^<>\s]+)>")
 
 _names_by_value: dict[str, str] = {}
 
 
-def register(dotenv: Mapping[str, str]) -> None:
-    """Every value of `.env` is a secret, and so is any shell variable that is named like one.
-
-    Short values such as `DEBUG=1` are let through, since hiding them would garble all other text. So are
-    paths and bare addresses, which a stored config must keep.
-    """
-    shell = {name: value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
-    for name, value in {**shell, **dotenv}.items():
-        shortest = 4 if name in dotenv and _SECRET_NAME.search(name) else 8
-        if len(value) >= shortest and (_SECRET_NAME.search(name) or not _is_location(value)):
-            forms = [value, json.dumps(value)[1:-1], repr(value)[1:-1], quote(value, safe="", errors="replace")]
-            forms += [line for line in value.splitlines() if len(line) >= 8]
-            _names_by_value.update(dict.fromkeys(forms, name))
+def register(variables: Mapping[str, str]) -> None:
+    """Hide the secrets among these variables and the shell's from now on. Ordinary settings stay as they are."""
+    given = [(name, value) for name, value in variables.items() if is_secret(name, value)]
+    for name, value in (*given, *(variable for variable in os.environ.items() if is_shell_secret(*variable))):
+        # A value keeps its first name, which is the one in `.env`, so that it can be restored from there.
+        for spelling in _spellings(value):
+            _names_by_value.setdefault(spelling, name)
+        for part_name, part in _parts(name, value).items():
+            _names_by_value.setdefault(part, part_name)
 
 
 def redact(data: Any) -> Any:
@@ -50,22 +44,38 @@ def conceal(data: Any) -> Any:
     return _map_text(data, _without_secrets)
 
 
-def reveal(data: Any) -> Any:
-    """Undo `conceal`, for the secrets that this process knows."""
-    return restore(data, {name: value for value, name in reversed(_names_by_value.items())})
-
-
 def restore(data: Any, secrets: Mapping[str, str]) -> Any:
-    """Undo `redact` as far as the secrets at hand allow."""
-    return _map_text(data, lambda text: _PLACEHOLDER.sub(lambda found: secrets.get(found[1], found[0]), text))
+    """Undo `redact` as far as the variables at hand allow, whether or not they count as secrets."""
+
+    def value_of(placeholder: re.Match[str]) -> str:
+        name = placeholder[1].partition("#")[0]
+        values = {name: secrets[name], **_parts(name, secrets[name])} if name in secrets else {}
+        return values.get(placeholder[1], placeholder[0])
+
+    return _map_text(data, lambda text: _PLACEHOLDER.sub(value_of, text))
 
 
 def is_redacted(text: str) -> bool:
     return _PLACEHOLDER.search(text) is not None
 
 
-def _is_location(value: str) -> bool:
-    return _BARE_URL.fullmatch(value) is not None or os.path.exists(value)  # noqa: PTH110
+def without_cut_secret(text: str) -> str:
+    """Drop the start of a secret from the end of a text that was cut before it could be concealed."""
+    starts = (value[:length] for value in _names_by_value for length in range(4, len(value)))
+    return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
+
+
+def _spellings(value: str) -> list[str]:
+    in_json = [json.dumps(value, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)]
+    in_url = [escape(value, safe="", errors="replace") for escape in (quote, quote_plus)]
+    return [value, *in_json, repr(value)[1:-1], *in_url]
+
+
+def _parts(name: str, value: str) -> dict[str, str]:
+    """A program may print only one line of a key file, the token after `Bearer` or the password in a URL."""
+    lines = [line for line in value.splitlines() if len(line) >= 8]
+    tokens = filter(looks_random, re.findall(r"[\w.+%~-]{12,}", value))
+    return {f"{name}#{number}": part for number, part in enumerate([*lines, *tokens], 1)}
 
 
 def _redact_text(text: str) -> str:

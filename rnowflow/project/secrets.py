@@ -16,7 +16,7 @@ _FOR_THE_TRAINER = ("HF_TOKEN", "MLFLOW_TRACKING_")
 
 
 def load_secrets(folder: Path, problems: Problems) -> dict[str, str]:
-    """Its values, taken literally; a shell variable of the same name wins. From here on they are redacted."""
+    """Return its values, taken literally, and hide the secrets among them. A shell variable of a name wins."""
     path, values = folder / ".env", {}
     if path.is_file():
         with problems.collecting():

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from rnowflow.errors import Refused
 from rnowflow.parts import ChatRequest, Endpoint, Reply
-from rnowflow.redaction import conceal, reveal
+from rnowflow.redaction import conceal, is_redacted
 from rnowflow.textfiles import shown
 
 _HEADER = b'{"rnowflow_journal": 1}\n'
@@ -76,9 +76,13 @@ class RememberingEndpoint(Endpoint):
 
     async def respond(self, request: ChatRequest) -> Reply:
         key = key_of(self.identity, asdict(request))
-        if key not in self.journal:
-            self.journal[key] = asdict(await self.endpoint.respond(request))
-        return Reply(**reveal(self.journal[key]))
+        # A reply that was stored without its secret is asked for again. Filling placeholders in would let a model
+        # obtain any secret by writing its placeholder.
+        if key in self.journal and not is_redacted(json.dumps(stored := self.journal[key])):
+            return Reply(**stored)
+        reply = await self.endpoint.respond(request)
+        self.journal[key] = asdict(reply)
+        return reply
 
     async def close(self) -> None:
         await self.endpoint.close()

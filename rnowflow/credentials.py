@@ -1,0 +1,94 @@
+"""Tells the secrets among environment variables from ordinary settings, such as `APP_ENV=production`.
+
+Both mistakes do harm. A secret that is missed leaks, and a setting that is taken for one is cut out of generated
+rows, run ids and paths. So a variable is judged by its name and by its value, and either can make it a secret.
+"""
+
+import os
+import re
+
+_SECRET_WORD = re.compile(
+    r"(?:^|_)(?:\w*(?:PASSWORD|PASSWD|PASSPHRASE|SECRET|APIKEY|TOKEN)"
+    r"|KEYS?|SECRETS|CREDENTIALS?|CREDS|AUTH|AUTHORIZATION|BEARER|COOKIE|PASS|PAT|PIN|PW|(?<=_)PWD|SALT)\d*(?:_|$)"
+)
+# The last word says what a variable holds: KEY_FILE is a file, and TOKEN_LIMIT a limit.
+_SETTING_NAME = re.compile(
+    r"(?:^|_)(?:BACKEND|BRANCH|BUCKET|COLUMN|COUNT|DATASET|DIR|ENABLED|ENV|ENVIRONMENT|EXPERIMENT|FIELD|FILE|FOLDER"
+    r"|FORMAT|HOST|IMAGE|LEVEL|LIMIT|MODE|MODEL|NAME|PATH|PORT|PROJECT|PROVIDER|REGION|REPO|SOCK|TAG|THRESHOLD"
+    r"|TIMEOUT|TYPE|URI|URL|USER|USERNAME|VERSION)$"
+    r"|(?:^|_)(?:(?:ANSWER|CACHE|INPUT|LABEL|OUTPUT|PARTITION|SCORE|SORT|TEXT)_KEYS?|(?:BOS|EOS|PAD|STOP)_TOKEN)$"
+)
+_STAND_INS = {"true", "false", "none", "null", "empty", "dummy", "test", "unused", "local", "ollama"}
+
+_ISSUED = re.compile(
+    r"\b(?:[sprg]k[-_]|hf_|gh[opsu]_|glpat-|xox[a-z]-|tvly-)[\w-]{8}|\bA[KS]IA[A-Z\d]{16}|\beyJ[\w-]+\.eyJ"
+    r"|PRIVATE KEY-----|\bBearer \S{8}|://[^\s/:@]*:[^\s/]+@"
+)
+_PASSWORD_LIKE = re.compile(
+    r"\S*(?<![a-z])(?:secret|passw(?:or)?d|token|key)(?![a-z])\S*"  # it says so
+    r"|[a-z]+(?:[-_.][a-z]+){3,}"  # a passphrase
+    r"|(?:[a-z]{4} ){3}[a-z]{4}"  # an app password
+    r"|[a-z]+[-_]?\d{3,}"  # Summer2024
+    r"|(?=\w)[^\s/]*[!#$%&*?^][^\s/]*"
+    r"|.*[?&;][\w-]*(?:key|token|secret|password|pwd|sig)=.*",
+    re.IGNORECASE,
+)
+_HOST = re.compile(r"\b[a-z][a-z\d+]*://[\w.:\[\]-]+(?=[/?]|$)")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_UNPRONOUNCEABLE = re.compile(r"[^aeiouy]{6}|q[^uwl][a-z]{3}|[a-z]{21}", re.IGNORECASE)
+
+
+def is_secret(name: str, value: str) -> bool:
+    """Whether a variable that the user gave the project is a secret.
+
+    A short value is one only under a secret's name, since hiding it garbles other text.
+    """
+    if _is_path(value) or value.lower() in _STAND_INS:
+        return False
+    if _is_secret_name(name):
+        return len(value) >= 4
+    if len(value) < 8:
+        return False
+    if _ISSUED.search(value) or looks_random(_HOST.sub("", value)):
+        return True
+    is_setting = _SETTING_NAME.search(_in_capitals(name)) and "=" not in value
+    return not is_setting and _PASSWORD_LIKE.fullmatch(value[:1000]) is not None
+
+
+def is_shell_secret(name: str, value: str) -> bool:
+    """A shell is full of hashes and session ids, so looking random is not enough there."""
+    return len(value) >= 8 and bool(_is_secret_name(name) or _ISSUED.search(value)) and is_secret(name, value)
+
+
+def looks_random(text: str) -> bool:
+    """Whether any of it is neither words, nor numbers, nor the short codes in names like `Qwen3-30B-A3B`."""
+    pieces = re.findall(r"[A-Za-z\d]+", text)
+    codes = [piece for piece in pieces if not _is_word_or_number(piece)]
+    return any(len(code) > 6 for code in codes) or sum(map(len, codes)) > 12
+
+
+def _is_word_or_number(piece: str) -> bool:
+    if piece.isdigit():
+        return len(piece) <= 10
+    letters = re.fullmatch(r"([A-Za-z]+)(?:\d{0,4}|\d{1,3}[A-Za-z])", piece)
+    if not letters:
+        return False
+    words = _WORD.findall(letters[1])
+    fragments = [word for word in words if len(word) < 3 or not re.search("[aeiouy]", word, re.IGNORECASE)]
+    return len(fragments) <= 1 and not any(map(_UNPRONOUNCEABLE.search, words))
+
+
+def _is_secret_name(name: str) -> bool:
+    name = _in_capitals(name)
+    return bool(_SECRET_WORD.search(name)) and not _SETTING_NAME.search(name)
+
+
+def _in_capitals(name: str) -> str:
+    """`tavilyApiKey` and `x-api-key` as `TAVILY_API_KEY` and `X_API_KEY`."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).upper()
+
+
+def _is_path(value: str) -> bool:
+    """Whether it exists, or could be made in a folder that does. pathlib would raise for a long value."""
+    folder = os.path.dirname(value)  # noqa: PTH120
+    return "/" in value and os.path.exists(folder if folder.strip("/") else value)  # noqa: PTH110
