@@ -15,7 +15,7 @@ from types import SimpleNamespace
 import pytest
 
 from endpoints import HANG_UP, Answer, FakeEndpoint, chat, error, response
-from rnowflow.judge import JudgeError, llm_judge, sending
+from rnowflow.judge import JudgeError, JudgeMisconfigured, JudgeUnavailable, llm_judge, sending
 from rnowflow.judge.request import choose_target
 
 KEY = "sk-very-secret-key"
@@ -28,13 +28,14 @@ def hasty_and_keyless(monkeypatch, tmp_path):
     for name in ("OPENAI_API_KEY", "LLM_JUDGE_API_KEY", "LLM_JUDGE_API_URL", "LLM_JUDGE_CONCURRENCY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(sending, "_jittered", lambda seconds: 0.002)
+    monkeypatch.setattr(sending, "_refused_fields", {})
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
 
 
 def test_a_responses_request():
     with FakeEndpoint(response('{"score": 1}')) as api:
-        secrets = {"OPENAI_API_KEY": KEY, "LLM_JUDGE_API_URL": f"{api.url}/responses"}
+        secrets = {"LLM_JUDGE_API_KEY": KEY, "LLM_JUDGE_API_URL": f"{api.url}/responses"}
         assert llm_judge("good?", secrets=secrets, reasoning={"effort": "low"}, text={"verbosity": "low"}) == 1
     (sent,) = api.requests
     output = sent.body["text"].pop("format")
@@ -54,7 +55,7 @@ def test_a_chat_request_with_a_schema_of_its_own():
     schema = {"type": "object", "properties": {"why": {"type": "string"}, "grade": {"type": "number"}}}
     with FakeEndpoint(chat('<think>hm</think>\n```json\n{"grade": 7.5}\n```')) as api:
         assert llm_judge("good?", api_url=api.url, model="qwen", schema=schema, score_key="grade") == 7.5
-        with pytest.raises(JudgeError, match="set score_key"):
+        with pytest.raises(JudgeMisconfigured, match="no property 'score'"):
             llm_judge("good?", api_url=api.url, schema=schema)
     (sent,) = api.requests
     assert (sent.path, sent.headers["Authorization"]) == ("/v1/chat/completions", None)
@@ -91,16 +92,55 @@ def test_the_choice_of_url_and_key(given, url, is_chat, key):
     [
         (None, None, {}, "put OPENAI_API_KEY or LLM_JUDGE_API_URL in .env"),
         (None, None, {"OPENAI_API_KEY": " "}, "has no endpoint"),
-        ("host.test/v1", None, {}, "must be http"),
+        ("host.test/v1", None, {}, "write http"),
         (f"http://me:{KEY}@host.test", None, {}, "no user name or password"),
         ("http://host.test", f"{KEY}\nmore", {}, "paste it again"),
         ("http://host.test", None, {"LLM_JUDGE_CONCURRENCY": "0"}, "at least 1"),
     ],
 )
 def test_bad_settings_give_no_target(url, key, settings, cause):
-    with pytest.raises(JudgeError, match=cause) as raised:
+    with pytest.raises(JudgeMisconfigured) as raised:
         choose_target(url, key, settings)
-    assert KEY not in str(raised.value)
+    assert cause in (said := f"{raised.value}; {raised.value.fix}")
+    assert KEY not in said
+
+
+OWN_HOST = {"LLM_JUDGE_API_URL": "https://host.test/v1", "LLM_JUDGE_API_KEY": "judge"}
+
+
+@pytest.mark.parametrize(
+    ("url", "settings", "key"),
+    [
+        ("https://host.test", {"OPENAI_API_KEY": "openai"}, ""),
+        (None, {"OPENAI_API_KEY": "openai", "LLM_JUDGE_API_URL": "https://host.test"}, ""),
+        ("http://api.openai.com/v1", {"OPENAI_API_KEY": "openai"}, ""),
+        ("https://api.openai.com:8443/v1", {"OPENAI_API_KEY": "openai"}, ""),
+        ("https://api.openai.com.host.test/v1", {"OPENAI_API_KEY": "openai"}, ""),
+        ("https://eu.api.openai.com/v1", {"OPENAI_API_KEY": "openai"}, "openai"),
+        (None, {"LLM_JUDGE_API_KEY": "judge"}, "judge"),
+        ("https://HOST.test:443/other", OWN_HOST, "judge"),
+        ("http://host.test/v1", OWN_HOST, ""),
+        ("https://other.test/v1", OWN_HOST, ""),
+        ("https://api.openai.com/v1", OWN_HOST, ""),
+    ],
+)
+def test_a_key_goes_only_to_its_own_host(url, settings, key):
+    assert choose_target(url, None, settings).key == key
+
+
+def test_a_judge_that_rejects_temperature_and_max_tokens_is_asked_without_them_from_then_on():
+    def o4_mini(request):
+        if "max_tokens" in request.body:
+            return error(400, "Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead.")
+        if "temperature" in request.body:
+            return error(400, "Unsupported value: 'temperature' does not support 0 with this model.")
+        return YES if "messages" in request.body else response('{"score": 1}')
+
+    with FakeEndpoint(o4_mini) as api:
+        for url in (api.url, api.url, f"{api.url}/responses"):
+            assert llm_judge("?", api_url=url, model="o4-mini") == 1
+    assert len(api.requests) == 3 + 1 + 2
+    assert api.requests[3].body["max_completion_tokens"] == 1024
 
 
 def test_the_result_is_a_number_and_an_awaitable_inside_and_outside_a_loop():
@@ -166,37 +206,72 @@ def test_outages_are_retried_and_retry_after_is_honoured(monkeypatch):
     assert random.getstate() == state
 
 
-@pytest.mark.parametrize(
-    ("answer", "cause", "requests"),
-    [
-        (chat("Looks right to me: 1"), "no number under 'score'", 1),
-        (chat('{"score": null}'), "no number", 1),
-        (chat('{"grade": 1}'), "no number", 1),
-        (chat(None), "no number", 1),
-        (chat('{"score": 7}'), "schema doesn't allow", 1),
-        (chat('{"score": NaN}'), "schema doesn't allow", 1),
-        (chat(refusal="I won't"), "refused: I won't", 1),
-        (chat('{"score": 1}', finish="length"), "raise max_tokens", 1),
-        (chat("", finish="content_filter"), "did not finish", 1),
-        (response("", status="incomplete", incomplete_details={"reason": "max_output_tokens"}), "max_tokens", 1),
-        (
-            response("", output=[{"type": "message", "content": [{"type": "refusal", "refusal": "no"}]}]),
-            "refused",
-            1,
-        ),
-        (response("", status="failed"), "did not finish: failed", 1),
-        ("<html>", "sent no Chat Completions answer", 1),
-        (error(401, f"Incorrect key {KEY}"), "answered 401.*Incorrect key <key>", 1),
-        (error(429, code="insufficient_quota"), "insufficient_quota", 1),
-        (error(429, retry_after=3600), "before the time-out; last, it answered 429", 1),
-        (error(503), "answered 503", 6),
+REFUSAL = response("", output=[{"type": "message", "content": [{"type": "refusal", "refusal": "no"}]}])
+FAULTS = {
+    JudgeError: [
+        (chat("Looks right to me: 1"), "no number under 'score'"),
+        (chat('{"score": null}'), "no number"),
+        (chat('{"grade": 1}'), "no number"),
+        (chat(None), "no number"),
+        (chat('{"score": 7}'), "schema doesn't allow"),
+        (chat('{"score": NaN}'), "schema doesn't allow"),
+        (chat(refusal="I won't"), "refused: I won't"),
+        (chat('{"score": 1}', finish="length"), "raise max_tokens"),
+        (chat("", finish="content_filter"), "did not finish"),
+        (response("", status="incomplete", incomplete_details={"reason": "max_output_tokens"}), "max_tokens"),
+        (REFUSAL, "refused"),
+        (error(400, "This model's maximum context length is 8192 tokens, and max_tokens is not allowed"), "400"),
+        (error(400, "The prompt triggered the content management policy", code="content_filter"), "400"),
+        (error(400, "The input could not be processed"), "400"),
+        (error(403, "Your input was flagged by moderation"), "403"),
+        (error(413), "413"),
+        (error(429, "Request too large for gpt-4o on tokens per min"), "429"),
+        (error(500, "the request exceeds the available context size"), "500"),
     ],
-)
-def test_no_verdict_is_an_error_without_the_key(answer, cause, requests):
+    JudgeMisconfigured: [
+        (error(401, f"Incorrect key {KEY}"), "answered 401.*Incorrect key <key>"),
+        (error(400, "API key not valid"), "400"),
+        (error(404, "The model `gtp` does not exist"), "404"),
+        (error(400, "gtp is not a valid model ID"), "400"),
+        (error(400, "Invalid schema for response_format 'verdict'"), "400"),
+        (error(429, code="insufficient_quota"), "insufficient_quota"),
+    ],
+    JudgeUnavailable: [
+        (response("", status="failed"), "did not finish: failed"),
+        ("<html>", "sent no Chat Completions answer"),
+        (error(429, retry_after=3600), "before the time-out; last, it answered 429"),
+        (error(503), "answered 503"),
+        (HANG_UP, "gave no answer"),
+    ],
+}
+
+
+@pytest.mark.parametrize(("kind", "answer", "cause"), [(kind, *case) for kind in FAULTS for case in FAULTS[kind]])
+def test_no_verdict_is_an_error_that_says_whose_fault_it_is_without_the_key(kind, answer, cause):
     with FakeEndpoint(answer) as api, pytest.raises(JudgeError, match=cause) as raised:
         llm_judge("?", api_url=api.url + "/responses" * ("'output'" in str(answer)), api_key=KEY)
-    assert len(api.requests) == requests
+    assert type(raised.value) is kind
+    assert len(api.requests) == (3 if kind is JudgeUnavailable and "429" not in cause else 1)
     assert KEY not in "".join(traceback.format_exception(raised.value))
+
+
+@pytest.mark.parametrize(
+    ("script", "status", "outcome"),
+    [
+        ([chat(refusal="no")], 1, {"total": 0, "failure": "reward judge: JudgeError"}),
+        ([Answer(YES, delay=30), YES], 0, {"errors": []}),  # silent for longer than the reward's limit
+        ([error(401, "no key")], 2, None),
+    ],
+)
+def test_a_refusal_fails_the_episode_an_outage_is_waited_out_and_a_wrong_key_stops(
+    script, status, outcome, play, monkeypatch
+):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    with FakeEndpoint(*script) as judge:
+        settings = ["reward=judge", f"reward.api_url={judge.url}", "reward.rubric=ok", "rollout.reward_timeout=2"]
+        played = play("", overrides=settings, status=status)
+    assert {request.headers["Authorization"] for request in judge.requests} == {None}
+    assert outcome.items() <= played[0].items() if outcome else "LLM_JUDGE_API_KEY" in play.said
 
 
 def test_a_silent_judge_times_out():

@@ -6,15 +6,31 @@ This package is shipped into project environments and sandboxes, so it needs onl
 
 from __future__ import annotations
 
-import json
 import os
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rnowflow.sdk import Unavailable, seconds_left
+
 
 class JudgeError(Exception):
-    """There is no verdict. Left uncaught, it leaves the episode out instead of scoring it 0."""
+    """The judge gave no verdict. Unless a subclass says otherwise, the reply may be why, and the episode fails."""
+
+
+class JudgeUnavailable(JudgeError, Unavailable):
+    """The judge's host is down or overloaded. The reward is tried again, and then the episode is left out."""
+
+
+class JudgeMisconfigured(JudgeError):
+    """No reply could be judged with this key, model, URL or request, so the run stops."""
+
+    def __init__(self, cause: str, fix: str) -> None:
+        super().__init__(cause, fix)
+        self.cause, self.fix = cause, fix
+
+    def __str__(self) -> str:
+        return self.cause
 
 
 def llm_judge(
@@ -38,22 +54,24 @@ def llm_judge(
     from rnowflow.judge.request import choose_target, pass_or_fail, request_body
     from rnowflow.judge.result import awaitable_number
     from rnowflow.judge.sending import send
-    from rnowflow.judge.verdict import score_in, verdict_text
+    from rnowflow.judge.verdict import score_in
 
-    deadline = time.monotonic() + timeout
+    # An outage must be reported before the reward's own time limit, which counts against the episode.
+    left = seconds_left()
+    deadline = time.monotonic() + min(timeout, max(left - 2, 0.8 * left))
     target = choose_target(api_url, api_key, {**os.environ, **(secrets or {})})
     schema = schema or pass_or_fail(score_key)
     if score_key not in schema.get("properties", [score_key]):
-        raise JudgeError(f"the schema has no property {score_key!r}; set score_key to the one with the score")
-    body = json.dumps(
-        request_body(target, prompt, model, temperature, max_tokens, schema, request_fields)
-    ).encode()
+        fix = "set score_key to the one with the score"
+        raise JudgeMisconfigured(f"the judge's schema has no property {score_key!r}", fix)
+    body = request_body(target, prompt, model, temperature, max_tokens, schema, request_fields)
 
     def ask() -> float:
         try:
-            return score_in(verdict_text(send(target, body, deadline), target.chat), score_key, schema)
+            return score_in(send(target, body, deadline), score_key, schema)
         except JudgeError as error:
-            cause = target.scrubbed(str(error))[:1000]
-        raise JudgeError(f"the judge {model} at {target.label} {cause}")  # out here, it has no unscrubbed context
+            kind, (cause, *fix) = type(error), error.args
+        # Out here, the new error has no unscrubbed context.
+        raise kind(f"the judge {model} at {target.label} {target.scrubbed(cause)[:1000]}", *fix)
 
     return awaitable_number(ask)

@@ -7,13 +7,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from rnowflow.judge import JudgeError
+from rnowflow.judge import JudgeMisconfigured
 
 _OPENAI_HOST = "api.openai.com"
 _CONCURRENCY = 16
 
 
 class Target(NamedTuple):
+    """A judge's endpoint, with the key that belongs to it."""
+
     url: str
     key: str
     chat: bool
@@ -35,26 +37,43 @@ class Target(NamedTuple):
 def choose_target(api_url: str | None, api_key: str | None, settings: Mapping[str, str]) -> Target:
     named = api_url or settings.get("LLM_JUDGE_API_URL")
     url = _endpoint(named or f"https://{_OPENAI_HOST}")
-    names = ["OPENAI_API_KEY", "LLM_JUDGE_API_KEY"]
-    if urlsplit(url).hostname != _OPENAI_HOST:
-        names.reverse()
-    key = (api_key or settings.get(names[0]) or settings.get(names[1]) or "").strip()
+    key = (api_key or _key_for(url, settings)).strip()
     if not (key or named):
-        raise JudgeError("llm_judge has no endpoint: put OPENAI_API_KEY or LLM_JUDGE_API_URL in .env")
+        raise JudgeMisconfigured("llm_judge has no endpoint", "put OPENAI_API_KEY or LLM_JUDGE_API_URL in .env")
     if not re.fullmatch(r"[!-~]*", key):
-        raise JudgeError("the judge's key has a space, a line break or a non-ASCII character; paste it again")
+        cause = "the judge's key has a space, a line break or a non-ASCII character"
+        raise JudgeMisconfigured(cause, "paste it again")
     concurrency = settings.get("LLM_JUDGE_CONCURRENCY") or str(_CONCURRENCY)
     if not concurrency.isdecimal() or int(concurrency) < 1:
-        raise JudgeError(f"LLM_JUDGE_CONCURRENCY can't be {concurrency!r}; set a whole number of at least 1")
+        cause = f"LLM_JUDGE_CONCURRENCY can't be {concurrency!r}"
+        raise JudgeMisconfigured(cause, "set a whole number of at least 1")
     return Target(url, key, urlsplit(url).path.endswith("/chat/completions"), int(concurrency))
+
+
+def _key_for(url: str, settings: Mapping[str, str]) -> str:
+    """A key goes only to its own host. That of LLM_JUDGE_API_KEY is LLM_JUDGE_API_URL's, if that is set."""
+    scheme, host, port = origin = _origin(url)
+    is_openai = (scheme, port) == ("https", 443) and f".{host}".endswith(f".{_OPENAI_HOST}")
+    if is_openai and settings.get("OPENAI_API_KEY"):
+        return settings["OPENAI_API_KEY"]
+    home = settings.get("LLM_JUDGE_API_URL")
+    return settings.get("LLM_JUDGE_API_KEY", "") if not home or _origin(_endpoint(home)) == origin else ""
+
+
+def _origin(url: str) -> tuple[str, str | None, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname, parts.port or (443 if parts.scheme == "https" else 80)
 
 
 def _endpoint(url: str) -> str:
     """A base URL gets the path that nearly every server has. Any other URL is taken as it is."""
     if not re.fullmatch(
-        r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::\d+)?(?:[/?][!-~]*)?", url.strip(), re.IGNORECASE | re.ASCII
+        r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::[1-6]?\d{1,4})?(?:[/?][!-~]*)?",
+        url.strip(),
+        re.IGNORECASE | re.ASCII,
     ):
-        raise JudgeError("the judge's URL must be http(s)://HOST[:PORT][/PATH], with no user name or password")
+        fix = "write http(s)://HOST[:PORT][/PATH], with no user name or password"
+        raise JudgeMisconfigured("the judge's URL can't be used", fix)
     parts = urlsplit(url.strip())
     path = parts.path.rstrip("/") or "/v1"
     if re.search(r"/(?:v\d\w*|openai)$", path):

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import fcntl
+import json
 import os
 import re
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -16,14 +18,21 @@ from typing import Any, BinaryIO
 from urllib import request
 from urllib.parse import urlsplit
 
-from rnowflow.judge import JudgeError
+from rnowflow.judge import JudgeError, JudgeMisconfigured, JudgeUnavailable
+from rnowflow.judge.faults import fault_of, unsupported_fields
 from rnowflow.judge.request import Target
+from rnowflow.judge.verdict import verdict_text
 
-_MAX_OUTAGES = 6
+_MAX_OUTAGES = 3
+"""Enough for a hiccup. Whoever called the reward waits out anything longer."""
 _MAX_BYTES = 16 * 2**20
 
+_refused_fields: dict[tuple[str, str], set[str]] = {}
+"""By URL and model, the optional fields that this process has learned not to send."""
 
-def send(target: Target, body: bytes, deadline: float) -> str:
+
+def send(target: Target, body: dict[str, Any], deadline: float) -> str:
+    """Return the text of the judge's verdict."""
     with _slot(target, deadline):
         return _post_until_answered(target, body, deadline)
 
@@ -34,7 +43,7 @@ def _slot(target: Target, deadline: float) -> Iterator[None]:
     folder = Path(tempfile.gettempdir(), f"rnowflow-judge-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
-        raise JudgeError(f"was not asked: {folder} belongs to another user; set TMPDIR to a folder of your own")
+        raise JudgeMisconfigured(f"was not asked: {folder} belongs to another user", "set TMPDIR to your own")
     host = folder / urlsplit(target.url).netloc
     # Only the head of the queue may take a slot, or a process that frees one would always win it back.
     with _lock_any([f"{host}.queue"], deadline):
@@ -52,33 +61,45 @@ def _lock_any(paths: Sequence[str], deadline: float) -> BinaryIO:
                 return file
             file.close()
         time.sleep(_jittered(0.03))
-    raise JudgeError("was busy with other calls until the time-out; raise timeout or LLM_JUDGE_CONCURRENCY")
+    raise JudgeUnavailable("was busy with other calls until the time-out; raise timeout or LLM_JUDGE_CONCURRENCY")
 
 
-def _post_until_answered(target: Target, body: bytes, deadline: float) -> str:
+def _post_until_answered(target: Target, body: dict[str, Any], deadline: float) -> str:
     """A server that asks for patience gets it until the deadline. One that is just down gets a few tries."""
+    refused = _refused_fields.setdefault((target.url, body["model"]), set())
     outages, backoff = 0, 0.5
     while True:
+        sent = _without(body, refused)
         try:
-            status, headers, text = _post(target, body, deadline)
+            status, headers, text = _post(target, json.dumps(sent).encode(), deadline)
         except (OSError, HTTPException) as error:
             status, headers, text = 0, {}, str(error) or type(error).__name__
-        if 200 <= status < 300:
-            return text
-        fault = f"answered {status}: {text}" if status else f"gave no answer: {text}"
-        if 300 <= status < 400:
-            raise JudgeError(f"answered {status}, and redirects are not followed; use the URL that it points to")
-        if status not in (0, 408, 409, 429) and status < 500:
-            raise JudgeError(fault)
-
-        asked = _retry_after(headers)
-        outages += asked is None and status != 429
-        wait, backoff = (asked or 0) + _jittered(backoff), min(2 * backoff, 16)
-        if outages == _MAX_OUTAGES or "insufficient_quota" in text:
-            raise JudgeError(fault)
-        if time.monotonic() + wait >= deadline:
-            raise JudgeError(f"gave no verdict before the time-out; last, it {fault}")
+        if status in (400, 422) and (optional := unsupported_fields(text, sent) & {"temperature", "max_tokens"}):
+            if "temperature" in optional - refused:
+                print(f"The judge {body['model']} takes no temperature, so it uses its own.", file=sys.stderr)
+            refused |= optional
+            continue
+        try:
+            if 200 <= status < 300:
+                return verdict_text(text, target.chat)
+            raise fault_of(status, text, sent)
+        except JudgeUnavailable as outage:
+            asked = _retry_after(headers)
+            outages += asked is None and status != 429
+            wait, backoff = (asked or 0) + _jittered(backoff), min(2 * backoff, 16)
+            if outages == _MAX_OUTAGES:
+                raise
+            if time.monotonic() + wait >= deadline:
+                raise JudgeUnavailable(f"gave no verdict before the time-out; last, it {outage}") from None
         time.sleep(wait)
+
+
+def _without(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+    """A server that refuses `max_tokens` takes the limit under its newer name."""
+    kept = {name: value for name, value in body.items() if name not in refused}
+    if "max_tokens" in refused and "max_tokens" in body:
+        kept.setdefault("max_completion_tokens", body["max_tokens"])
+    return kept
 
 
 def _post(target: Target, body: bytes, deadline: float) -> tuple[int, Any, str]:

@@ -8,7 +8,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rnowflow.judge import JudgeError
+from rnowflow.judge import JudgeError, JudgeUnavailable
+from rnowflow.judge.faults import is_about_the_reply
 
 _WRAPPED = re.compile(r"(?:.*</think>)?\s*(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
 
@@ -31,13 +32,16 @@ def verdict_text(text: str, chat: bool) -> str:
         if isinstance(verdict, list):
             verdict = "".join(part["text"] for part in verdict if part["type"] == "text")
     except (ValueError, LookupError, TypeError, AttributeError):
-        raise JudgeError(f"sent no {'Chat Completions' if chat else 'Responses'} answer: {text}") from None
+        # Gateways answer 200 with an error of their own, or of the server behind them.
+        kind = JudgeError if is_about_the_reply(text) else JudgeUnavailable
+        raise kind(f"sent no {'Chat Completions' if chat else 'Responses'} answer: {text}") from None
     if refusal:
         raise JudgeError(f"refused: {refusal}")
     if unfinished in ("length", "max_output_tokens"):
         raise JudgeError("was cut off before its verdict; raise max_tokens, which also counts its reasoning")
     if unfinished:
-        raise JudgeError(f"did not finish: {unfinished}")
+        kind = JudgeError if is_about_the_reply(str(unfinished)) else JudgeUnavailable
+        raise kind(f"did not finish: {unfinished}")
     return str(verdict)
 
 

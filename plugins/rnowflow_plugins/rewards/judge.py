@@ -38,7 +38,7 @@ class Judge(Reward):
     max_tokens: int = 4096
     temperature: float = 0.0
     timeout: float = 55
-    """Just under the default limit on a reward, so that a failure is reported with its cause."""
+    """Seconds for one verdict, retries included. The limit on a reward applies too."""
 
     def __post_init__(self) -> None:
         if self.rubric is not None and not self.rubric.strip():
