@@ -1,6 +1,7 @@
 """A real MCP server, from the official SDK. As a script it speaks stdio, or HTTP if it is given a port."""
 
 import asyncio
+import json
 import os
 import socket
 import sys
@@ -54,7 +55,11 @@ def make_server():
     @server.tool()
     def whereabouts() -> str:
         print("a word on stderr", file=sys.stderr, flush=True)
-        return f"{os.getpid()} {os.environ.get('TOY_KEY')} {os.path.realpath('.')}"
+        return json.dumps([os.getpid(), os.path.realpath("."), dict(os.environ)])
+
+    @server.tool()
+    def crash() -> str:
+        os._exit(1)
 
     return server
 

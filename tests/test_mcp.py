@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import json
 import logging
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from functools import wraps
 from pathlib import Path
 
 import pytest
+from mcp import types
 from starlette.responses import RedirectResponse, Response
 
 from endpoints import FakeEndpoint
@@ -18,12 +20,12 @@ from projects import is_running, wait_until
 from rnowflow.errors import Refused, Unavailable
 from rnowflow.tools import mcp_http
 from rnowflow.tools.addresses import address_fault, label_of, sandbox_port
-from rnowflow.tools.mcp import McpServer
+from rnowflow.tools.mcp import McpServer, _result
 from rnowflow.tools.results import ToolResult
 
 KEY = "tvly-very/secret+key"
 SCRIPT = Path(__file__).with_name("mcp_servers.py")
-TOOLS = ["add", "fail", "meet", "screenshot", "flood", "whereabouts"]
+TOOLS = ["add", "fail", "meet", "screenshot", "flood", "whereabouts", "crash"]
 
 
 def in_a_loop(test):
@@ -111,21 +113,58 @@ async def test_tools_over_http_with_a_key_that_is_never_logged(serve, transport,
 
 
 @in_a_loop
-async def test_tools_over_stdio(tmp_path, caplog):
+async def test_tools_over_stdio_with_only_the_variables_that_are_named(tmp_path, caplog, monkeypatch):
     caplog.set_level(logging.DEBUG, "rnowflow.output")
-    async with opened(f"stdio:python '{SCRIPT}'") as server:
+    monkeypatch.setenv("OF_THE_SHELL", "plain")
+    monkeypatch.setenv("UNNAMED", "plain")
+    address = f"stdio:KEY=${{TOY_KEY}} MODE='a b' OTHER=${{OF_THE_SHELL}} python '{SCRIPT}'"
+    async with opened(address) as server:
         await exercise(server)
-        pid, key, folder = (await server.call("whereabouts", {}, 10)).text.split(maxsplit=2)
-    assert (key, folder) == (KEY, str(tmp_path))
+        pid, folder, environment = json.loads((await server.call("whereabouts", {}, 10)).text)
+    usual = {"HOME", "LOGNAME", "PATH", "SHELL", "TERM", "USER", "LC_CTYPE"}  # Python itself may set the last
+    assert environment.keys() - usual == {"KEY", "MODE", "OTHER", "TOY_KEY", "OF_THE_SHELL"}
+    assert (environment["MODE"], environment["OTHER"], folder) == ("a b", "plain", str(tmp_path))
+    assert environment["KEY"] == "<secret:TOY_KEY>"
     assert not is_running(int(pid))
     assert {"a stray print", "a word on stderr"} <= set(caplog.messages)
+
+
+@in_a_loop
+async def test_a_call_that_crashes_its_server_fails_and_the_calls_beside_it_meet_an_outage():
+    async with opened(f"stdio:python '{SCRIPT}'") as server:
+        calls = server.call("crash", {}, 10), server.call("meet", {"crowd": 2}, 1)
+        crash, bystander = await asyncio.gather(*calls, return_exceptions=True)
+    assert crash.failed
+    assert "its process ended" in crash.text
+    assert isinstance(bystander, Unavailable)
+
+
+@pytest.mark.parametrize(
+    ("texts", "structured", "added"),
+    [
+        (["Found 2 rows."], {"rows": [1, 2]}, True),
+        (["22"], {"celsius": 22}, True),
+        ([], {"result": []}, True),
+        (['{"a": 1}'], {"a": 1, "b": 2}, True),
+        (['{\n "b": 2.0, "a": "\\u00e9"}'], {"a": "é", "b": 2}, False),
+        (['Weather:\n```json\n{"a":1}\n```'], {"a": 1}, False),
+        (["5"], {"result": 5}, False),
+        (["5"], {"result": "5"}, False),
+        (["x", '{"a": 1}'], {"result": ["x", {"a": 1}]}, False),
+        (["the file"], {"content": "the file"}, False),
+    ],
+)
+def test_structured_content_is_kept_unless_the_text_holds_it(texts, structured, added):
+    blocks = [types.TextContent(type="text", text=text) for text in texts]
+    result = _result(types.CallToolResult(content=blocks, structured_content=structured))
+    assert result.text == "\n".join(texts + [json.dumps(structured)] * added)
 
 
 @in_a_loop
 async def test_a_command_that_fails_says_why():
     with pytest.raises(Unavailable, match="no program no-such-server"):
         await open_server("stdio:no-such-server")
-    with pytest.raises(Unavailable, match="its process ended\nbad key <secret>"):
+    with pytest.raises(Unavailable, match="its process ended\nbad key <secret:TOY_KEY>"):
         await open_server("stdio:sh -c 'echo bad key $0 >&2' ${TOY_KEY}")
 
 
@@ -267,6 +306,7 @@ async def test_what_a_sandbox_sends_is_bounded_and_leads_nowhere_else(serve, tra
         ("https://localhost.example.test/mcp", None, None),
         ("https://me:password@example.test/s/0123456789abcdef0123/mcp", None, "https://example.test/s/.../mcp"),
         ("stdio:python server.py --key hunter2", None, "stdio:python server.py"),
+        ("stdio:KEY=hunter2 npx @some/server", None, "stdio:npx @some/server"),
         ("${URL}", None, None),
     ],
 )
@@ -284,6 +324,7 @@ def test_good_addresses(address, port, label):
         ("localhost:99999", "write an http(s) URL"),
         ("http://localhost/mcp", "add the port"),
         ("https://localhost:8931", "write http://"),
+        ("stdio:KEY=hunter2", "write stdio:python"),
         ("stdio: ", "write stdio:python"),
         ("stdio:python 'hunter2", "close it"),
         ("https://example.test?key=${TOY_KYE}", "did you mean 'TOY_KEY'?"),

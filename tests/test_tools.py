@@ -200,9 +200,11 @@ def test_a_file_of_sandboxed_functions_is_never_imported_on_this_machine(rnowflo
 
 def test_a_tool_that_reports_its_own_error_has_failed(play):
     tools = "@tool\ndef say(text: str): return text"
-    (episode,) = play(tools, [("say", {"text": text}) for text in ("Error: no network", "Errors: none")])
-    assert [call["outcome"] for call in episode["calls"]] == ["failed", "ok"]
-    assert results(episode)[0] == "Error: no network"
+    errors = ["Error: no network", "ERROR 404: gone", "Error while saving a.txt: full", "error"]
+    measurements = ["Errors: none", "Error rate: 0.2%", "error: 0.003", "Error handling: a guide", "Error-free"]
+    (episode,) = play(tools, [("say", {"text": text}) for text in errors + measurements])
+    assert [call["outcome"] for call in episode["calls"]] == ["failed"] * 4 + ["ok"] * 5
+    assert results(episode) == errors + measurements
 
 
 def test_only_the_parameters_hints_are_resolved(play):
@@ -210,8 +212,7 @@ def test_only_the_parameters_hints_are_resolved(play):
     assert results(episode) == ['{"1": "a"}']
 
 
-def test_a_worker_that_dies_idle_or_cannot_start_is_not_the_models_fault(play, monkeypatch):
-    monkeypatch.setattr("rnowflow.rollouts.groups.RETRY_PAUSE", 0)
+def test_a_worker_that_dies_idle_or_cannot_start_is_not_the_models_fault(play):
     tools = """
         import threading
         assert not os.path.exists("broken")
@@ -225,5 +226,5 @@ def test_a_worker_that_dies_idle_or_cannot_start_is_not_the_models_fault(play, m
         time.sleep(0.3)
         return scripted(*(("last", {"breaks": breaks}) for breaks in (False, True, False)))(request)
 
-    (episode,) = play(tools, model=[slowly], overrides=["rollout.retries=0"], status=1)
+    (episode,) = play(tools, model=[slowly], overrides=["rollout.retries=0", "rollout.outage_timeout=0"], status=1)
     assert ([call["outcome"] for call in episode["calls"]], episode["ended"]) == (["ok", "ok"], "unavailable")

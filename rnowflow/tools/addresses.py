@@ -1,8 +1,10 @@
 """What `rollout.mcp_url` may hold: an http(s) URL, `localhost:PORT` in the sandbox, or `stdio:COMMAND ARGS`."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
+from itertools import takewhile
 from urllib.parse import quote, urlsplit
 
 from rnowflow.errors import suggest
@@ -10,6 +12,7 @@ from rnowflow.errors import suggest
 STDIO = "stdio:"
 
 _SECRET = re.compile(r"\$\{(\w+)\}")
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 _IN_SANDBOX = re.compile(r"(?:https?://)?localhost:(\d+)(?:[/?].*)?", re.IGNORECASE | re.ASCII)
 _FORMS = "write an http(s) URL, localhost:PORT for a server in the sandbox, or stdio:COMMAND"
 
@@ -24,13 +27,13 @@ def address_fault(address: str, secrets: Mapping[str, str] | None = None) -> tup
     """The cause and the fix, which quote no secret. Names in `${NAME}` are checked if `secrets` are given."""
     address = address.strip()
     for name in _SECRET.findall(address):
-        if secrets is not None and name not in secrets:
+        if secrets is not None and name not in secrets and not (address.startswith(STDIO) and name in os.environ):
             guess = suggest(name, secrets)
             fix = guess if guess.endswith("?") else f"add {name}=... to .env"
             return f"an MCP address uses ${{{name}}}, which is not in .env", fix
     if address.startswith(STDIO):
         try:
-            words = shlex.split(address.removeprefix(STDIO))
+            _, words = _split(address)
         except ValueError:
             return "the command of an MCP server has an unclosed quote", "close it"
         return None if words else ("an MCP address has no command after stdio:", "write stdio:python server.py")
@@ -68,16 +71,30 @@ def url_of(address: str, secrets: Mapping[str, str]) -> str:
     return ("http://" if re.match(r"(?i)localhost\b", base) else "") + base + mark + query
 
 
-def command_of(address: str, secrets: Mapping[str, str]) -> list[str]:
+def command_of(address: str, secrets: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+    """The command of a stdio server, and the variables that its address names, as `${NAME}` or `NAME=value`."""
+    known = {**os.environ, **secrets}
+    named = {name: known[name] for name in _SECRET.findall(address)}
+
+    def filled(words: list[str]) -> list[str]:
+        return [_SECRET.sub(lambda found: named[found[1]], word) for word in words]
+
+    assignments, command = map(filled, _split(address))
+    return command, named | dict(assignment.split("=", 1) for assignment in assignments)
+
+
+def _split(address: str) -> tuple[list[str], list[str]]:
+    """The leading `NAME=value` words of a stdio address, and the rest."""
     words = shlex.split(address.strip().removeprefix(STDIO))
-    return [_SECRET.sub(lambda found: secrets[found[1]], word) for word in words]
+    assignments = list(takewhile(_ASSIGNMENT.match, words))
+    return assignments, words[len(assignments) :]
 
 
 def label_of(address: str) -> str:
     """The address for messages, without the places where a key may be written: options, password and query."""
     address = address.strip()
     if address.startswith(STDIO):
-        program, *arguments = shlex.split(address.removeprefix(STDIO))
+        program, *arguments = _split(address)[1]
         names = [
             word for word in arguments[:2] if re.fullmatch(r"[\w./-]+\.(?:py|[cm]?js|ts|sh)|@[\w./@-]+", word)
         ]

@@ -6,6 +6,7 @@ import json
 import logging
 import re
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -14,8 +15,9 @@ from urllib.parse import parse_qsl, urlsplit
 import anyio
 from mcp import InputRequiredRoundsExceededError, MCPError, types
 
+from rnowflow.credentials import is_secret
 from rnowflow.errors import Refused, Unavailable
-from rnowflow.redaction import redact
+from rnowflow.redaction import conceal, redact, register
 from rnowflow.tools import addresses
 from rnowflow.tools.mcp_http import Connect, connect_http, is_passing
 from rnowflow.tools.mcp_session import Reach, Session, is_loss
@@ -23,19 +25,26 @@ from rnowflow.tools.mcp_stdio import connect_stdio
 from rnowflow.tools.results import MAX_IMAGES, ToolResult
 from rnowflow.types import ToolSchema
 
+_MAX_ERROR = 4000
+
 # They log whole URLs and messages, to handlers that don't redact. What matters of it is in our errors.
 for _library in ("mcp", "client", "httpx2", "httpcore2"):
     logging.getLogger(_library).setLevel(logging.CRITICAL + 1)
 
 
+class ServerLost(Unavailable):
+    """The connection to a server ended or can't be made, as opposed to a server that asks for patience."""
+
+
 class McpServer:
-    """Its methods may be called from any task, and any number of calls may be in flight."""
+    """A client of one MCP server. Any task may call its methods, and any number of calls may be in flight."""
 
     tools: dict[str, ToolSchema]
 
-    def __init__(self, label: str, start: Callable[[], Session], keys: list[str]) -> None:
+    def __init__(self, label: str, start: Callable[[], Session], keys: list[str], *, is_child: bool) -> None:
         self.label = label
-        self._start, self._keys = start, keys
+        self._start, self._keys, self._is_child = start, keys, is_child
+        self._trying_alone = asyncio.Semaphore(4)
         self._sessions = [start()]
         """The last is the one in use. Those before it were lost, and end with their last call."""
         self._closed = False
@@ -54,19 +63,22 @@ class McpServer:
         """With `connect`, the server is in a sandbox, and has `timeout` seconds to start listening."""
         if fault := addresses.address_fault(address, secrets):
             raise Refused(*fault)
+        register(secrets)
         label = redact(addresses.label_of(address))
-        keys = list(secrets.values())
-        if address.strip().startswith(addresses.STDIO):
-            reach: Reach = partial(connect_stdio, addresses.command_of(address, secrets), folder, python, secrets)
+        keys: list[str] = []
+        if is_child := address.strip().startswith(addresses.STDIO):
+            command, variables = addresses.command_of(address, secrets)
+            register(variables)
+            reach: Reach = partial(connect_stdio, command, folder, python, variables)
         else:
             url = addresses.url_of(address, secrets)
             if connect is None and urlsplit(url).hostname == "localhost":
                 cause = f"the MCP server {label} is inside a sandbox, and there is none"
                 raise Refused(cause, "give the entry a `docker` image, or write 127.0.0.1 for this machine")
             reach = partial(connect_http, url, connect)
-            keys += [value for _, value in parse_qsl(urlsplit(url).query)]
+            keys = [value for name, value in parse_qsl(urlsplit(url).query) if is_secret(name, value)]
 
-        server = cls(label, partial(Session, reach, timeout), keys)
+        server = cls(label, partial(Session, reach, timeout), keys, is_child=is_child)
         try:
             server.tools = {tool.name: _schema(tool) for tool in (await server._ready(server._sessions[0]))}
         except BaseException:
@@ -85,16 +97,45 @@ class McpServer:
         session = self._session()
         await self._ready(session)
         try:
+            return await self._call(session, name, arguments, timeout)
+        except ServerLost:
+            if self._is_child and (fault := await self._fault_when_alone(name, arguments, timeout)):
+                return ToolResult(f"The tool {name} failed: {fault}", failed=True)
+            raise
+
+    async def _call(self, session: Session, name: str, arguments: dict[str, Any], timeout: float) -> ToolResult:
+        try:
             with session.in_use() as client, anyio.fail_after(timeout):
-                return _result(await client.call_tool(name, arguments))
+                result = _result(await client.call_tool(name, arguments))
         except TimeoutError:
             return ToolResult(f"The tool {name} timed out after {timeout:g} s.", failed=True)
         except (MCPError, InputRequiredRoundsExceededError, ValueError, RuntimeError) as error:
             if not is_loss(error):
-                return ToolResult(f"The tool {name} failed: {self._scrubbed(str(error))}", failed=True)
-            if not is_passing(error):
-                session.retire()
-            raise self._unavailable("was lost", session.explain(error)) from None
+                return ToolResult(
+                    f"The tool {name} failed: {self._scrubbed(str(error))[:_MAX_ERROR]}", failed=True
+                )
+            if is_passing(error):
+                raise Unavailable(self._describe("is unavailable", session.explain(error))) from None
+            session.retire()
+            raise ServerLost(self._describe("was lost", session.explain(error))) from None
+        return replace(result, text=self._scrubbed(result.text))
+
+    async def _fault_when_alone(self, name: str, arguments: dict[str, Any], timeout: float) -> str | None:
+        """Repeat a call on a process that no other call uses, and say how that died if it did.
+
+        A call that crashes its server is no outage, or a model could have its episode left out at will.
+        """
+        async with self._trying_alone:
+            session = self._start()
+            try:
+                await session.settled.wait()
+                if session.tools is not None:
+                    await self._call(session, name, arguments, timeout)
+            except ServerLost as loss:
+                return str(loss)
+            finally:
+                await session.close()
+        return None
 
     async def close(self) -> None:
         self._closed = True
@@ -110,17 +151,20 @@ class McpServer:
     async def _ready(self, session: Session) -> list[types.Tool]:
         await session.settled.wait()
         if session.tools is None:
-            raise session.refusal or self._unavailable("can't be reached", session.fault or "it was closed")
+            raise session.refusal or ServerLost(
+                self._describe("can't be reached", session.fault or "it was closed")
+            )
         return session.tools
 
-    def _unavailable(self, state: str, cause: str) -> Unavailable:
-        return Unavailable(f"the MCP server {self.label} {state}: {self._scrubbed(cause)}")
+    def _describe(self, state: str, cause: str) -> str:
+        return f"the MCP server {self.label} {state}: {self._scrubbed(cause)[:_MAX_ERROR]}"
 
     def _scrubbed(self, text: str) -> str:
-        text = text[:100_000]
+        """Remove the known secrets, and the keys that were written into the server's address."""
+        text = conceal(text)
         for key in self._keys:
-            text = text.replace(key, "<secret>") if len(key) >= 8 else text
-        return text[:4000]
+            text = text.replace(key, "<secret>")
+        return text
 
 
 def _schema(tool: types.Tool) -> ToolSchema:
@@ -147,9 +191,29 @@ def _result(result: types.CallToolResult) -> ToolResult:
                     images.append(image)
                 else:
                     texts.append(f"[{kind or 'binary'} content that can't be shown]")
-    if not texts and result.structured_content is not None:
+    if result.structured_content is not None and not _already_holds(texts, result.structured_content):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     return ToolResult("\n".join(texts), tuple(images), result.is_error)
+
+
+def _already_holds(texts: list[str], structured: Any) -> bool:
+    """Whether the text blocks repeat the structured content, as the protocol advises for older clients."""
+    values = [_json_or_text(text) for text in texts]
+    readings = [*values, *texts, values, texts] if texts else []
+    # SDKs wrap a result that is no object as {"result": ...}, and send a list as one block for each item.
+    if isinstance(structured, dict) and len(structured) == 1:
+        ((key, wrapped),) = structured.items()
+        if (key == "result" or isinstance(wrapped, str)) and wrapped in readings:
+            return True
+    without_spaces = "".join("".join(texts).split())
+    return structured in readings or "".join(json.dumps(structured, ensure_ascii=False).split()) in without_spaces
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _data_url(data: str, kind: str) -> str | None:

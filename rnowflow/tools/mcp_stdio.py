@@ -14,6 +14,7 @@ from typing import Any
 import anyio
 from anyio.streams.memory import MemoryObjectReceiveStream, MemoryObjectSendStream
 from mcp import Client, types
+from mcp.client.stdio import get_default_environment
 from mcp.shared.message import SessionMessage
 
 from rnowflow.errors import Unavailable
@@ -26,9 +27,10 @@ _GRACE_SECONDS = 2
 
 
 def connect_stdio(
-    command: list[str], folder: Path, python: str, secrets: Mapping[str, str], session: Session
+    command: list[str], folder: Path, python: str, variables: Mapping[str, str], session: Session
 ) -> Client:
-    environment = {**os.environ, **secrets}
+    """The server gets `variables`, and of this process's environment only the few that the SDK passes on."""
+    environment = {**get_default_environment(), **variables}
     # The programs that requirements.txt installs lie beside its Python.
     environment["PATH"] = os.pathsep.join([str(Path(python).parent), environment.get("PATH", os.defpath)])
     name = python if command[0] == "python" else command[0]

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,7 +16,7 @@ from rnowflow.clock import Clock
 from rnowflow.errors import Problems, Refused, Unavailable, closest, suggest
 from rnowflow.project.agents import offers_tools
 from rnowflow.project.load import Project
-from rnowflow.redaction import redact
+from rnowflow.redaction import conceal, redact, without_cut_secret
 from rnowflow.sandboxing.boxes import Boxes
 from rnowflow.sandboxing.pool import Lease
 from rnowflow.tools.addresses import label_of, sandbox_port
@@ -26,6 +26,7 @@ from rnowflow.types import Call, Entry, ToolSchema
 from rnowflow.usercode.client import UserCodeError, as_text
 from rnowflow.usercode.environment import project_python
 from rnowflow.usercode.pool import WorkerPool
+from rnowflow.usercode.worker import MAX_TEXT
 
 if TYPE_CHECKING:
     from rnowflow.tools.mcp import McpServer
@@ -34,7 +35,12 @@ log = logging.getLogger(__name__)
 
 _IMAGE = re.compile(r"data:image/\w+;base64,[\w+/=-]+", re.ASCII)
 _OWN = "tools.py"
-_CAUGHT_ERROR = re.compile(r"\s*error\b", re.IGNORECASE)
+# "Error: ...", "Error 404: ..." or "Error while saving: ...", but no measurement such as "Error rate: 0.2%".
+_CAUGHT_ERROR = re.compile(
+    r"\s*error(?: \d+| (?:while|when|during|calling|executing|fetching|opening|reading|running|writing)\b[^:\n]*)?"
+    r"\s*(?::(?!\s*[-+±]?\d*\.\d+\S*\s*$)|[.!]?\s*$)",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -139,14 +145,17 @@ class Toolbox:
         self, address: str, name: str, caller: Caller, arguments: dict[str, Any], seed: int
     ) -> ToolResult:
         assert caller.sandbox is not None
-        server = await (await caller.sandbox.instance()).server(address)
-        return await self._run_served(server, name, caller, arguments, seed)
+        instance = await caller.sandbox.instance()
+        return await instance.call_server(address, name, arguments, self._timeout, caller.clock)
 
 
 async def carry_out(
     call: Mapping[str, Any], tools: Mapping[str, Tool], caller: Caller, seed: int
 ) -> tuple[ToolResult, Call]:
-    """Whatever is wrong with the call or goes wrong in the tool becomes a result that the model can read."""
+    """Whatever is wrong with the call or goes wrong in the tool becomes a result that the model can read.
+
+    The result holds no known secret, so it can be cut anywhere.
+    """
     name = call["function"].get("name") or ""
     try:
         arguments = parse_arguments(call["function"].get("arguments"))
@@ -162,7 +171,7 @@ async def carry_out(
 
     result = await tools[name].run(caller, arguments, seed)
     if not (result.failed or _CAUGHT_ERROR.match(result.text)):
-        return result, Call(name=name, outcome="ok")
+        return replace(result, text=conceal(result.text)), Call(name=name, outcome="ok")
     text = redact(result.text)  # an exception often quotes the URL or the header that held a key
     return ToolResult(text, result.images, True), Call(name=name, outcome="failed", error=text[:500])
 
@@ -180,7 +189,10 @@ def _result(reply: dict[str, Any]) -> ToolResult:
         raise UserCodeError("its process answered with something other than a result")
     if len(images) > MAX_IMAGES or not all(isinstance(one, str) and _IMAGE.fullmatch(one) for one in images):
         raise UserCodeError(f"it may return at most {MAX_IMAGES} images, each with its `data` in base64")
-    return ToolResult(as_text(reply["text"]), tuple(images), reply.get("failed") is True)
+    text = as_text(reply["text"])
+    if len(text) >= MAX_TEXT:
+        text = without_cut_secret(conceal(text))
+    return ToolResult(text, tuple(images), reply.get("failed") is True)
 
 
 async def _open_server(project: Project, address: str) -> McpServer:
@@ -192,4 +204,7 @@ async def _open_server(project: Project, address: str) -> McpServer:
     try:
         return await McpServer.open(address, folder=project.folder, python=python, secrets=project.secrets)
     except Unavailable as fault:
-        raise Refused(str(fault), "start it, or correct rollout.mcp_url") from fault
+        fix = "start it, or correct rollout.mcp_url"
+        if address.startswith("stdio:"):
+            fix = "correct rollout.mcp_url; a server gets only the variables named there: stdio:KEY=${KEY} COMMAND"
+        raise Refused(str(fault), fix) from fault
