@@ -3,10 +3,13 @@
 import asyncio
 import os
 import shutil
+import socket
 import subprocess
+import tempfile
 import threading
-from contextlib import asynccontextmanager, closing, contextmanager
+from contextlib import asynccontextmanager, closing, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from textwrap import dedent
 
 import pytest
@@ -14,6 +17,8 @@ from filelock import FileLock
 
 from rnowflow.api import BoxOptions
 from rnowflow_plugins.sandboxes.docker import Docker
+
+_ENVIRONMENT = dict(os.environ)
 
 
 def missing(reason):
@@ -23,9 +28,10 @@ def missing(reason):
 
 
 def docker_api():
+    """A client of the real engine, also while an `EngineProxy` stands in for it."""
     import docker
 
-    return closing(docker.from_env().api)
+    return closing(docker.from_env(environment=_ENVIRONMENT).api)
 
 
 @pytest.fixture(scope="session")
@@ -130,3 +136,49 @@ def serving(respond):
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server.server_port
         server.shutdown()
+
+
+class EngineProxy:
+    """A socket in front of the engine, so that a test can stage an outage without stopping a shared daemon."""
+
+    def __enter__(self):
+        with docker_api() as api:
+            self._engine = getattr(api.get_adapter(api.base_url), "socket_path", None)
+        if not self._engine:
+            missing("the Docker engine is not behind a Unix socket")
+        self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
+        self._path, self._sockets = Path(self._folder.name, "docker.sock"), set()
+        os.environ["DOCKER_HOST"] = f"unix://{self._path}"
+        self.start()
+        return self
+
+    def __exit__(self, *exception):
+        self.stop()
+        self._folder.cleanup()
+
+    def start(self):
+        self._sockets.add(server := socket.create_server(str(self._path), family=socket.AF_UNIX))
+        threading.Thread(target=self._accept, args=[server], daemon=True).start()
+
+    def stop(self):
+        self._path.unlink(missing_ok=True)
+        for connection in list(self._sockets):
+            self._sockets.discard(connection)
+            with suppress(OSError), connection:
+                connection.shutdown(socket.SHUT_RDWR)
+
+    def _accept(self, server):
+        with suppress(OSError):
+            while True:
+                client, engine = server.accept()[0], socket.socket(socket.AF_UNIX)
+                self._sockets |= {client, engine}
+                engine.connect(self._engine)
+                for ends in ((client, engine), (engine, client)):
+                    threading.Thread(target=self._copy, args=ends, daemon=True).start()
+
+    def _copy(self, source, target):
+        with suppress(OSError):
+            while data := source.recv(2**16):
+                target.sendall(data)
+        with suppress(OSError):
+            target.shutdown(socket.SHUT_WR)

@@ -23,8 +23,13 @@ class Boxes:
 
 
 class Box:
+    is_stale = False
+
     def __init__(self, boxes, recipe):
         self.boxes, self.recipe, self.users = boxes, recipe, 0
+
+    async def finish(self):
+        pass
 
     async def close(self):
         self.boxes.open.remove(self)
@@ -94,3 +99,19 @@ def test_a_box_that_failed_while_it_was_warming_is_not_handed_out():
         await pool.close()
 
     asyncio.run(run())
+
+
+def test_a_warm_box_that_an_outage_spoiled_is_removed_and_not_handed_out():
+    boxes = Boxes()
+
+    async def run():
+        pool = BoxPool(boxes.start, warm=1, most=1)
+        async with pool.lease(Recipe("a")) as lease:
+            await asyncio.sleep(0.01)
+            (spoiled,) = boxes.open
+            spoiled.is_stale = True
+            assert await lease.instance() is not spoiled
+        await pool.close()
+
+    asyncio.run(run())
+    assert not boxes.open

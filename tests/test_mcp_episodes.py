@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from agents import results
+from agents import results, scripted
 from mcp_servers import Served
 from projects import row
 
@@ -61,6 +61,14 @@ def test_each_episode_has_its_own_server_in_a_container_without_a_network(play, 
     tools = "@tool(sandbox=True)\ndef interfaces(): return os.listdir('/sys/class/net')"
     calls = [("meet", {"crowd": 1}), ("meet", {"crowd": 3}), ("interfaces", {})]
     overrides = ["rollout.mcp_url=localhost:8931", "rollout.tool_timeout=2", "sandbox.warm=0"]
-    for episode in play(tools, calls, files=files, rows=[row(docker="local/served")] * 2, overrides=overrides):
+
+    def model(request):
+        ending = ("crash", {}) if request.body["messages"][0]["content"] == "crash it" else "done"
+        return scripted(calls, ending)(request)
+
+    rows = [row(prompt, docker="local/served") for prompt in ("use it", "crash it")]
+    episodes = play(tools, model=[model], files=files, rows=rows, overrides=overrides)
+    for episode in episodes:
         met, alone, interfaces = results(episode)
         assert (met, "timed out" in alone, "eth0" in interfaces) == ("met", True, False)
+    assert [episode["failure"] for episode in episodes] == [None, "the sandbox's MCP server died"]

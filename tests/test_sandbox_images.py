@@ -149,14 +149,38 @@ async def test_a_server_is_reached_in_an_image_without_python(write, tmp_path):
 
 async def test_the_engine_is_asked_for_every_restriction(docker_image, tmp_path):
     mark = uuid.uuid4().hex
-    async with started(Docker(capabilities=("CHOWN",)), tmp_path) as provider:
+    async with started(Docker(capabilities=("NET_RAW",)), tmp_path) as provider:
         box = await provider.create(docker_image, {"MARK": mark})
         with docker_api() as api:
             container = api.inspect_container(*containers_with(f"MARK={mark}"))
-        assert "CapBnd:\t0000000000000001" in await output(box, "print(open('/proc/self/status').read())")
+        assert "CapBnd:\t00000000800425fb" in await output(box, "print(open('/proc/self/status').read())")
     settings = container["HostConfig"]
     assert (settings["NetworkMode"], settings["Init"], container["Mounts"]) == ("none", True, [])
     assert settings["LogConfig"]["Config"]["max-size"] == "1m"
+
+
+async def test_users_and_working_folders_are_as_under_docker_run(write, tmp_path, caplog):
+    write("RUN useradd app && install -d -o app -m 700 /app", "WORKDIR /app", "USER root")
+    (tmp_path / f"project/{DOCKERFILE}-user").write_text(f"FROM {LOCAL}\nUSER app\nWORKDIR /usr")
+    as_root = """
+        import os, shutil, subprocess
+        open("file", "w"); shutil.chown("file", "app"); os.chmod("file", 0o600)
+        print(os.getcwd(), subprocess.check_output(["su", "app", "-c", "whoami"], text=True))
+    """
+    as_user = "import os; print(os.getcwd(), os.access('.', os.W_OK))"
+    async with started(Docker(), tmp_path) as provider:
+        assert await output(await provider.create(LOCAL, {}), as_root) == "/app app"
+        assert await output(await provider.create(f"{LOCAL}-user", {}), as_user) == "/usr False"
+    assert caplog.text.count("can't write to its WORKDIR") == 1
+
+
+async def test_a_volume_counts_towards_the_disk_also_on_another_machines_engine(write, tmp_path, monkeypatch):
+    monkeypatch.setattr("socket.gethostname", lambda: "elsewhere")
+    write("VOLUME /data")
+    async with started(Docker(disk_mb=8), tmp_path) as provider:
+        box = await provider.create(LOCAL, {})
+        await (await box.python(["-c", "open('/data/a', 'wb').write(bytes(2**24))"])).stdout.read()
+        assert "sandbox.disk_mb is 8" in await box.overflow()
 
 
 async def test_a_network_that_cannot_be_had_is_refused(docker_image, tmp_path):

@@ -131,7 +131,8 @@ async def test_a_box_has_nothing_of_the_host(kind):
     assert not {"HOST_ONLY", "GUEST", "RNOWFLOW_HOME"} & seen["environment"].keys()
     assert not seen["files"]
     assert not seen["reached"]
-    assert int(seen["status"]["CapEff"], 16) == int(seen["status"]["CapBnd"], 16) == 0
+    over_its_own_files_and_users = 0x800405FB if kind.sandbox is Docker else 0
+    assert int(seen["status"]["CapBnd"], 16) == over_its_own_files_and_users
     assert seen["status"]["NoNewPrivs"] == "1"
 
 
@@ -191,12 +192,14 @@ async def test_a_crash_ends_the_output_and_is_told_from_a_lost_box(box, kind):
     assert await asyncio.wait_for(process.stdout.read(), 30) == b""
     assert process.stderr_tail() == "last words\nKilled by signal 6\n"
     assert await box.alive()
+    assert box.interruption is None
 
     process = await box.python(["-c", ECHO])
     destroying = asyncio.create_task(asyncio.to_thread(kind.destroy_boxes))
     assert await asyncio.wait_for(process.stdout.read(), 30) == b""
     assert not await box.alive()
     await destroying
+    assert "kill" in box.interruption
     with pytest.raises(Unavailable):
         await box.python(["-c", ECHO])
     with pytest.raises(Unavailable):
@@ -250,6 +253,34 @@ async def test_each_limit_holds_or_is_warned_of_once(kind, caplog):
             exceeded = await process.stdout.read() == b"exceeded\n"
             assert caplog.text.count(f"can't enforce sandbox.{key}") == int(exceeded), key
         assert await box.alive()
+
+
+FILLERS = {
+    "files": "for n in range(20): open(f'/tmp/{n}', 'wb').write(bytes(2**20))",
+    "deleted files": "kept = [tempfile.TemporaryFile() for _ in range(20)]; [f.write(bytes(2**20)) for f in kept]",
+    "empty files": "for n in range(3000): open(f'/tmp/{n}', 'w').close()",
+}
+
+
+async def test_a_box_that_fills_its_disk_is_removed_and_its_neighbour_stays(kind):
+    async def fill(filler):
+        box = await provider.create(kind.image, kind.environment)
+        code = f"import tempfile, time\ntry:\n    {filler}\nfinally: time.sleep(600)"
+        await asyncio.wait_for((await box.python(["-c", code])).stdout.read(), 60)
+        assert "sandbox.disk_mb is 8" in await box.overflow()
+        await box.removed
+
+    async with started(kind.sandbox(disk_mb=8), kind.folder) as provider:
+        neighbour = await provider.create(kind.image, {})
+        reserve = """
+            import os, subprocess
+            print(subprocess.run(["fallocate", "-l1M", "/tmp/a"], capture_output=True).returncode)
+            os.posix_fallocate(os.open("/tmp/b", os.O_RDWR | os.O_CREAT), 0, 2**20)
+        """
+        assert await output(neighbour, reserve) == "1"
+        await asyncio.gather(*map(fill, FILLERS.values()))
+        assert not kind.left()
+        assert (await neighbour.overflow(), await neighbour.alive()) == (None, True)
 
 
 async def test_boxes_cost_no_thread_and_leave_no_descriptor(provider, kind):

@@ -9,7 +9,7 @@ import pytest
 from agents import results, scripted, write_agent
 from endpoints import FakeEndpoint
 from projects import row, wait_until
-from sandboxes import containers_with, docker_api
+from sandboxes import containers_with
 
 pytestmark = pytest.mark.docker
 
@@ -117,29 +117,6 @@ def test_code_that_the_image_cannot_import_is_refused_before_any_episode(boxed, 
     (problem,) = refusal["problems"]
     assert (problem["file"], problem["line"], play.requests) == ("agent/tools.py", 4, [])
     assert "in a sandbox" in problem["cause"]
-
-
-@pytest.mark.parametrize(("losses", "total"), [(1, 1), (9, None)])
-def test_an_episode_whose_container_is_lost_is_redone_and_never_scored_zero(losses, total, play, docker_image):
-    mark, left = uuid4().hex, [losses]
-
-    def model(request):
-        if len(request.body["messages"]) == 3 and left[0]:
-            left[0] -= 1
-            with docker_api() as api:
-                for container in containers_with(f"MARK={mark}"):
-                    api.remove_container(container, force=True)
-        return scripted(python("open('f', 'w')"), python("result = 1"))(request)
-
-    (episode,) = play(
-        PYTHON,
-        model=[model],
-        rewards="@reward(sandbox=True)\ndef letters(args, messages): return os.path.exists('f')",
-        rows=[row(docker=docker_image, docker_env={"MARK": mark})],
-        overrides=["sandbox.warm=0", "rollout.retries=1"],
-        status=0 if total else 1,
-    )
-    assert (episode["total"], episode["ended"]) == (total, "stop" if total else "unavailable")
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])

@@ -44,7 +44,11 @@ class BoxProcess(ABC):
 
 
 class Box(ABC):
-    """One episode's sandbox. Its methods raise Unavailable if it has been lost."""
+    """One episode's sandbox. Its methods raise Unavailable if it has been lost.
+
+    The core decides whose fault that is. A box that dies after the model's code has run in it counts against the
+    episode, unless it reports an `interruption` or the provider can't make a new box either.
+    """
 
     @abstractmethod
     async def python(self, arguments: Sequence[str]) -> BoxProcess:
@@ -61,6 +65,15 @@ class Box(ABC):
     async def alive(self) -> bool:
         """Tells a process that crashed from a box that was lost. It never raises."""
 
+    @property
+    def interruption(self) -> str | None:
+        """What has befallen the box from outside, as far as is known: its engine restarted, say."""
+        return None
+
+    async def overflow(self) -> str | None:
+        """Say how the box outgrew its disk, if it did. It is called after every call, and never raises."""
+        return None
+
     @abstractmethod
     async def close(self) -> None:
         """Run the image's terminate script, and remove the box. It may be called twice, and never raises."""
@@ -76,6 +89,10 @@ class BoxProvider(ABC):
     @abstractmethod
     async def create(self, image: str, environment: Mapping[str, str]) -> Box:
         """A new box, with no host file and no host variable in it. Cancelling it leaves nothing behind."""
+
+    async def wait_out_outage(self, seconds: float) -> bool:
+        """Return whether the engine has had an outage since the last call, and was back within `seconds`."""
+        return False
 
     @abstractmethod
     async def close(self) -> None:

@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import AsyncIterator, Iterable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -40,7 +41,7 @@ async def start_boxes(project: Project) -> AsyncIterator["Boxes | None"]:
     try:
         for entry, file in trials:
             try:
-                await boxes.try_out(entry)
+                await boxes.try_out_patiently(entry)
             except Unavailable as fault:
                 fix = "check that the image starts and keeps running, and that its servers come up"
                 raise Refused(
@@ -102,7 +103,16 @@ class Boxes:
                     await instance.close()
         return self._server_tools[recipe.image]
 
-    async def try_out(self, entry: Entry) -> None:
+    async def try_out_patiently(self, entry: Entry) -> None:
+        """An image that doesn't work is refused at once, but not one whose trial met a restart of the engine."""
+        try:
+            await self._try_out(entry)
+        except (Refused, Unavailable):
+            if not await self._provider.wait_out_outage(self._project.settings.config.rollout.outage_timeout):
+                raise
+            await self._try_out(entry)
+
+    async def _try_out(self, entry: Entry) -> None:
         """Import the project's code in a box that no model will see. Files never imported here are described."""
         recipe = self._recipe(entry)
         assert recipe is not None
@@ -144,8 +154,8 @@ class Boxes:
             await self._prepare(recipe)
         except Refused as refusal:  # one image of many must not end a run that is under way
             raise Unavailable(str(refusal)) from refusal
-        box = await self._provider.create(recipe.image, self._secrets | dict(recipe.environment))
-        instance = Instance(box, self._project, self._secrets)
+        new_box = partial(self._provider.create, recipe.image, self._secrets | dict(recipe.environment))
+        instance = Instance(await new_box(), self._project, self._secrets, new_box)
         try:
             if recipe.has_tools:
                 await instance.load(self._project.tools)

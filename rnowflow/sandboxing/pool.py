@@ -35,7 +35,10 @@ class BoxPool:
 
     @asynccontextmanager
     async def lease(self, recipe: Recipe) -> AsyncIterator["Lease"]:
-        """A box starts now, while the model writes, and is taken at its first use."""
+        """A box starts now, while the model writes, and is taken at its first use.
+
+        Leaving the block raises EpisodeFailed if the episode has destroyed or filled its box.
+        """
         taken: list[asyncio.Future[Instance]] = []
 
         async def instance() -> Instance:
@@ -50,6 +53,8 @@ class BoxPool:
         self._top_up()
         try:
             yield Lease(instance)
+            if taken and _has_started(taken[0]):
+                await taken[0].result().finish()
         finally:
             if taken:
                 self._remove(taken[0]).add_done_callback(lambda _: self._places.release())
@@ -62,13 +67,20 @@ class BoxPool:
         await asyncio.gather(*self._removals)
 
     def _take(self, recipe: Recipe) -> asyncio.Future[Instance]:
-        self._warm = [(own, one) for own, one in self._warm if not (one.done() and one.exception())]
+        self._drop_broken()
         starting = self._pop_warm([recipe]) or asyncio.ensure_future(self._start(recipe))
         self._expected -= Counter([recipe])
         self._top_up()
         if self._uniform and len(self._warm) < self._most_warm:  # the next step is sure to want the same
             self._warm_up(recipe)
         return starting
+
+    def _drop_broken(self) -> None:
+        """An outage leaves the warm boxes dead or cut off, and each would cost an episode a retry."""
+        for recipe, starting in list(self._warm):
+            if starting.done() and (not _has_started(starting) or starting.result().is_stale):
+                self._warm.remove((recipe, starting))
+                self._remove(starting)
 
     def _top_up(self) -> None:
         """Warm a box for each episode that lacks one, making room by dropping those that none awaits."""
@@ -99,6 +111,10 @@ class BoxPool:
         self._removals.add(removal := asyncio.create_task(remove()))
         removal.add_done_callback(self._removals.discard)
         return removal
+
+
+def _has_started(starting: asyncio.Future[Instance]) -> bool:
+    return starting.done() and not starting.cancelled() and starting.exception() is None
 
 
 class Lease:

@@ -8,12 +8,15 @@ from contextlib import suppress
 
 from rnowflow.api import Box, BoxProcess, BoxProvider, Refused, Unavailable
 from rnowflow_plugins.sandboxes.guest import guest_program
+from rnowflow_plugins.sandboxes.quota import Disk, Quota
 from rnowflow_plugins.sandboxes.streams import Command
 
 log = logging.getLogger(__name__)
 
 PATIENCE = 30
 """Seconds for a box to do something trivial, on a machine that may be very busy."""
+
+_QUOTA_INTERVAL = 0.1
 
 # For images without Python. They keep to the protocol of guest/relay.py.
 SHELL_RELAYS = {
@@ -28,9 +31,12 @@ SHELL_RELAYS = {
 
 
 class CommandBox(Box):
-    def __init__(self, image: str, programs: Mapping[str, str]) -> None:
+    """A box in which everything is done by starting a command."""
+
+    def __init__(self, image: str, programs: Mapping[str, str], disk: Disk) -> None:
         """`programs` has the paths of `python`, `bash` and `nc`, as far as the image has them."""
         self._image, self._programs = image, programs
+        self._quota = Quota(disk, self._disk_use)
         self._commands: set[Command] = set()
         self._closing: asyncio.Task[None] | None = None
         self.removed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
@@ -44,6 +50,10 @@ class CommandBox(Box):
 
     @abstractmethod
     async def _remove(self) -> None: ...
+
+    @abstractmethod
+    async def _disk_use(self) -> int:
+        """The bytes that the box's files take."""
 
     async def _terminate(self) -> None:
         """The last thing that runs in the box."""
@@ -76,9 +86,31 @@ class CommandBox(Box):
                 return await command.output.stdout.read(64) == b"alive\n"
         return False
 
+    async def overflow(self) -> str | None:
+        for _ in range(2):  # a measurement that is under way may have begun before the last write
+            self._quota.disk.refresh()
+            if measuring := self.enforce_quota():
+                await asyncio.wait([measuring], timeout=PATIENCE)
+        return self._quota.overflow
+
+    def enforce_quota(self) -> asyncio.Task[None] | None:
+        return None if self._closing else self._quota.check_if_due(self._evict)
+
+    async def abandon(self) -> None:
+        """Remove a box in which a process can't be ended."""
+        await self.close()
+
     async def close(self) -> None:
+        await asyncio.shield(self._begin_closing())
+
+    def _evict(self) -> None:
+        for command in self._commands:
+            command.end_input()  # or it would go on writing while the terminate script runs
+        self._begin_closing()
+
+    def _begin_closing(self) -> asyncio.Task[None]:
         self._closing = self._closing or asyncio.create_task(self._close())
-        await asyncio.shield(self._closing)
+        return self._closing
 
     async def _close(self) -> None:
         try:
@@ -120,7 +152,7 @@ class CommandBox(Box):
 class _Supervised(BoxProcess):
     """A process under guest/supervisor.py."""
 
-    def __init__(self, box: Box, command: Command) -> None:
+    def __init__(self, box: CommandBox, command: Command) -> None:
         self._box, self._command = box, command
         self._killed = False
         self.stdout = command.output.stdout
@@ -138,16 +170,18 @@ class _Supervised(BoxProcess):
         try:
             await asyncio.wait_for(self._command.output.ended.wait(), PATIENCE)
         except TimeoutError:
-            await self._box.close()
+            await self._box.abandon()
 
     def stderr_tail(self) -> str:
         return self._command.output.stderr_tail()
 
 
 class TrackingProvider(BoxProvider):
-    """Knows each box from before it starts until it has been removed."""
+    """A provider that knows each box from before it starts until it has been removed, and watches its disk."""
 
-    def __init__(self) -> None:
+    def __init__(self, disk: Disk) -> None:
+        self._disk = disk
+        self._watchdog: asyncio.Task[None] | None = None
         self._boxes: set[CommandBox] = set()
         self._closed = False
 
@@ -163,6 +197,7 @@ class TrackingProvider(BoxProvider):
         try:
             await box.start()
             self._ensure_open()
+            self._watchdog = self._watchdog or asyncio.create_task(self._enforce_quotas())
         except BaseException:
             await box.close()
             raise
@@ -170,7 +205,16 @@ class TrackingProvider(BoxProvider):
 
     async def close(self) -> None:
         self._closed = True
+        if self._watchdog:
+            self._watchdog.cancel()
         await asyncio.gather(*(box.close() for box in self._boxes))
+
+    async def _enforce_quotas(self) -> None:
+        while True:
+            await asyncio.sleep(_QUOTA_INTERVAL)
+            self._disk.refresh()
+            for box in self._boxes:
+                box.enforce_quota()
 
     def _ensure_open(self) -> None:
         if self._closed:

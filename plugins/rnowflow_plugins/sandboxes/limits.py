@@ -16,8 +16,10 @@ class Limits:
     """Threads count too."""
     file_mb: int = 1024
     """The size of any one file."""
+    disk_mb: int | None = None
+    """The size of all the files that a box writes. Unset, it is the provider's default."""
 
     def __post_init__(self) -> None:
-        for key, least in (("memory_mb", 32), ("processes", 16), ("file_mb", 1)):
+        for key, least in (("memory_mb", 32), ("processes", 16), ("file_mb", 1), ("disk_mb", 1)):
             if (value := getattr(self, key)) and value < least:
                 raise SettingError(key, f"can't be {value}", f"use at least {least}, or 0 for no limit")

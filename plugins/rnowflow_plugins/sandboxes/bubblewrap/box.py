@@ -13,8 +13,10 @@ from pathlib import Path
 
 from rnowflow.api import Unavailable
 from rnowflow_plugins.sandboxes.box import PATIENCE, CommandBox
-from rnowflow_plugins.sandboxes.bubblewrap.isolation import WORKDIR
+from rnowflow_plugins.sandboxes.bubblewrap.disk import used_bytes
+from rnowflow_plugins.sandboxes.bubblewrap.isolation import WORKDIR, WRITABLE
 from rnowflow_plugins.sandboxes.guest import guest_program
+from rnowflow_plugins.sandboxes.quota import Disk
 from rnowflow_plugins.sandboxes.streams import Command, Output
 
 
@@ -26,20 +28,30 @@ class Blueprint:
     python: Path
     """The environment's folder."""
     rlimits: list[tuple[int, int]]
+    disk: Disk
 
 
 class BubblewrapBox(CommandBox):
     def __init__(self, image: str, blueprint: Blueprint, environment: Mapping[str, str]) -> None:
-        super().__init__(image, {"python": str(blueprint.python / "bin/python")})
+        super().__init__(image, {"python": str(blueprint.python / "bin/python")}, blueprint.disk)
         self._blueprint = blueprint
         path = f"{blueprint.python}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
         self._environment = {"PATH": path, "HOME": WORKDIR, "LANG": "C.UTF-8", **environment}
         self._control, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.setblocking(False)
         self._process: subprocess.Popen[bytes] | None = None
+        self._folders: list[int] = []
+        self._interruption: str | None = None
+
+    @property
+    def interruption(self) -> str | None:
+        # Nothing in the box can signal bwrap, which is outside its namespaces.
+        if self._process and not self._closing and (status := self._process.poll() or 0) < 0:
+            self._interruption = f"bwrap was killed by signal {-status}"
+        return self._interruption
 
     async def start(self) -> None:
-        init, environment = guest_program(self._programs["python"], "init")
+        init, environment = guest_program(self._programs["python"], "init", *WRITABLE)
         try:
             # Not asyncio's subprocess, which on Python 3.11 waits for each child in a thread.
             with self._far_end:
@@ -54,13 +66,28 @@ class BubblewrapBox(CommandBox):
                 )
             said = b""
             async with asyncio.timeout(PATIENCE):
-                while packet := await asyncio.get_running_loop().sock_recv(self._control, 4096):
+                while packet := await self._receive():
                     if packet == b"ready":
                         return
                     said += packet
         except OSError as error:
             raise Unavailable(f"bubblewrap did not start: {error!r}") from error
         raise Unavailable(f"bubblewrap did not start: {said.decode(errors='replace').strip()}")
+
+    async def _receive(self) -> bytes:
+        """The next packet from the box. The descriptors that come with it are its writable folders."""
+        loop, readable = asyncio.get_running_loop(), asyncio.Event()
+        loop.add_reader(descriptor := self._control.fileno(), readable.set)
+        try:
+            await readable.wait()
+        finally:
+            loop.remove_reader(descriptor)
+        packet, folders, _, _ = socket.recv_fds(self._control, 4096, len(WRITABLE))
+        self._folders += folders
+        return packet
+
+    async def _disk_use(self) -> int:
+        return used_bytes(self._folders)
 
     async def _spawn(self, command: Sequence[str], environment: Mapping[str, str]) -> Command:
         request = {
@@ -108,6 +135,8 @@ class BubblewrapBox(CommandBox):
             self._process.kill()
             self._process.wait()
         self._control.close()
+        while self._folders:  # they keep the files in memory
+            os.close(self._folders.pop())
 
 
 class _Stderr(asyncio.Protocol):

@@ -11,6 +11,7 @@ from rnowflow.api import BoxOptions
 from rnowflow_plugins.sandboxes.limits import MIB, Limits
 
 WORKDIR = "/workspace"
+WRITABLE = ("/tmp", "/dev/shm", WORKDIR)
 
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64")
 # The rest of /etc may hold passwords, such as a package index's.
@@ -27,8 +28,8 @@ def bwrap_options(limits: Limits, options: BoxOptions, python: Path, usage: str)
     arguments += ["--die-with-parent", "--new-session", "--as-pid-1", "--hostname", "sandbox"]
     arguments += ["--disable-userns"] if "--disable-userns" in usage else []
     arguments += ["--proc", "/proc", "--dev", "/dev"]
-    size = ["--size", str(limits.memory_mb * MIB)] if limits.memory_mb and "--size" in usage else []
-    for scratch in ("/tmp", "/dev/shm", WORKDIR):
+    size = ["--size", str(disk_mb(limits) * MIB)] if disk_mb(limits) and "--size" in usage else []
+    for scratch in WRITABLE:
         arguments += [*size, "--tmpfs", scratch]
     for name in ("passwd", "group", "hosts"):
         source = Path("/etc") if options.network and name == "hosts" else _OWN_ETC
@@ -36,6 +37,11 @@ def bwrap_options(limits: Limits, options: BoxOptions, python: Path, usage: str)
     if options.network:
         arguments += ["--share-net", "--ro-bind-try", "/etc/resolv.conf", "/etc/resolv.conf"]
     return [*arguments, *_host_folders(options, python), "--remount-ro", "/dev", "--remount-ro", "/"]
+
+
+def disk_mb(limits: Limits) -> int:
+    """A box's files are in memory, so by default they may take as much as a process."""
+    return limits.memory_mb if limits.disk_mb is None else limits.disk_mb
 
 
 def _host_folders(options: BoxOptions, python: Path) -> Iterator[str]:
@@ -61,12 +67,10 @@ def rlimits(limits: Limits) -> list[tuple[int, int]]:
     return [(resource.RLIMIT_CORE, 0), *((limit, value) for limit, value in chosen.items() if value)]
 
 
-def unenforced(limits: Limits, usage: str) -> Iterator[tuple[str, str]]:
+def unenforced(limits: Limits) -> Iterator[tuple[str, str]]:
     """Each key, and in which case it fails."""
     if limits.processes and (reason := _why_processes_are_unlimited()):
         yield "processes", reason
-    if limits.memory_mb and "--size" not in usage:
-        yield "memory_mb", "on a box's files before its release 0.7"
 
 
 def _why_processes_are_unlimited() -> str | None:

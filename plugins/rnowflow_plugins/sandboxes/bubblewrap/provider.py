@@ -10,6 +10,7 @@ from rnowflow.api import BoxOptions, Refused, Unavailable
 from rnowflow_plugins.sandboxes.box import CommandBox, TrackingProvider
 from rnowflow_plugins.sandboxes.bubblewrap import isolation
 from rnowflow_plugins.sandboxes.bubblewrap.box import Blueprint, BubblewrapBox
+from rnowflow_plugins.sandboxes.bubblewrap.disk import MemoryDisk
 from rnowflow_plugins.sandboxes.bubblewrap.environment import environment
 from rnowflow_plugins.sandboxes.limits import Limits
 from rnowflow_plugins.sandboxes.requirements import requirement_files
@@ -22,14 +23,14 @@ log = logging.getLogger(__name__)
 class BubblewrapProvider(TrackingProvider):
     def __init__(self, bwrap: str, limits: Limits, options: BoxOptions) -> None:
         """It blocks."""
-        super().__init__()
+        super().__init__(MemoryDisk(isolation.disk_mb(limits)))
         usage = subprocess.run([bwrap, "--help"], capture_output=True, text=True).stdout
         python = environment(options.home, requirement_files(options))
         command = [bwrap, *isolation.bwrap_options(limits, options, python, usage)]
-        self._blueprint = Blueprint(command, python, isolation.rlimits(limits))
+        self._blueprint = Blueprint(command, python, isolation.rlimits(limits), self._disk)
         self._explained = False
 
-        for key, case in isolation.unenforced(limits, usage):
+        for key, case in isolation.unenforced(limits):
             log.warning("bubblewrap can't enforce sandbox.%s %s; sandbox.%s=0 accepts that.", key, case, key)
         if options.network:
             log.warning("The sandboxes share this machine's network, and so its ports and each other's.")

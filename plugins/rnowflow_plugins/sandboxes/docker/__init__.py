@@ -8,9 +8,11 @@ from rnowflow_plugins.sandboxes.limits import Limits
 
 @dataclass(frozen=True, kw_only=True)
 class Docker(Limits, Sandbox):
+    """The settings of `sandbox=docker`."""
+
     cpus: float = 2.0
     capabilities: tuple[str, ...] = ()
-    """Linux capabilities to give back, such as CHOWN."""
+    """Linux capabilities that root gets besides the usual ones, such as SYS_PTRACE."""
     base_image: str | None = None
     """What rnowflow/python and rnowflow/browser are built on. Unset, it is their Dockerfiles' default."""
     network_name: str | None = None

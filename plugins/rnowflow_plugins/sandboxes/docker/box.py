@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,7 +13,10 @@ from rnowflow_plugins.sandboxes.box import CommandBox
 from rnowflow_plugins.sandboxes.docker import Docker
 from rnowflow_plugins.sandboxes.docker.container import Container
 from rnowflow_plugins.sandboxes.docker.contents import Image
+from rnowflow_plugins.sandboxes.docker.disk import OUTSIDE_THE_LAYER, EngineDisk
+from rnowflow_plugins.sandboxes.docker.events import Events
 from rnowflow_plugins.sandboxes.files import tail
+from rnowflow_plugins.sandboxes.quota import FILE_BYTES
 from rnowflow_plugins.sandboxes.streams import Command
 
 log = logging.getLogger(__name__)
@@ -37,15 +41,33 @@ class Blueprint:
     image: Image
     settings: Docker
     host_config: dict[str, Any]
+    disk: EngineDisk
     hands_over: bool | None = None
     """Whether /start.sh ends in its arguments, which shows when it is done. None until a box has shown it."""
 
 
 class DockerBox(CommandBox):
-    def __init__(self, container: Container, blueprint: Blueprint, environment: Mapping[str, str]) -> None:
-        super().__init__(blueprint.image.name, blueprint.image.programs)
+    """A box that is a container."""
+
+    def __init__(
+        self, container: Container, blueprint: Blueprint, environment: Mapping[str, str], events: Events
+    ) -> None:
+        super().__init__(blueprint.image.name, blueprint.image.programs, blueprint.disk)
         self._container, self._blueprint, self._environment = container, blueprint, dict(environment)
         self._running = False
+        self._files_made_before = blueprint.disk.files_made
+        self._events = events
+        self._interruption: str | None = None
+        events.follow(container.name)
+
+    @property
+    def interruption(self) -> str | None:
+        return self._interruption or self._events.interruption(self._container.name)
+
+    async def abandon(self) -> None:
+        if not await self._container.engine.answers():
+            self._interruption = "the Docker engine stopped answering"
+        self._begin_closing()
 
     async def start(self) -> None:
         image, host_config = self._blueprint.image, self._blueprint.host_config
@@ -64,7 +86,10 @@ class DockerBox(CommandBox):
                 blueprint.hands_over = True
                 return
         script = f"/start.sh of the image {blueprint.image.name!r}"
-        if not await self.alive():
+        alive = await self.alive()
+        if self.interruption:
+            raise Unavailable(f"a sandbox was lost while it started: {self.interruption}")
+        if not alive:
             printed = tail(await self._container.log())
             raise Unavailable(f'{script} exited; it should end in `exec "$@"`. It printed:\n{printed}')
         if blueprint.hands_over:
@@ -77,6 +102,18 @@ class DockerBox(CommandBox):
         workdir = self._blueprint.image.workdir
         return await self._container.spawn(command, environment=environment, workdir=workdir)
 
+    async def _disk_use(self) -> int:
+        disk, container = self._blueprint.disk, self._container
+        used = await container.layer_size() if self._running else 0
+        if self._running and used < disk.allowance:
+            with suppress(Unavailable, TimeoutError):
+                probe = container.output_of(["sh", "-c", OUTSIDE_THE_LAYER, "sh", *self._blueprint.image.volumes])
+                used += 512 * sum(map(int, re.findall(r"\d{1,18}", await asyncio.wait_for(probe, 5))))
+            # Counting files is the slowest step, and matters only if very many have been made.
+            if (disk.files_made - self._files_made_before) * FILE_BYTES > disk.allowance / 4:
+                used += await container.changed_files() * FILE_BYTES
+        return used
+
     async def _terminate(self) -> None:
         if self._running and (script := self._blueprint.image.terminate):
             # Through a shell, which also runs a script that has no #! line.
@@ -85,4 +122,6 @@ class DockerBox(CommandBox):
                 await asyncio.wait_for(terminating, self._blueprint.settings.terminate_timeout)
 
     async def _remove(self) -> None:
+        self._interruption = self.interruption  # the removal is a `kill` too, and no interruption
+        self._events.forget(self._container.name)
         await self._container.remove()

@@ -22,6 +22,7 @@ class Container:
         self.name = f"rnowflow-{owner}-{uuid.uuid4().hex[:8]}"
         self._starting: asyncio.Task[None] | None = None
         self._unwanted = False
+        self.gone = False
 
     async def start(self, image: str, command: Sequence[str], host_config: Any, **options: Any) -> None:
         def start() -> None:
@@ -42,7 +43,7 @@ class Container:
                 self.engine.api.start(self.name)
 
         # A request can't be taken back, so `remove` waits for it.
-        self._starting = asyncio.create_task(self.engine.call(start, slow=True))
+        self._starting = asyncio.create_task(self.engine.call(start, "lifecycle"))
         await asyncio.shield(self._starting)
 
     async def remove(self) -> None:
@@ -53,7 +54,19 @@ class Container:
         self._unwanted = True
         if self._starting:
             await asyncio.gather(self._starting, return_exceptions=True)
-            await self.engine.call(remove, slow=True)
+            await self.engine.call(remove, "lifecycle")
+        self.gone = True
+
+    async def layer_size(self) -> int:
+        """The bytes of the files that it has written or changed, outside its volumes."""
+        api = self.engine.api
+        found = await self.engine.call(
+            lambda: api.containers(all=True, size=True, filters={"name": self.name}), "measuring"
+        )
+        return sum(container.get("SizeRw") or 0 for container in found)
+
+    async def changed_files(self) -> int:
+        return len(await self.engine.call(lambda: self.engine.api.diff(self.name), "measuring") or ())
 
     async def spawn(self, command: Sequence[str], **options: Any) -> Command:
         api = self.engine.api

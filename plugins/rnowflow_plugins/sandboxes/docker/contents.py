@@ -25,7 +25,8 @@ for name in bash nc sleep; do echo "$name=$(command -v $name)"; done
 script() {{ [ -f $2 ] && if [ -x $2 ]; then echo "$1=$2"; else echo "$1=$(command -v bash || echo sh) $2"; fi; }}
 script start /start.sh
 script terminate /terminate.sh || script terminate /app/terminate.sh
-if [ -w . ]; then echo "workdir=$PWD"; else echo workdir=/tmp; fi
+[ -w . ] && echo writable=yes
+echo "blocks=$(stat -fc %b /)"
 """
 
 
@@ -50,6 +51,9 @@ class Image:
     programs: dict[str, str]
     start: list[str]
     terminate: list[str]
+    volumes: list[str]
+    disk_blocks: str | None
+    """The size of the file system that holds its containers, as they see it."""
 
 
 async def examine(container: Container, name: str, reference: str, host_config: dict[str, Any]) -> Image:
@@ -80,9 +84,20 @@ async def examine(container: Container, name: str, reference: str, host_config: 
         name=name,
         id=details["Id"],
         user=details["Config"].get("User", ""),
-        workdir=found["workdir"],
+        workdir=_workdir(name, details["Config"].get("WorkingDir"), writable="writable" in found),
         python=python,
         programs={program: found[program] for program in ("python", "bash", "nc") if program in found},
         start=found.get("start", "").split(),
         terminate=found.get("terminate", "").split(),
+        volumes=list(details["Config"].get("Volumes") or ()),
+        disk_blocks=found.get("blocks"),
     )
+
+
+def _workdir(name: str, declared: str | None, *, writable: bool) -> str:
+    """An image's WORKDIR holds, as under `docker run`. Without one, a user who can't write to / gets /tmp."""
+    if not declared or declared == "/":
+        return "/" if writable else "/tmp"
+    if not writable:
+        log.warning("The user of %s can't write to its WORKDIR, %s. To change that, chown it.", name, declared)
+    return declared

@@ -4,8 +4,8 @@ import asyncio
 import ssl
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
-from typing import Any, TypeVar
+from contextlib import contextmanager, suppress
+from typing import Any, Literal, TypeVar
 from urllib.parse import urlsplit
 
 import docker
@@ -17,11 +17,14 @@ from rnowflow_plugins.sandboxes.docker.attach import Attachment
 from rnowflow_plugins.sandboxes.streams import Command
 
 T = TypeVar("T")
+Queue = Literal["requests", "lifecycle", "measuring"]
 
 ENGINE_ERRORS = (DockerException, HTTPError, OSError)
 
 
 class Engine:
+    """A connection to a Docker engine, whose requests run in threads."""
+
     def __init__(self) -> None:
         """It blocks."""
         try:
@@ -38,21 +41,25 @@ class Engine:
                 "a Docker engine behind ssh:// is not supported",
                 "forward its socket with `ssh -L`, and set DOCKER_HOST=unix://THAT_SOCKET",
             )
-        # Apart, so that a running episode never queues behind the containers that are made and removed.
-        self._lifecycle = ThreadPoolExecutor(8, "rnowflow-docker-lifecycle")
-        self._requests = ThreadPoolExecutor(4, "rnowflow-docker")
+        # Apart, so that a running episode never queues behind the containers that are made, measured or removed.
+        sizes: dict[Queue, int] = {"requests": 4, "lifecycle": 8, "measuring": 8}
+        self._threads = {name: ThreadPoolExecutor(size, f"rnowflow-docker-{name}") for name, size in sizes.items()}
         self._closed = False
 
     def inspect_image(self, reference: str) -> dict[str, Any]:
         """It blocks."""
         return dict(self.api.inspect_image(reference))  # type: ignore[no-untyped-call]
 
-    async def call(self, request: Callable[[], T], *, slow: bool = False) -> T:
+    async def call(self, request: Callable[[], T], queue: Queue = "requests") -> T:
         if self._closed:
             raise Unavailable("the sandboxes have been shut down")
         with _as_unavailable():
-            threads = self._lifecycle if slow else self._requests
-            return await asyncio.get_running_loop().run_in_executor(threads, request)
+            return await asyncio.get_running_loop().run_in_executor(self._threads[queue], request)
+
+    async def answers(self) -> bool:
+        with suppress(Unavailable, TimeoutError):
+            return bool(await asyncio.wait_for(self.call(self.api.ping), 10))
+        return False
 
     async def attach(self, exec_id: str) -> Command:
         """The SDK's own socket blocks, and can lose output that arrives together with the response's headers."""
@@ -69,8 +76,8 @@ class Engine:
 
     def close(self) -> None:
         self._closed = True
-        self._lifecycle.shutdown(wait=False)
-        self._requests.shutdown(wait=False)
+        for threads in self._threads.values():
+            threads.shutdown(wait=False)
         self.api.close()
 
     async def _connect(self, protocol: asyncio.Protocol) -> asyncio.Transport:
@@ -101,4 +108,5 @@ def _as_unavailable() -> Iterator[None]:
     try:
         yield
     except ENGINE_ERRORS as error:
-        raise Unavailable(f"Docker: {explain(error)}") from error
+        state = "failed" if isinstance(error, APIError) else "doesn't answer"
+        raise Unavailable(f"the Docker engine {state}: {explain(error)}") from error

@@ -12,6 +12,12 @@ from rnowflow_plugins.sandboxes.limits import MIB
 
 # For each key, the flag in `docker info` that says whether the engine can enforce it.
 _SUPPORT = {"memory_mb": "MemoryLimit", "processes": "PidsLimit", "cpus": "CpuCfsQuota"}
+# What root may do under `docker run`, less raw sockets, device files and the kernel's audit log. These reach no
+# further than the container's own files and processes, and another user of the image gets none of them.
+_CAPABILITIES = (
+    *("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
+    *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
+)
 
 
 def unenforced(settings: Docker, info: Mapping[str, Any]) -> Iterator[str]:
@@ -41,7 +47,7 @@ def host_config(engine: Engine, settings: Docker, network: str) -> dict[str, Any
         network_mode=network,
         init=True,
         cap_drop=["ALL"],
-        cap_add=list(settings.capabilities),
+        cap_add=sorted({*_CAPABILITIES, *settings.capabilities}),
         security_opt=["no-new-privileges"],
         mem_limit=memory,
         memswap_limit=memory,

@@ -1,6 +1,7 @@
 """Process 1 of a bubblewrap box. It starts what the host asks for, and ends the box when the host hangs up.
 
 Its input is a packet socket. Each packet is a JSON request, and carries the command's three standard streams.
+Its arguments are the writable folders, which it hands to the host to be measured.
 """
 
 from __future__ import annotations
@@ -10,6 +11,7 @@ import os
 import resource
 import signal
 import socket
+import sys
 
 
 def become(packet: bytes, streams: list[int]) -> None:
@@ -30,7 +32,8 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # without handlers, no signal from the box reaches its process 1
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps
     host = socket.socket(fileno=0)
-    host.send(b"ready")
+    folders = [os.open(folder, os.O_RDONLY) for folder in sys.argv[1:]]
+    socket.send_fds(host, [b"ready"], folders)
     while True:
         packet, streams, _, _ = socket.recv_fds(host, 2**18, 3)
         if not packet:

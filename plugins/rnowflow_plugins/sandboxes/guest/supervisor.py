@@ -6,14 +6,18 @@ because its end must be seen even when the command has stopped reading.
 
 from __future__ import annotations
 
+import errno
 import os
 import select
 import signal
+import struct
 import sys
 import time
 from contextlib import suppress
 
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG, PR_SET_SECCOMP, PR_SET_CHILD_SUBREAPER = 1, 22, 36
+SECCOMP_MODE_FILTER = 2
+FALLOCATE = {"x86_64": 285, "aarch64": 47, "riscv64": 47, "ppc64le": 309}
 
 
 def prctl(option: int, value: int) -> None:
@@ -21,6 +25,25 @@ def prctl(option: int, value: int) -> None:
         import ctypes
 
         ctypes.CDLL(None).prctl(option, ctypes.c_ulong(value))
+
+
+def deny_fallocate() -> None:
+    """It can claim a whole disk before the host's next look at the quota.
+
+    It fails as on a file system that lacks it, so `posix_fallocate` and most programs write zeros instead.
+    """
+    with suppress(ImportError, OSError, KeyError):
+        import ctypes
+
+        instructions = [
+            (0x20, 0, 0, 0),  # load the system call's number
+            (0x15, 0, 1, FALLOCATE[os.uname().machine]),  # skip one unless it is equal
+            (0x06, 0, 0, 0x50000 | errno.EOPNOTSUPP),  # return SECCOMP_RET_ERRNO
+            (0x06, 0, 0, 0x7FFF0000),  # return SECCOMP_RET_ALLOW
+        ]
+        code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *fields) for fields in instructions))
+        program = struct.pack("HP", len(instructions), ctypes.addressof(code))
+        ctypes.CDLL(None).prctl(PR_SET_SECCOMP, ctypes.c_ulong(SECCOMP_MODE_FILTER), program)
 
 
 def launch(command: list[str]) -> tuple[int, int]:
@@ -89,6 +112,7 @@ def kill_descendants(group: int) -> None:
 
 def main() -> None:
     prctl(PR_SET_CHILD_SUBREAPER, 1)
+    deny_fallocate()
     signals, wake = os.pipe()
     os.set_blocking(wake, False)
     signal.set_wakeup_fd(wake)
