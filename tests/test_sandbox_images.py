@@ -174,12 +174,16 @@ async def test_users_and_working_folders_are_as_under_docker_run(write, tmp_path
     assert caplog.text.count("can't write to its WORKDIR") == 1
 
 
-async def test_a_volume_counts_towards_the_disk_also_on_another_machines_engine(write, tmp_path, monkeypatch):
+async def test_a_remote_engines_layer_volumes_and_number_of_files_add_up(write, tmp_path, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "elsewhere")
     write("VOLUME /data")
     async with started(Docker(disk_mb=8), tmp_path) as provider:
         box = await provider.create(LOCAL, {})
-        await (await box.python(["-c", "open('/data/a', 'wb').write(bytes(2**24))"])).stdout.read()
+        code = """if True:  # about 3 MiB each
+            for path in ("/data/a", "/tmp/a"): open(path, "wb").write(bytes(3 * 2**20))
+            for number in range(750): open(f"/tmp/{number}", "w")
+        """
+        await (await box.python(["-c", code])).stdout.read()
         assert "sandbox.disk_mb is 8" in await box.overflow()
 
 

@@ -278,8 +278,9 @@ async def test_a_box_that_fills_its_disk_is_removed_and_its_neighbour_stays(kind
             os.posix_fallocate(os.open("/tmp/b", os.O_RDWR | os.O_CREAT), 0, 2**20)
         """
         assert await output(neighbour, reserve) == "1"
+        before = kind.left()
         await asyncio.gather(*map(fill, FILLERS.values()))
-        assert not kind.left()
+        assert kind.left() == before
         assert (await neighbour.overflow(), await neighbour.alive()) == (None, True)
 
 

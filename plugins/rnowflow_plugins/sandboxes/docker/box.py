@@ -13,11 +13,12 @@ from rnowflow_plugins.sandboxes.box import CommandBox
 from rnowflow_plugins.sandboxes.docker import Docker
 from rnowflow_plugins.sandboxes.docker.container import Container
 from rnowflow_plugins.sandboxes.docker.contents import Image
-from rnowflow_plugins.sandboxes.docker.disk import OUTSIDE_THE_LAYER, EngineDisk
+from rnowflow_plugins.sandboxes.docker.disk import OUTSIDE_THE_LAYER, EngineDisk, folder_size
 from rnowflow_plugins.sandboxes.docker.events import Events
 from rnowflow_plugins.sandboxes.files import tail
 from rnowflow_plugins.sandboxes.quota import FILE_BYTES
 from rnowflow_plugins.sandboxes.streams import Command
+from rnowflow_plugins.sandboxes.threads import in_background
 
 log = logging.getLogger(__name__)
 
@@ -103,15 +104,26 @@ class DockerBox(CommandBox):
         return await self._container.spawn(command, environment=environment, workdir=workdir)
 
     async def _disk_use(self) -> int:
-        disk, container = self._blueprint.disk, self._container
-        used = await container.layer_size() if self._running else 0
-        if self._running and used < disk.allowance:
+        if not self._running:
+            return 0
+        if (used := await self._layer_use()) < self._blueprint.disk.allowance:
             with suppress(Unavailable, TimeoutError):
-                probe = container.output_of(["sh", "-c", OUTSIDE_THE_LAYER, "sh", *self._blueprint.image.volumes])
-                used += 512 * sum(map(int, re.findall(r"\d{1,18}", await asyncio.wait_for(probe, 5))))
-            # Counting files is the slowest step, and matters only if very many have been made.
-            if (disk.files_made - self._files_made_before) * FILE_BYTES > disk.allowance / 4:
-                used += await container.changed_files() * FILE_BYTES
+                command = ["sh", "-c", OUTSIDE_THE_LAYER, "sh", *self._blueprint.image.volumes]
+                blocks = await asyncio.wait_for(self._container.output_of(command), 5)
+                used += 512 * sum(map(int, re.findall(r"\d{1,18}", blocks)))
+        return used
+
+    async def _layer_use(self) -> int:
+        """A rootless engine takes seconds to say, since it compares the whole image. But its files can be read."""
+        disk, container = self._blueprint.disk, self._container
+        if disk.is_local and (folder := await container.layer_folder()):
+            with suppress(OSError):
+                return await in_background(lambda: folder_size(folder))
+        used = await container.layer_size()
+        # Counting files is slow with any engine, and matters only if very many have been made.
+        many_files = (disk.files_made - self._files_made_before) * FILE_BYTES > disk.allowance / 4
+        if many_files and used < disk.allowance:
+            used += await container.changed_files() * FILE_BYTES
         return used
 
     async def _terminate(self) -> None:

@@ -65,6 +65,11 @@ class Container:
         )
         return sum(container.get("SizeRw") or 0 for container in found)
 
+    async def layer_folder(self) -> str | None:
+        """Where the engine's machine keeps those files, with the usual storage drivers."""
+        details = await self.engine.call(lambda: self.engine.api.inspect_container(self.name), "measuring")
+        return ((details.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir")
+
     async def changed_files(self) -> int:
         return len(await self.engine.call(lambda: self.engine.api.diff(self.name), "measuring") or ())
 

@@ -38,18 +38,22 @@ class EngineDisk(Disk):
         self._usage: dict[str, os.statvfs_result] = {}
         self._refreshed = time.monotonic()
 
+    @property
+    def is_local(self) -> bool:
+        return bool(self._usage)
+
     def locate(self, blocks: str | None) -> None:
         """Watch the engine's folders, if one is on a file system of the size that a container sees."""
         by_device = {}
         for folder in self._candidates:
             with suppress(OSError):
                 by_device[os.stat(folder).st_dev] = folder, os.statvfs(folder)  # noqa: PTH116
-        if not self._usage and any(str(usage.f_blocks) == blocks for _, usage in by_device.values()):
+        if not self.is_local and any(str(usage.f_blocks) == blocks for _, usage in by_device.values()):
             self._usage = dict(by_device.values())
 
     def refresh(self) -> None:
         before, self._refreshed = self._refreshed, time.monotonic()
-        if not self._usage:
+        if not self.is_local:
             self.written += (self._refreshed - before) * _BYTES_A_SECOND
             self.files_made += (self._refreshed - before) * _FILES_A_SECOND
             return
@@ -60,3 +64,16 @@ class EngineDisk(Disk):
                 self.files_made += files
                 self.written += max(then.f_bfree - now.f_bfree, 0) * now.f_frsize + files * FILE_BYTES
         self.free = min(usage.f_bavail * usage.f_frsize for usage in self._usage.values())
+
+
+def folder_size(root: str) -> int:
+    """The bytes that a tree takes on disk. It blocks, and raises OSError if a part of it can't be read."""
+    sizes, folders = {}, [root]
+    while folders:
+        with suppress(FileNotFoundError), os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with suppress(FileNotFoundError):
+                    sizes[entry.inode()] = max(512 * entry.stat(follow_symlinks=False).st_blocks, FILE_BYTES)
+                    folders += [entry.path] if entry.is_dir(follow_symlinks=False) else []
+    os.stat(root)  # noqa: PTH116 (a tree that isn't there is not an empty one)
+    return sum(sizes.values())
