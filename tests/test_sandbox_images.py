@@ -73,7 +73,7 @@ async def test_a_local_image_is_rebuilt_only_when_what_it_copies_changes(write, 
         return listing, "Building" in caplog.text
 
     caplog.set_level(logging.INFO)
-    private = dict.fromkeys([".env", "rewards.py", "train.jsonl", "runs/a/run.json"], "private")
+    private = dict.fromkeys([".env", ".netrc", "rewards.py", "train.jsonl", "runs/a/run.json"], "private")
     write("COPY . /app", **private, **{"page.txt": "one"})
     assert await contents() == (f"{DOCKERFILE} page.txt one", True)
     write("COPY . /app", **{"runs/b/run.json": "{}", "rollouts/1.json": "{}", "rewards.py": "new"})

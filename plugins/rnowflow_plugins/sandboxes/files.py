@@ -10,7 +10,10 @@ from pathlib import Path
 from typing import IO
 
 _PRIVATE_AT_TOP = ("rewards.py", "config.yml", "config.yaml", "*.jsonl", "runs", "rollouts", "multirun")
-_PRIVATE_ANYWHERE = (".env", ".env.*", ".git", "__pycache__")
+_PRIVATE_ANYWHERE = (
+    *(".env", ".env.*", ".envrc", ".git", "__pycache__"),
+    *(".aws", ".git-credentials", ".netrc", ".pypirc", ".ssh"),
+)
 _PRIVATE_FOLDER_MARKS = ("run.json", "pyvenv.cfg")
 
 
