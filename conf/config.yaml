@@ -49,7 +49,7 @@ algorithm:
   name: null  # the dataset_type's own, and grpo for rl
 
 rollout:
-  engine: null  # vllm on GPUs if it is installed, and otherwise torch
+  engine: null  # vllm on GPUs if it is installed and fits, and otherwise torch
   max_tokens: null
   thinking_tokens: null  # added to max_tokens for a model that thinks
   temperature: 1.0
@@ -105,6 +105,8 @@ runtime:
   price_per_hour: null
   address: null
   gpus: null
+  gpu_gib: null
+  offload: null
   learner: {replicas: null, cpus: null, resources: null}
   sampler: {replicas: null, cpus: null, resources: null, shared: null}
   teacher: {replicas: null, cpus: null, resources: null, shared: null}
@@ -123,7 +125,7 @@ teacher:
   path: null
   agentic: false
   engine: null
-  tensor_parallel: 1
+  tensor_parallel: null
 
 doctor:
   live: true

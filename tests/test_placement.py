@@ -78,6 +78,7 @@ def test_hidden_gpus_do_not_count_and_rays_own_address_does(machine, settings, m
     [
         ("", None),
         ("rollout=vllm", 2),
+        ("model.dtype=bfloat16", 2),
         ("rollout.max_staleness=1", 2),
         ("rollout=vllm algorithm.mismatch_cap=5", 5),
         ("rollout=vllm ~algorithm.mismatch_cap", None),

@@ -70,11 +70,16 @@ def test_a_model_spread_over_two_processes_takes_full_weights(project, spawn, tm
     assert [step["logprob/max_gap"] < 1e-3 for step in metrics(tmp_path / "run")] == [True] * 3
 
 
-def test_its_share_of_a_gpu_depends_on_who_else_is_there(monkeypatch):
+def test_without_a_plan_its_share_of_a_gpu_depends_on_who_else_is_there(monkeypatch, tiny_model):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (62 << 30, 80 << 30))  # beside Qwen3-8B's learner
     skeleton = make_policy()[0].model
     model = ServedModel(
-        path="m", adapter=None, skeleton=skeleton, chat=SimpleNamespace(), device=torch.device("cuda"), context=99
+        path=str(tiny_model),
+        adapter=None,
+        skeleton=skeleton,
+        chat=SimpleNamespace(),
+        device=torch.device("cuda"),
+        context=99,
     )
     in_turn, at_once = (
         engine_arguments(VllmEngine(), replace(model, sharing=one)) for one in ("in_turn", "at_once")

@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import chdir, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from rnowflow import redaction
 from rnowflow.cluster.layout import Hardware
 from rnowflow.cluster.watchdog import Breakdown
 from rnowflow.errors import Failed, Refused
-from rnowflow.machine import cluster_address, usable_cores
+from rnowflow.machine import Machine, cluster_address, this_machine, usable_cores
 from rnowflow.processes import tied
 
 log = logging.getLogger(__name__)
@@ -45,10 +45,36 @@ class Cluster:
 
         return Hardware([node["Resources"] for node in ray.nodes() if node["Alive"]])
 
+    def gpu_machines(self, patience: float) -> list[Machine]:
+        """The nodes whose GPUs can be read, as they would be without the runs that are on them now.
+
+        A cluster that starts its GPU nodes on demand is asked for one.
+        """
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        task = ray.remote(num_cpus=0)(_idle_machine)
+        nodes = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]}
+        asked = [
+            task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(count)
+            for node, count in nodes.items()
+            if count
+        ]
+        if not asked:
+            log.info("Waiting for the cluster to start a node with a GPU.")
+            asked = [task.options(num_gpus=1).remote(None)]
+        answered, _ = ray.wait(asked, num_returns=len(asked), timeout=patience)
+        return [machine for machine in ray.get(answered) if machine.gpus]
+
     @property
     def environment(self) -> dict[str, str]:
         """With which a child process joins it."""
         return {"RAY_ADDRESS": self.address} | ({_OUR_OWN: "1"} if self.private else {})
+
+
+def _idle_machine(count: int | None) -> Machine:
+    machine = this_machine(hidden_too=True)
+    return replace(machine, gpus=[replace(gpu, taken=0) for gpu in machine.gpus[:count]])
 
 
 @contextmanager

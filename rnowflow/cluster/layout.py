@@ -124,7 +124,11 @@ def _guests(settings: Settings, gpus: int) -> Iterator[_Guest]:
     if "teacher" in settings.algorithm.needs:
         shared = _shares(runtime.teacher, True)
         yield _Guest(
-            "teacher", runtime.teacher, config.teacher.tensor_parallel, shared, "at_once" if shared else "alone"
+            "teacher",
+            runtime.teacher,
+            config.teacher.tensor_parallel or 1,
+            shared,
+            "at_once" if shared else "alone",
         )
 
 

@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import datetime
 
-from rnowflow.cluster.connection import connected
+from rnowflow.cluster.connection import Cluster, connected
 from rnowflow.cluster.layout import plan
 from rnowflow.machine import cluster_address
 from rnowflow.parts import StandaloneEngine
 from rnowflow.project.load import Project
+from rnowflow.runtime.fitting import fitted
 from rnowflow.runtime.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -23,7 +24,19 @@ async def start_on_ray(project: Project, now: datetime) -> AsyncIterator[Workers
     with connected(address) as cluster:
         from rnowflow.cluster.workers import start_actors  # it imports Ray
 
+        if cluster_address(address):
+            project = _fitted_to(cluster, project, now)
         layout = plan(project.settings, cluster.hardware())
         log.info("On %s: %s.", "a private Ray" if cluster.private else f"Ray at {cluster.address}", layout)
         async with start_actors(cluster, layout, project, now) as workers:
             yield workers
+
+
+def _fitted_to(cluster: Cluster, project: Project, now: datetime) -> Project:
+    runtime = project.settings.config.runtime
+    if runtime.device == "cpu" or not (runtime.gpus or cluster.hardware().total("GPU")):
+        return project
+    if machines := cluster.gpu_machines(runtime.stall_minutes * 60):
+        return fitted(project, now, machines, training=True)
+    log.warning("The memory of the cluster's GPUs can't be read, so the run is not planned.")
+    return project

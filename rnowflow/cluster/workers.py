@@ -47,7 +47,7 @@ class _Starter:
     async def rollout_worker(self, actor: Actor) -> None:
         project = await self.shipping.project_for(actor, on_gpus=False)
         await actor.wait(actor.handle.start.remote(hosts.RolloutHost, project, self.now), "start its tools")
-        context = project.context(await self.context_limit())
+        context = project.settings.served_context(project.context(await self.context_limit()))
         await actor.wait(actor.send("check_prompts", context), "read the prompts")
 
     async def _model(self, actor: Actor, host: object, neighbours: Sequence[Team]) -> None:

@@ -30,6 +30,9 @@ class Composed:
     layer: Layer
     overridden: set[str]
     """The dotted keys that the command line set."""
+    arguments: Sequence[str] = ()
+    left_open: frozenset[str] = frozenset()
+    """The keys that nobody has set, and that the memory planner may therefore choose."""
 
     def origin(self, key: str) -> tuple[str, int | None]:
         """The file and line that set `key`, or else the nearest section around it."""
@@ -84,7 +87,7 @@ def compose(layer: Layer, arguments: Sequence[str], problems: Problems) -> Compo
     chosen = {f"{kind.section}.{kind.selector}" for kind in KINDS.values() if kind.group in keys}
     chosen |= {"model.path"} if "model" in keys else set()
     chosen |= {"runtime.name"} if "runtime" in keys else set()
-    result = Composed(values, layer, {key for key in keys if key not in groups} | chosen)
+    result = Composed(values, layer, {key for key in keys if key not in groups} | chosen, tuple(arguments))
     fill_in(result)
     return result
 

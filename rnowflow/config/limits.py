@@ -1,9 +1,9 @@
 """Settings that are well-formed but can't be honoured. Each is refused, never ignored."""
 
 from collections.abc import Iterator
-from importlib.util import find_spec
 
 from rnowflow.config.compose import Composed
+from rnowflow.config.implied import is_installed
 from rnowflow.config.schema import SUPERVISED, Config, Doctor, Runtime
 from rnowflow.errors import suggest
 from rnowflow.parts import Algorithm, Engine, StandaloneEngine
@@ -29,7 +29,7 @@ def refusals(composed: Composed, algorithm: Algorithm | None) -> Iterator[tuple[
             f"teacher.path is missing, and {name} needs it",
             "set it to a Hub id, a folder or a run",
         )
-    if str(composed.get("model.tuning")).lower() == "qlora" and find_spec("bitsandbytes") is None:
+    if str(composed.get("model.tuning")).lower() == "qlora" and not is_installed("bitsandbytes"):
         yield "model.tuning", "qlora needs bitsandbytes, which is not installed", "pip install bitsandbytes"
     if kind in SUPERVISED and number("rollout.max_context_window") == 1:
         yield "rollout.max_context_window", "rollout.max_context_window leaves no token to learn", "raise it"
@@ -80,13 +80,17 @@ def runtime_refusals(config: Config, engine: Engine | None) -> Iterator[tuple[st
     if standalone and config.model.tuning == "qlora":
         cause = f"{config.rollout.engine} can't sample from the 4-bit weights that qlora trains"
         yield "model.tuning", cause, "use rollout=torch, or model.tuning=lora"
+    takes_turns = standalone and config.samples and not config.rollout.max_staleness
+    if runtime.offload and engine and not (takes_turns and config.model.tuning == "lora"):
+        cause = "runtime.offload needs an adapter, and an engine of its own that samples between updates"
+        yield "runtime.offload", cause, "use model.tuning=lora rollout=vllm rollout.max_staleness=0, or remove it"
     if standalone and runtime.device.startswith("cuda:"):
         yield (
             "runtime.device",
             f"{config.rollout.engine} takes the first GPUs",
             "choose them with CUDA_VISIBLE_DEVICES",
         )
-    if teacher.engine == "vllm" or teacher.tensor_parallel > 1:
+    if teacher.engine == "vllm" or (teacher.tensor_parallel or 1) > 1:
         key = "teacher.engine" if teacher.engine == "vllm" else "teacher.tensor_parallel"
         if engine and (not standalone or teacher.engine == "torch"):
             yield (

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from rnowflow.config.compose import Composed
 from rnowflow.config.groups import BUILT_IN
+from rnowflow.config.implied import fallback_notice
 from rnowflow.config.layer import read_layer
 from rnowflow.config.schema import Config, Rollout
 from rnowflow.parts import Algorithm
@@ -19,7 +20,9 @@ class Notices(NamedTuple):
     idle_in_training: list[str]
 
 
-def cautions(config: Config, algorithm: Algorithm) -> Iterator[str]:
+def cautions(composed: Composed, config: Config, algorithm: Algorithm) -> Iterator[str]:
+    if notice := fallback_notice(composed):
+        yield notice
     if config.trainer.max_billing is not None and config.runtime.price_per_hour is None:
         yield "trainer.max_billing is ignored, since runtime.price_per_hour is not set."
     if config.rollout.max_staleness and config.samples and not getattr(algorithm, "mismatch_cap", None):
@@ -38,6 +41,8 @@ def idle_in_training(composed: Composed, config: Config, algorithm: Algorithm) -
         idle |= dict.fromkeys(
             ("teacher.engine", "teacher.tensor_parallel", "runtime.teacher"), f"{name} has no teacher"
         )
+    if config.runtime.device == "cpu":
+        idle |= dict.fromkeys(("runtime.gpu_gib", "runtime.offload"), "the run uses no GPU")
     if config.runtime.name == "local":
         idle |= dict.fromkeys(("runtime.stall_minutes", "runtime.max_restarts"), "runtime=local has no actors")
     if "critic" not in algorithm.needs:

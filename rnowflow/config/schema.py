@@ -150,6 +150,8 @@ class Runtime(Section):
     price_per_hour: Positive | None
     address: Text | None
     gpus: Count | None
+    gpu_gib: Positive | None
+    offload: bool | None
     learner: Role
     sampler: GuestRole
     teacher: GuestRole
@@ -166,7 +168,7 @@ class Teacher(Section):
     path: Text | None
     agentic: bool
     engine: Word[Literal["torch", "vllm"]] | None
-    tensor_parallel: Count
+    tensor_parallel: Count | None
 
 
 class Run(Section):

@@ -9,6 +9,9 @@ from rnowflow.config.overrides import COMMAND_LINE
 from rnowflow.config.schema import ROLES, SUPERVISED
 from rnowflow.registry import Kind, registry
 
+_SAME_AS_UNSET = {"teacher.engine": "torch", "teacher.tensor_parallel": 1, "runtime.offload": False}
+"""The keys that are for vLLM, each with the value that asks nothing of it."""
+
 
 def drop_replaced_keys(kind: Kind, composed: Composed) -> list[str]:
     """A part chosen on the command line replaces the file's, and with it the keys that only that one had."""
@@ -40,14 +43,18 @@ def drop_superseded(composed: Composed) -> list[str]:
     if "runtime.name" in composed.overridden and composed.get("runtime.name") == "local":
         blank |= {"runtime.address": None, "runtime.gpus": None} | {f"runtime.{role}": {} for role in ROLES}
     if "rollout.engine" in composed.overridden and composed.get("rollout.engine") != "vllm":
-        blank |= {"teacher.engine": None, "teacher.tensor_parallel": 1}
+        blank |= dict.fromkeys(_SAME_AS_UNSET)
     dropped = []
     for key, nothing in blank.items():
         value, (section, name) = composed.get(key), key.split(".")
-        is_set = any(value.values()) if isinstance(value, dict) else value not in (None, nothing, "torch")
+        is_set = (
+            any(value.values())
+            if isinstance(value, dict)
+            else value not in (None, nothing, _SAME_AS_UNSET.get(key))
+        )
         if is_set and composed.origin(key)[0] != COMMAND_LINE:
             composed.values[section][name] = nothing
-            dropped.append(f"{key} is dropped: it was for {'Ray' if section == 'runtime' else 'vLLM'}.")
+            dropped.append(f"{key} is dropped: it was for {'vLLM' if key in _SAME_AS_UNSET else 'Ray'}.")
     return dropped
 
 

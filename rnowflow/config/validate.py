@@ -2,14 +2,14 @@
 
 import dataclasses
 import re
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from rnowflow import parts
-from rnowflow.config.compose import Composed, unknown_key_fix
+from rnowflow.config.compose import Composed, compose, unknown_key_fix
 from rnowflow.config.limits import doctor_refusals, refusals, runtime_refusals
 from rnowflow.config.notices import Notices, cautions, idle_in_training
 from rnowflow.config.schema import ROLES, SECTIONS, Config, Eval, GuestRole
@@ -26,8 +26,22 @@ _EXAMPLES = {
 _TRUNCATED_SAMPLING = ("rollout.top_k", "rollout.top_p", "rollout.min_p")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Allocation:
+    """What the memory planner has decided, beyond the keys that it has filled in."""
+
+    context: int
+    """The longest sequence that an engine of its own is started for."""
+    offloads: bool
+    sampler: parts.Budget
+    teacher: parts.Budget | None
+    teacher_context: int
+
+
 @dataclass(frozen=True)
 class Settings:
+    """A valid config, and the parts that it has chosen."""
+
     config: Config
     algorithm: parts.Algorithm
     model: parts.ModelFamily
@@ -36,23 +50,57 @@ class Settings:
     reward: parts.Reward | None
     tracker: parts.Tracker
     notices: Notices
+    composed: Composed = dataclasses.field(compare=False, repr=False)
+    allocation: Allocation | None = None
+    unplanned: "Settings | None" = None
+    """These settings without what the planner has filled in for one machine. They are the ones to store."""
+
+    @property
+    def left_open(self) -> frozenset[str]:
+        return self.composed.left_open
+
+    def overridden(self, *arguments: str) -> "Settings":
+        """The settings that the same command would have had with these further arguments. Raises Refused."""
+        problems, earlier = Problems(), self.composed.arguments
+        names = {argument.lstrip("+~").partition("=")[0] for argument in arguments}
+        kept = [argument for argument in earlier if argument.lstrip("+~").partition("=")[0] not in names]
+        settings = validate(compose(self.composed.layer, [*kept, *arguments], problems), problems)
+        problems.refuse_if_any()
+        assert settings is not None
+        return settings
+
+    def updated(self, section: str, **values: Any) -> Self:
+        """A copy with other values in a section, such as `runtime.learner`. They are not validated."""
+        return replace(self, config=_updated(self.config, section.split("."), values))
+
+    def served_context(self, window: int) -> int:
+        """The longest sequence that the sampler takes. An engine of its own is started for the planned length."""
+        served = self.config.samples and isinstance(self.engine, parts.StandaloneEngine)
+        return min(window, self.allocation.context) if served and self.allocation else window
 
     def teacher_engine(self, *, alone: bool) -> parts.StandaloneEngine | None:
         """None means transformers, which unlike a second engine gives its memory back between steps."""
-        teacher = self.config.teacher
-        wanted = teacher.engine == "vllm" or teacher.tensor_parallel > 1
+        teacher, gpus = self.config.teacher, self.config.teacher.tensor_parallel or 1
+        wanted = teacher.engine == "vllm" or gpus > 1
         suits = teacher.engine is None and alone and self.config.rollout.temperature == 1
         if isinstance(self.engine, parts.StandaloneEngine) and (wanted or suits):
-            return self.engine.for_teacher(teacher.tensor_parallel)
+            return self.engine.for_teacher(gpus)
         return None
 
     def resolved(self) -> dict[str, Any]:
         """Every key with its value, the parts' defaults included."""
+        if self.unplanned:
+            return self.unplanned.resolved()
         values = self.config.model_dump()
         for kind in KINDS.values():
             if (part := getattr(self, kind.name)) is not None:
                 values[kind.section] |= part_settings(part)
         return values
+
+
+def _updated(section: Any, path: list[str], values: dict[str, Any]) -> Any:
+    changes = {path[0]: _updated(getattr(section, path[0]), path[1:], values)} if path else values
+    return section.model_copy(update=changes)
 
 
 def part_settings(part: Any) -> dict[str, Any]:
@@ -95,8 +143,10 @@ def validate(composed: Composed, problems: Problems) -> Settings | None:
     if config is None or len(problems) > before:
         return None
     algorithm = chosen["algorithm"]
-    notices = Notices(dropped, [*cautions(config, algorithm)], [*idle_in_training(composed, config, algorithm)])
-    return Settings(config, **chosen, notices=notices)
+    notices = Notices(
+        dropped, [*cautions(composed, config, algorithm)], [*idle_in_training(composed, config, algorithm)]
+    )
+    return Settings(config, **chosen, notices=notices, composed=composed)
 
 
 def _build_part(kind: Kind, composed: Composed) -> tuple[Any, dict[str, tuple[str, str]]]:

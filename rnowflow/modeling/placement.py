@@ -1,5 +1,7 @@
 """Where a model goes, and whether it fits there."""
 
+from collections.abc import Callable
+
 import torch
 
 from rnowflow.errors import Refused
@@ -33,6 +35,7 @@ def check_fit(
     copies: int = 0,
     trained: int = 1,
     devices: int = 1,
+    suits_qlora: Callable[[], bool] = lambda: False,
 ) -> None:
     """`tuning` is None for a model that is not trained. In full, it has frozen `copies` and `trained` ones."""
 
@@ -51,8 +54,8 @@ def check_fit(
     if needed(2) <= free:
         options.append("model.dtype=bfloat16")
     lighter = [one for one in ("lora", "qlora") if tuning and needed(dtype.itemsize, one) <= free]
-    options += [f"model.tuning={one}" for one in lighter[:1]]
-    options.append(f"a GPU with at least {needed(2) / _GIB:.0f} GiB, or several")
+    options += [f"model.tuning={name}" for name in lighter[:1] if name == "lora" or suits_qlora()]
+    options.append("GPUs, for which `rnowflow plan --gpus 1x80` shows what fits")
     raise Refused(
         f"{name} has {parameters / 1e9:.1f} B parameters and needs about {needed(dtype.itemsize) / _GIB:.1f} GiB "
         f"of memory{f' on each of {devices} devices' * (devices > 1)} in {dtype_name(dtype)}, "

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
 from rnowflow.errors import Refused
+from rnowflow.parts.memory import Budget, Footprint, ModelSize, Workload
 from rnowflow.parts.model import ChatFormat
 from rnowflow.types import Completion, Message, Request, Segment, ToolSchema
 
@@ -49,6 +50,20 @@ class Engine(ABC):
     def start(self, policy: Policy, decode: Callable[[Sequence[int]], str]) -> Sampler:
         """A sampler holding the policy's present weights, as version 0."""
 
+    def footprint(self, model: ModelSize, workload: Workload, gpu_memory: int) -> Footprint:
+        """What a sampler holds on each GPU, for the memory planner. The default is a plain copy of the model."""
+        per_token = model.attention_layers * model.key_value_heads * model.head_width * model.itemsize
+        return Footprint(
+            weights=model.weight_bytes + model.adapter_parameters * model.itemsize,
+            working=model.largest_layer(workload.prompt),
+            cache_per_token=per_token,
+            smallest_cache=workload.context * per_token,
+        )
+
+    def within(self, budget: Budget) -> Self:
+        """The same engine, with the settings that keep it to the memory that the planner gives it."""
+        return self
+
 
 Sharing = Literal["alone", "in_turn", "at_once"]
 
@@ -80,6 +95,13 @@ class StandaloneEngine(Engine):
 
     def check_installed(self) -> None:
         """Raises Refused if it can't run here. It is called before a private Ray is started, so it is quick."""
+
+    def check_model(self, model: ModelSize) -> None:
+        """Raises Refused if it can't sample from this model while it is trained."""
+
+    def spread_over(self, gpus: int, model: ModelSize) -> Self | None:
+        """The same engine with a sampler on this many GPUs, or None if its settings or the model forbid that."""
+        return self if gpus == self.gpus else None
 
     def for_teacher(self, gpus: int) -> Self:
         """The same engine, for another model on this many GPUs."""

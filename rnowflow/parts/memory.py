@@ -34,15 +34,25 @@ class ModelSize:
     """Those outside the decoder layers: the embeddings, the head and a vision tower."""
     linear_parameters: int
     """Those in the decoder's plain linear layers, which QLoRA quantises. Fused experts are not among them."""
+    adapter_parameters: int
     trained_parameters: int
+    quantization: str | None
+    """The format in which its checkpoint is quantised, if it is."""
     checkpoint_bytes: int
     """The weights as an engine holds them that computes on a quantised checkpoint as it is."""
     layers: tuple[Activations, ...]
+    """What each decoder layer saves."""
     shares_prefixes: bool
+    reads_images: bool
 
     @property
     def weight_bytes(self) -> int:
         return self.parameters * self.itemsize
+
+    @property
+    def suits_qlora(self) -> bool:
+        """QLoRA can't shrink a model whose weights are quantised already, or are mostly in fused experts."""
+        return not self.quantization and 2 * self.linear_parameters >= self.parameters - self.outer_parameters
 
     @property
     def attention_layers(self) -> int:
@@ -76,6 +86,13 @@ class Workload:
     """The longest sequence: a prompt and its reply."""
     groups: int
     group_size: int
+    scores: bool = False
+    """Whether the sequences are only read, by a teacher."""
+
+    def step_tokens(self, *, shared: bool) -> int:
+        """The most that a step can have, with or without a group sharing its prompt."""
+        prompt = self.prompt if shared and self.prompt < self.context else 0
+        return self.groups * (prompt + self.group_size * (self.context - prompt))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,6 +109,8 @@ class Footprint:
     """The cache's size, if the engine's settings decide it."""
     asleep: int | None = None
     """What it still holds after `Sampler.sleep` has moved its weights to the host. None if it never does."""
+    preallocates: bool = True
+    """Whether it takes its whole cache at the start, and not as sequences need it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,5 +118,5 @@ class Budget:
     """What the planner gives a sampler on each of its GPUs."""
 
     cache: int
-    total: int
-    """The cache, the weights and the working memory together."""
+    share: float
+    """The cache, the weights and the working memory together, as a share of the GPU's memory."""

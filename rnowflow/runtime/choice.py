@@ -10,8 +10,8 @@ from rnowflow.parts import StandaloneEngine
 log = logging.getLogger(__name__)
 
 
-def choose_runtime(settings: Settings) -> tuple[str, str | None]:
-    """Its name, and the reason if the config leaves it open."""
+def choose_runtime(settings: Settings, gpus: int | None = None) -> tuple[str, str | None]:
+    """Its name, and the reason if the config leaves it open. `gpus` stands for this machine's number of them."""
     config, runtime = settings.config, settings.config.runtime
     if runtime.name != "auto":
         return runtime.name, None
@@ -23,7 +23,7 @@ def choose_runtime(settings: Settings) -> tuple[str, str | None]:
         return "local", "runtime.device names one GPU"
     if isinstance(settings.engine, StandaloneEngine) and config.samples:
         return "ray", f"{config.rollout.engine} samples"
-    if runtime.device != "cpu" and (gpus := visible_gpus()) > 1:
+    if runtime.device != "cpu" and (gpus := gpus or visible_gpus()) > 1:
         return "ray", f"there are {gpus} GPUs"
     return "local", "there is one device"
 

@@ -4,11 +4,12 @@ import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import datetime
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 from transformers import PreTrainedModel
 
+from rnowflow.config.validate import Allocation
 from rnowflow.errors import Refused
 from rnowflow.modeling import Policy
 from rnowflow.modeling.adapter import Adapter
@@ -53,9 +54,11 @@ class Loader:
 
     def sampler(self, sharing: Sharing, policy: Policy | None = None) -> Sampler:
         """`policy` is the learner's, if that is in this process."""
-        engine, source = self.project.settings.engine, self.project.model
+        engine, source, allocation = self.project.settings.engine, self.project.model, self._allocation
+        if allocation and not self.project.supervised:
+            engine = engine.within(allocation.sampler)
         if isinstance(engine, StandaloneEngine):
-            context = self.project.context(context_limit(self.skeleton))
+            context = self.project.settings.served_context(self.project.context(context_limit(self.skeleton)))
             saved = None if self.training else source
             return engine.launch(self._served(source, saved, self.skeleton, context, sharing))
         if policy is None:
@@ -67,7 +70,7 @@ class Loader:
         family = self.project.settings.model
         rollout = self.project.settings.config.rollout
         assert source is not None
-        self._check_fit(source, None, (0, 1), self.project.settings.config.teacher.tensor_parallel)
+        self._check_fit(source, None, (0, 1), self.project.settings.config.teacher.tensor_parallel or 1)
         chat = source.load_format(family, ChatOptions(now=self.now))
         if mode := rollout.reasoning_mode:
             with suppress(Refused):  # a teacher without that mode reads the student's replies in its own
@@ -85,6 +88,8 @@ class Loader:
             return PolicyReader(policy, config.rollout.temperature, config.trainer.micro_batch_tokens)
         # Another tokenizer may take more tokens for the same text.
         context = min(filter(None, (2 * config.rollout.max_context_window, context_limit(model))))
+        if (allocation := self._allocation) and allocation.teacher:
+            engine, context = engine.within(allocation.teacher), allocation.teacher_context
         scoring = replace(self._served(source, source, model, context, sharing), scores=True)
         return EngineReader(engine.launch(scoring), context, vocabulary_size(model))
 
@@ -147,6 +152,9 @@ class Loader:
     def _check_fit(
         self, source: ModelSource, tuning: str | None, holds: tuple[int, int], devices: int = 1
     ) -> None:
+        """This is the check for a CPU, and for GPUs whose memory the planner couldn't read."""
+        if self._allocation:
+            return
         if tuning != "qlora" and self._device.type == "cuda":
             devices *= self.ranks.size
         parameters, (copies, trained) = self.project.settings.model.count_parameters(source.base), holds
@@ -159,7 +167,17 @@ class Loader:
             copies=copies,
             trained=trained,
             devices=devices,
+            suits_qlora=partial(self._suits_qlora, source),
         )
+
+    def _suits_qlora(self, source: ModelSource) -> bool:
+        from rnowflow.planning.sizes import measure_model
+
+        return measure_model(self.project.settings, source, torch.bfloat16, training=False).suits_qlora
+
+    @property
+    def _allocation(self) -> Allocation | None:
+        return self.project.settings.allocation
 
     @property
     def _holds(self) -> tuple[int, int]:

@@ -74,7 +74,8 @@ async def start_here(
             sharing: Sharing = "in_turn" if training and not config.rollout.max_staleness else "at_once"
             sampler = await compute(loader.sampler, sharing if trainee or teacher else "alone", policy)
             stack.push_async_callback(sampler.close)
-            episodes = rollouts_of(TokenSpeaker(config.rollout, loader.chat, sampler, project.context(limit)))
+            context = project.settings.served_context(project.context(limit))
+            episodes = rollouts_of(TokenSpeaker(config.rollout, loader.chat, sampler, context))
         await episodes.check_prompts(project.train)
         workers = LocalWorkers(
             project=project,

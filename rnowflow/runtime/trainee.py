@@ -14,6 +14,7 @@ from rnowflow.modeling import Policy, compute
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.full import FullWeights
 from rnowflow.modeling.gradients import check_gradients
+from rnowflow.modeling.offload import OffloadedWeights
 from rnowflow.modeling.ranks import local
 from rnowflow.parts import ChatFormat
 from rnowflow.project.load import Project
@@ -40,26 +41,36 @@ class LocalTrainee(Trainee):
             check_gradients(policy)
             algorithm = project.settings.algorithm
             self._learner = Learner.for_config(policy, algorithm, self._config, supervised=project.supervised)
+        allocation = project.settings.allocation
+        self._offloaded = OffloadedWeights(policy.model) if allocation and allocation.offloads else None
+        self._passes: Passes | None = None
+        self._make_room()
 
     @property
     def between_steps(self) -> bool:
         return self._training.between_steps
 
     async def annotate(self, episodes: Sequence[Episode]) -> list[Episode]:
+        await self._restore()
         return await self._training.annotate(episodes)
 
     async def update(self, batch: Batch, pace: float, seed: int) -> dict[str, float]:
         # The core draws nothing from the global generators, but an algorithm's loss might.
         random.seed(seed)
         torch.manual_seed(seed)
+        await self._restore()
         return await self._training.update(batch, pace)
 
     async def logprobs(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
-        passes = await compute(Passes, self.policy, self._config.trainer.micro_batch_tokens)
-        return await passes.measure(episodes, partial(self.policy.logprobs, temperature=1.0))
+        await self._restore()
+        self._passes = self._passes or await compute(Passes, self.policy, self._config.trainer.micro_batch_tokens)
+        return await self._passes.measure(episodes, partial(self.policy.logprobs, temperature=1.0))
 
     async def snapshot(self) -> Mapping[str, Tensor]:
-        return await compute(self._snapshot)
+        """The samplers wake up to take it, so this is when the frozen weights leave the GPU, if they do."""
+        weights = await compute(self._snapshot)
+        await compute(self._make_room)
+        return weights
 
     async def save(self, folder: Path, *, with_optimizer: bool) -> None:
         """On the event loop, with no await: a cancellation would leave it writing into a folder that has gone."""
@@ -85,6 +96,15 @@ class LocalTrainee(Trainee):
     def _training(self) -> Learner:
         assert self._learner is not None
         return self._learner
+
+    def _make_room(self) -> None:
+        if self._offloaded:
+            self.policy.settle()
+            self._offloaded.offload()
+
+    async def _restore(self) -> None:
+        if self._offloaded:
+            await compute(self._offloaded.restore)
 
     def _snapshot(self) -> dict[str, Tensor]:
         ranks, weights = self.policy.ranks, self.policy.adapter_weights()

@@ -121,7 +121,7 @@ class Workers(ABC):
             return
         check_room_to_answer(project.settings.config.rollout, chat)
         if isinstance(owner.settings.engine, StandaloneEngine):  # it was started for no longer sequences
-            context = min(context, owner.context(self.context_limit))
+            context = min(context, owner.settings.served_context(owner.context(self.context_limit)))
         async with AsyncExitStack() as stack:
             rollouts_of = await stack.enter_async_context(start_environment(project))
             if (sampler := self.sampler) is None:

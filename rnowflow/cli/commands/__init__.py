@@ -2,8 +2,8 @@
 
 import typer
 
-from rnowflow.cli.commands import before, during, scoring, after, team, other  # isort: skip
+from rnowflow.cli.commands import before, show, plan, during, scoring, after, team, other  # isort: skip
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
-for _some in (before, during, scoring, after, team, other):
-    app.add_typer(_some.app)
+for _module in (before, show, plan, during, scoring, after, team, other):
+    app.add_typer(_module.app)

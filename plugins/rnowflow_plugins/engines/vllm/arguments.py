@@ -8,15 +8,14 @@ import torch
 from rnowflow.api import Refused, ServedModel
 from rnowflow.modeling import free_memory
 from rnowflow_plugins.engines.vllm import VllmEngine
+from rnowflow_plugins.engines.vllm.memory import BATCHED_TOKENS, SCORED_TOKENS
 from rnowflow_plugins.engines.vllm.prompts import image_arguments
 
 log = logging.getLogger(__name__)
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _SHARE_OF_FREE = {"alone": 0.9, "in_turn": 0.8, "at_once": 0.4}
-_LATE_BYTES = 12
-"""For each trained weight: its gradient and Adam's moments, which a learner allocates only in its first step."""
-_SCORED_AT_ONCE = 2048  # vLLM sets no memory aside for a prompt's logits
+"""For a sampler that the planner has not sized, such as the one that an SFT run starts for its evals."""
 _CPU_CACHE_SHARE = 16
 
 
@@ -29,28 +28,29 @@ def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
         "dtype": str(model.skeleton.dtype).removeprefix("torch."),
         "max_model_len": model.context,
         "max_num_seqs": engine.max_sequences,
-        "tensor_parallel_size": engine.tensor_parallel,
+        "tensor_parallel_size": engine.gpus,
         # Its own processes, even inside a Ray actor, whose GPUs are already reserved.
-        "distributed_executor_backend": "mp" if engine.tensor_parallel > 1 else "uni",
+        "distributed_executor_backend": "mp" if engine.gpus > 1 else "uni",
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",  # not the model's top_k or penalties, which would bias the gradient
         "enable_prefix_caching": True,
         "enable_sleep_mode": sleeps(model),
         "enforce_eager": engine.eager or not on_gpu,
-        "disable_log_stats": True,
+        "hf_overrides": {"head_dtype": "float32"},  # as the learner's logits are
+        "max_num_batched_tokens": max(BATCHED_TOKENS, engine.max_sequences),
         "use_tqdm_on_load": False,
         **image_arguments(model),
         **_adapter_arguments(model),
     }
     if on_gpu:
-        arguments["gpu_memory_utilization"] = engine.gpu_share or _gpu_share(engine, model)
+        arguments["gpu_memory_utilization"] = engine.gpu_share or _share_of_free(model)
     else:
         arguments["block_size"] = 32  # a prefix is shared in whole blocks, which on a CPU would be of 128
     if engine.cache_gib or not on_gpu:
         usual = free_memory(model.device) // _CPU_CACHE_SHARE
         arguments["kv_cache_memory_bytes"] = int(engine.cache_gib * 2**30) if engine.cache_gib else usual
     if model.scores:
-        arguments["max_num_batched_tokens"] = _SCORED_AT_ONCE
+        arguments["max_num_batched_tokens"] = SCORED_TOKENS  # vLLM sets no memory aside for a prompt's logits
     elif not on_gpu:  # prefilling a seeded prompt in two steps rewinds its generator, which a CPU's can't do
         arguments |= {
             "enable_chunked_prefill": False,
@@ -84,10 +84,7 @@ def _adapter_arguments(model: ServedModel) -> dict[str, Any]:
     }
 
 
-def _gpu_share(engine: VllmEngine, model: ServedModel) -> float:
+def _share_of_free(model: ServedModel) -> float:
     """The models that share the GPU have been loaded, so what is free now is what they leave."""
     free, total = torch.cuda.mem_get_info(model.device)
-    trained = sum(weight.numel() for weight in model.skeleton.parameters() if weight.requires_grad)
-    late = 0 if model.sharing == "alone" or model.scores else _LATE_BYTES * trained / engine.tensor_parallel
-    share = _SHARE_OF_FREE[model.sharing] * (0.85 if model.scores else 1)
-    return round(share * max(free - late, free / 2) / total, 3)
+    return round(_SHARE_OF_FREE[model.sharing] * (0.85 if model.scores else 1) * free / total, 3)

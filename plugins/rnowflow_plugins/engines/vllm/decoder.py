@@ -30,6 +30,8 @@ class VllmDecoder:
         self._running: dict[str, Generation] = {}
         self._names = map(str, count())
         self.adapter: Any = None
+        self.preempted: set[str] = set()
+        """The requests that vLLM has dropped from a full cache, and then computed again."""
 
     @property
     def busy(self) -> bool:
@@ -41,6 +43,8 @@ class VllmDecoder:
         finished = set()
         for output in self._engine.step() if self._engine.has_unfinished_requests() else ():
             _take(self._running[output.request_id], output)
+            if output.metrics and output.metrics.num_preemptions:
+                self.preempted.add(output.request_id)
             if output.finished:
                 finished.add(output.request_id)
         over = [name for name, generation in self._running.items() if generation.over]

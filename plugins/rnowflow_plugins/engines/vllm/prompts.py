@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+from transformers import PreTrainedConfig
+
 from rnowflow.api import Patch, ServedModel
 
 _IMAGES_IN_A_PROMPT = 256
@@ -12,7 +14,8 @@ _SIZE_SETTINGS = ("size", "do_image_splitting")
 def image_arguments(model: ServedModel) -> dict[str, Any]:
     if (processor := getattr(model.chat, "processor", None)) is None:
         # Ids go in and out, and without a tokenizer vLLM takes those beyond its size too.
-        sees = model.skeleton.config.get_text_config() is not model.skeleton.config
+        # vLLM builds the checkpoint's class, which may see even where the learner loads only its text half.
+        sees = PreTrainedConfig.get_config_dict(model.path)[0].get("vision_config") is not None
         return {"language_model_only": True} if sees else {"skip_tokenizer_init": True}
     settings = processor.stock.image_processor.to_dict()
     return {

@@ -1,5 +1,6 @@
 """vLLM's sampler: starts its engine, gives it new weights, and puts it to sleep while the learner works."""
 
+import logging
 import shutil
 import tempfile
 from collections.abc import Mapping
@@ -20,13 +21,15 @@ from rnowflow_plugins.engines.vllm import VllmEngine
 from rnowflow_plugins.engines.vllm.arguments import adapter_config, engine_arguments, sleeps
 from rnowflow_plugins.engines.vllm.decoder import Scoring, VllmDecoder
 
+log = logging.getLogger(__name__)
+
 
 class VllmSampler(SteppingSampler):
     _decoder: VllmDecoder
 
     def __init__(self, settings: VllmEngine, model: ServedModel) -> None:
         super().__init__(model.chat.decode)
-        self._model, self._in_this_process = model, settings.tensor_parallel == 1
+        self._model, self._in_this_process = model, settings.gpus == 1
         arguments = engine_arguments(settings, model)
         try:
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
@@ -36,7 +39,7 @@ class VllmSampler(SteppingSampler):
         self._decoder = VllmDecoder(self._engine)
         self._scratch = tempfile.TemporaryDirectory(prefix="rnowflow-weights-")
         self._numbers = count(1)
-        self._asleep = False
+        self._asleep = self._has_reported_preemption = False
         if model.adapter:
             self._swap_adapter(model.adapter)
 
@@ -52,10 +55,24 @@ class VllmSampler(SteppingSampler):
 
     async def close(self) -> None:
         await super().close()
+        self._report_preemptions()
         await compute(self._engine.engine_core.shutdown)
         self._scratch.cleanup()
 
+    def _report_preemptions(self) -> None:
+        """The first step with any gets a warning, and each later one a line in the run's log."""
+        if count := len(self._decoder.preempted):
+            log.log(
+                logging.DEBUG if self._has_reported_preemption else logging.WARNING,
+                "vLLM's cache was full, so it preempted %d sequences and computed them again. That costs only "
+                "time: lower rollout.max_sequences, or give it more cache with rollout.tensor_parallel.",
+                count,
+            )
+            self._decoder.preempted.clear()
+            self._has_reported_preemption = True
+
     def _adopt(self, weights: Mapping[str, Tensor]) -> None:
+        self._report_preemptions()
         if self._asleep:
             self._engine.wake_up(["weights"])  # the cache comes back last, which leaves room for loading
         folder = Path(tempfile.mkdtemp(dir=self._scratch.name))

@@ -1,0 +1,241 @@
+"""Chooses among the arrangements of a run, and says what would work if none fits."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+
+import torch
+
+from rnowflow.config.implied import FALLBACK_ENGINE
+from rnowflow.config.validate import Settings
+from rnowflow.errors import Refused
+from rnowflow.parts import ChatFormat, ModelSize, StandaloneEngine
+from rnowflow.planning import arrangements
+from rnowflow.planning.accounting import Job, Ledger, can_offload
+from rnowflow.planning.gpus import RENTABLE, Gpus
+from rnowflow.planning.plan import Plan
+from rnowflow.planning.sizes import measure_model
+from rnowflow.planning.workload import longest_row, workload_of
+from rnowflow.project.load import Project
+from rnowflow.runtime.choice import choose_runtime
+
+_WINDOWS = (24576, 16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024)
+_SHORTEST_CHOSEN_WINDOW = 4096
+_ROOM_TO_REPLY = 512
+_AMPLE_SEQUENCES, _AMPLE_LENGTH = 32, 4096  # a cache that holds this much keeps a GPU busy
+
+
+class Planner:
+    """Plans one project on any GPUs. It measures each model once."""
+
+    def __init__(
+        self, project: Project, chat: ChatFormat | None = None, *, training: bool = True, with_teacher: bool = True
+    ) -> None:
+        """Without the chat format, the rows' lengths are estimated and the model is taken to think."""
+        self._project, self._chat, self._training = project, chat, training
+        self._has_teacher = with_teacher and "teacher" in project.settings.algorithm.needs
+        self._sizes: dict[object, ModelSize] = {}
+
+    def plan(self, gpus: Gpus, settings: Settings | None = None) -> Plan:
+        """The best plan that fits, or else the one that comes closest.
+
+        A whole context matters more than the engine. So the fallback engine is tried before a shorter window.
+        """
+        settings = settings or self._project.settings
+        closest: list[Plan] = []
+        refusals: list[Refused] = []
+        for window in self._windows(settings):
+            for engine in self._engines(settings):
+                chosen = engine.updated("rollout", max_context_window=window)
+                try:
+                    plan = self._best(chosen, gpus)
+                except Refused as refusal:
+                    refusals.append(refusal)
+                    continue
+                if plan.fits:
+                    return replace(plan, settings=replace(plan.settings, unplanned=chosen))
+                if window == settings.config.rollout.max_context_window:
+                    closest.append(plan)
+        if not closest:
+            raise refusals[0]
+        return min(closest, key=_distance)
+
+    def notes(self, plan: Plan) -> list[str]:
+        """What the plan has changed that a user might not expect, with the reasons."""
+        given, notes = self._project.settings, []
+        planned = plan.settings.config.rollout
+        if plan.engine not in (None, given.config.rollout.engine):
+            try:
+                reason = self._best(given, plan.gpus).problem
+            except Refused as refusal:
+                reason = refusal.problems.found[0].cause
+            notes.append(
+                f"The {plan.engine} engine samples, since {given.config.rollout.engine} doesn't fit: {reason}."
+            )
+        if planned.max_context_window < given.config.rollout.max_context_window:
+            notes.append(
+                f"rollout.max_context_window is {planned.max_context_window:,}, since longer episodes wouldn't "
+                f"fit {plan.gpus}. Episodes that reach it are cut off."
+            )
+        return notes
+
+    def advice(self, gpus: Gpus) -> list[str]:
+        """Changes of which each, made alone, has been planned and fits."""
+        advice = []
+        for alternatives in self._alternatives(bfloat16=gpus.bfloat16):
+            for override in alternatives:
+                with suppress(Refused):
+                    if self.plan(gpus, self._project.settings.overridden(*override.split())).fits:
+                        advice.append(override)
+                        break
+        if larger := self.smallest_hardware(beyond=gpus):
+            advice.append(f"{larger} of GPUs")
+        return advice
+
+    def smallest_hardware(self, beyond: Gpus | None = None) -> Gpus | None:
+        for gpus in map(Gpus.parse, RENTABLE):
+            with suppress(Refused):
+                is_larger = beyond is None or gpus.count * gpus.memory > beyond.count * beyond.usable
+                if is_larger and self.plan(gpus).fits:
+                    return gpus
+        return None
+
+    def refusal(self, plan: Plan) -> Refused:
+        advice = self.advice(plan.gpus) or ["a smaller model (`rnowflow --help` lists presets)"]
+        cause = f"{self._project.model.base} doesn't fit {plan.gpus}: {plan.problem}"
+        return Refused(cause, f"use {', or '.join(advice)}")
+
+    def policy_size(self, settings: Settings, *, bfloat16: bool) -> ModelSize:
+        model, dtype = settings.config.model, _dtype(settings, bfloat16)
+        if (key := (dtype, model.tuning, model.qlora_rank)) not in self._sizes:
+            self._sizes[key] = measure_model(settings, self._project.model, dtype, training=self._training)
+        return self._sizes[key]
+
+    def _teacher_size(self, settings: Settings, *, bfloat16: bool) -> ModelSize | None:
+        if not (self._has_teacher and self._project.teacher):
+            return None
+        if (dtype := _dtype(settings, bfloat16)) not in self._sizes:
+            self._sizes[dtype] = measure_model(settings, self._project.teacher, dtype, training=False)
+        return self._sizes[dtype]
+
+    def _best(self, settings: Settings, gpus: Gpus) -> Plan:
+        """Take the first division of the GPUs that fits, and in it the least spread that has an ample cache."""
+        job, closest = self._job(settings, gpus), []
+        for division in self._divisions(settings, job):
+            plans = [Ledger(job, arrangement).plan() for arrangement in self._with_offloading(division, job)]
+            if fitting := [plan for plan in plans if plan.fits]:
+                return next(filter(_is_ample, fitting), max(fitting, key=lambda plan: plan.cache_tokens))
+            closest += plans
+        if not closest:
+            if self._uses_ray(settings, gpus):
+                arrangements.laid_out(settings, gpus)  # it may have a more exact reason
+            cause = f"the workers that the config asks for can't be placed on {gpus}"
+            fix = "remove tensor_parallel and the replicas under runtime, or choose numbers that divide the GPUs"
+            raise Refused(cause, f"{fix} and the model's {job.policy.config.num_attention_heads} attention heads")
+        return min(closest, key=_distance)
+
+    def _job(self, settings: Settings, gpus: Gpus) -> Job:
+        config, policy = settings.config, self.policy_size(settings, bfloat16=gpus.bfloat16)
+        if config.model.tuning == "qlora" and policy.quantization:
+            raise Refused(
+                f"{self._project.model.base} is stored in {policy.quantization} already", "use model.tuning=lora"
+            )
+        if config.samples and isinstance(settings.engine, StandaloneEngine):
+            settings.engine.check_model(policy)
+        limit = getattr(policy.config, "max_position_embeddings", None)
+        return Job(
+            gpus=gpus,
+            policy=policy,
+            teacher=self._teacher_size(settings, bfloat16=gpus.bfloat16),
+            workload=workload_of(config, self._row_tokens, self._thinks, limit),
+            window=min(filter(None, (config.rollout.max_context_window, limit))),
+            training=self._training,
+        )
+
+    def _divisions(self, settings: Settings, job: Job) -> Iterator[list[arrangements.Arrangement]]:
+        if self._uses_ray(settings, job.gpus):
+            return arrangements.on_ray(settings, job.gpus, job.policy, job.teacher)
+        return arrangements.in_this_process(settings, job.gpus, job.policy, job.teacher, training=self._training)
+
+    def _uses_ray(self, settings: Settings, gpus: Gpus) -> bool:
+        return self._training and choose_runtime(settings, gpus.count)[0] == "ray"
+
+    def _with_offloading(
+        self, division: list[arrangements.Arrangement], job: Job
+    ) -> Iterator[arrangements.Arrangement]:
+        """Offloading costs a copy of the model each step, so every spread is tried without it first."""
+        for offloads in (False, True):
+            for arrangement in division:
+                config = arrangement.settings.config
+                takes_turns = not config.rollout.max_staleness and any(
+                    {"learner", "sampler"} <= roles for roles in arrangement.roles
+                )
+                possible = not offloads or (takes_turns and can_offload(arrangement.settings, job))
+                if possible and config.runtime.offload in (None, offloads):
+                    yield replace(arrangement, offloads=offloads)
+
+    def _engines(self, settings: Settings) -> Iterator[Settings]:
+        """The fallback is tried if nobody chose the engine, and no key asks for what only that engine can do."""
+        yield settings
+        if "rollout.engine" in settings.left_open and settings.config.rollout.engine != FALLBACK_ENGINE:
+            with suppress(Refused):
+                fallback = settings.overridden(f"rollout={FALLBACK_ENGINE}")
+                if fallback.notices.dropped == settings.notices.dropped:
+                    yield fallback
+
+    def _windows(self, settings: Settings) -> list[int]:
+        """A default window is shortened for training, but never so far that it cuts a row or a set limit."""
+        rollout = settings.config.rollout
+        if not self._training or "rollout.max_context_window" not in settings.left_open:
+            return [rollout.max_context_window]
+        reply = (rollout.turn_tokens(self._thinks) or _ROOM_TO_REPLY) * settings.config.samples
+        row = 0 if settings.config.dataset_type == "midtrain" else self._row_tokens or 0
+        shortest = max(_SHORTEST_CHOSEN_WINDOW, row + reply)
+        return [rollout.max_context_window, *(window for window in _WINDOWS if window >= shortest)]
+
+    def _alternatives(self, *, bfloat16: bool) -> Iterator[list[str]]:
+        """Kinds of change, each with its mildest first."""
+        settings = self._project.settings
+        config, engine = settings.config, settings.engine
+        if config.samples and config.rollout.engine != FALLBACK_ENGINE:
+            yield [f"rollout={FALLBACK_ENGINE}"]
+        keys = ("tensor_parallel", "gpu_share", "cache_gib")
+        yield [f"~rollout.{key}" for key in keys if getattr(engine, key, None)]
+        yield ["~runtime.offload"] * (config.runtime.offload is not None)
+        yield ["model.dtype=bfloat16"] * (config.model.dtype == "float32")
+        yield ["rollout.max_staleness=0"] * (config.rollout.max_staleness > 0)
+        shortest = (self._row_tokens or 0) + _ROOM_TO_REPLY
+        yield [
+            f"rollout.max_context_window={window}"
+            for window in _WINDOWS
+            if shortest <= window < config.rollout.max_context_window
+        ]
+        if config.model.tuning == "full":
+            yield ["model.tuning=lora"]
+        elif config.model.tuning == "lora" and self.policy_size(settings, bfloat16=bfloat16).suits_qlora:
+            yield ["model.tuning=qlora"]
+
+    @cached_property
+    def _row_tokens(self) -> int | None:
+        return longest_row(self._project, self._chat)
+
+    @property
+    def _thinks(self) -> bool:
+        return self._chat is None or self._chat.thinks
+
+
+def _dtype(settings: Settings, bfloat16: bool) -> torch.dtype:
+    name = settings.config.model.dtype
+    return torch.bfloat16 if name == "bfloat16" or (name == "auto" and bfloat16) else torch.float32
+
+
+def _is_ample(plan: Plan) -> bool:
+    workload = plan.workload
+    sequences = min(_AMPLE_SEQUENCES, workload.groups * workload.group_size / max(1, plan.samplers))
+    return not plan.samplers or plan.cache_tokens >= sequences * min(_AMPLE_LENGTH, workload.context)
+
+
+def _distance(plan: Plan) -> tuple[int, int]:
+    """How far a plan is from fitting. One that only lacks something else is closer than any that is too large."""
+    return max(0, plan.peak - plan.gpus.usable), plan.host_bytes

@@ -1,0 +1,60 @@
+"""Plans a run for the GPUs that it really has, before any weights are downloaded."""
+
+import logging
+import sys
+from collections.abc import Sequence
+from dataclasses import replace
+from datetime import datetime
+
+from rnowflow.machine import Machine, this_machine
+from rnowflow.project.load import Project
+from rnowflow.project.thinking import check_room_to_answer
+from rnowflow.runtime.choice import choose_runtime
+
+log = logging.getLogger(__name__)
+
+
+def fitted_here(project: Project, now: datetime, *, training: bool, with_teacher: bool = True) -> Project:
+    """Return the project as planned for this machine's GPUs, or as it is if it runs on the CPU."""
+    device = project.settings.config.runtime.device
+    if device == "cpu":
+        return project
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # what an earlier run in this process left would count as taken
+    machine = this_machine()
+    index = int(device.partition(":")[2]) if ":" in device else None
+    gpus = machine.gpus if index is None else machine.gpus[index : index + 1]
+    if not gpus or not _torch_has_cuda():
+        return project
+    if training and choose_runtime(project.settings)[0] == "ray":
+        gpus = gpus[: project.settings.config.runtime.gpus]
+    else:  # most runs in this process use only the first, so what others hold on the rest doesn't matter
+        gpus = gpus[:1] * len(gpus)
+    return fitted(project, now, [replace(machine, gpus=gpus)], training=training, with_teacher=with_teacher)
+
+
+def fitted(
+    project: Project, now: datetime, machines: Sequence[Machine], *, training: bool, with_teacher: bool = True
+) -> Project:
+    """Return the project with the settings of its plan. Raises Refused, with advice, if no plan fits."""
+    from rnowflow.planning import Gpus, Planner
+
+    config, chat = project.settings.config, project.load_format(now)
+    if config.samples:
+        check_room_to_answer(config.rollout, chat)
+    planner = Planner(project, chat, training=training, with_teacher=with_teacher)
+    plan = planner.plan(Gpus.of(machines, config.runtime.gpus if training else None, config.runtime.gpu_gib))
+    if not plan.fits:
+        raise planner.refusal(plan)
+    for note in planner.notes(plan):
+        log.warning("%s", note)
+    log.info("Planned for %s: %s.", plan.gpus, plan)
+    return replace(project, settings=plan.settings)
+
+
+def _torch_has_cuda() -> bool:
+    import torch
+
+    if not (built := torch.backends.cuda.is_built()):
+        log.warning("This machine has a GPU, but this build of torch has no CUDA. Install one that has.")
+    return bool(built)
