@@ -83,7 +83,7 @@ trainer:
   activation_checkpointing: auto
   eval_step: null
   save_step: -1
-  checkpoint_minutes: 2
+  checkpoint_minutes: null
   max_billing: null
 
 reward:

@@ -111,7 +111,7 @@ class Trainer(Section):
     activation_checkpointing: Annotated[Word[Literal["auto", "always"]], BeforeValidator(_true_is_always)]
     eval_step: Count | None
     save_step: Number[Annotated[int, Field(ge=-1)]]
-    checkpoint_minutes: NonNegative
+    checkpoint_minutes: NonNegative | None
     max_billing: NonNegative | None
 
 
