@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from families import ADD, TOOLS, asks, format_of, measured, result, sample, shipped, tokenizer_of
+from families import ADD, TOOLS, asks, format_of, measured, result, sample, shipped, tokenizer_for, tokenizer_of
 from rnowflow.api import ChatOptions, Patch, Refused
 from rnowflow_plugins.models.chat import TemplateFormat
 from rnowflow_plugins.models.thinking import split_thinking
@@ -218,3 +218,62 @@ def test_a_text_model_refuses_images():
         chat().render([{"role": "user", "content": showing("A")}])
     with pytest.raises(ValueError, match="reads no images"):
         chat().extend(ids("<|end|>"), [*HELLO, asks(ADD)], [result(showing("A"))], TOOLS)
+
+
+_FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>3<|return|>"
+
+
+@pytest.mark.parametrize(
+    ("name", "sampled", "written", "content"),
+    [
+        ("qwen3", "<think>\nMaybe 4.\n</think>\n\n3<|im_end|>", "<think>\nMaybe 4.\n</think>\n\n", "3"),
+        ("qwen3", "<think>\nMaybe 4.\n", "<think>\nMaybe 4.\n", ""),
+        ("qwen3", "3<|im_end|>", "", "3"),
+        ("deepseekv3", "Maybe 4.</think>3", "<think>\nMaybe 4.</think>", "3"),
+        ("deepseekv3", "Maybe 4.", "<think>\nMaybe 4.", ""),
+        ("gemma4", "<|channel>thought\nMaybe 4.<channel|>3<turn|>", "<think>\nMaybe 4.</think>", "3"),
+        ("gemma4", "<|channel>thought\nMaybe 4.", "<think>\nMaybe 4.", ""),
+        ("mistral_medium_3_5", "[THINK]Maybe 4.[/THINK]3<|eos|>", "<think>Maybe 4.</think>", "3"),
+        ("mistral_medium_3_5", "So[THINK]4?[/THINK]3[THINK]5?[/THINK]", "<think>4?\n5?</think>", "So\n3\n"),
+        ("smollm2", "[THINK]Maybe 4.[/THINK]3", "", "[THINK]Maybe 4.[/THINK]3"),
+        ("gptoss", f"<|channel|>commentary<|message|>Maybe 4.{_FINAL}", "<think>Maybe 4.</think>\n\n", "3"),
+        ("gptoss", "<|channel|>analysis<|message|>Maybe 4.", "<think>Maybe 4.", ""),
+        (
+            "muse_glimmer",
+            " to=self<|message|>Maybe 4.<|eom|><|start|>assistant to=user<|message|>3<|eot|>",
+            "<think>Maybe 4.</think>",
+            "3",
+        ),
+        ("muse_glimmer", " to=user<|message|>3<|eot|>", "", "3"),
+    ],
+)
+def test_rewards_get_the_answer_alone_or_after_the_thinking_as_it_was_written(name, sampled, written, content):
+    model = format_of(tokenizer_for(shipped(name)))
+    prompt, tokens = model.render(HELLO), model.encode(sampled)
+    assert (model.written_thinking(prompt, tokens), model.parse(prompt, tokens)["content"]) == (written, content)
+
+
+@pytest.mark.parametrize(
+    ("name", "mode", "thinks", "can_disable"),
+    [
+        ("smollm2", "least", False, False),
+        ("qwen3", None, True, True),
+        ("qwen3", "disabled", False, True),
+        ("qwen3", "least", False, True),
+        ("qwen3_instruct_2507_v2", None, False, False),
+        ("qwen3_thinking_2507", "least", True, False),
+        ("qwen3_8", "high", True, True),
+        ("deepseekv3_v5", None, False, True),
+        ("deepseekv3_v5", "high", True, True),
+        ("gemma4", None, False, True),
+        ("gemma4", "low", True, True),
+        ("glm5_3", None, True, False),
+        ("gptoss", "least", True, False),
+        ("mistral_medium_3_5", "disabled", False, True),
+        ("mistral_medium_3_5", "low", True, True),
+    ],
+)
+def test_a_format_knows_whether_its_model_will_think(name, mode, thinks, can_disable):
+    model = format_of(tokenizer_for(shipped(name)), reasoning_mode=mode)
+    assert (model.thinks, model.can_disable_thinking) == (thinks, can_disable)
+    assert "hello" in model.decode(model.render(HELLO))

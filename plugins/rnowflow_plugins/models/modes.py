@@ -78,7 +78,11 @@ class ReasoningModes:
             return True
         if self._off:
             return prompt != self._prompt(self._off)
-        return self._has_levels
+        # Kimi K2 Thinking's prompt doesn't show it, but its template leaves an empty thought in earlier replies.
+        say = self._template.message
+        turns = [say("user", "hello"), say("assistant", "hi", reasoning_content="hm"), say("user", "bye")]
+        history = self._template.with_variables(variables).attempt(turns)
+        return self._has_levels or any(tags.opens + tags.closes in history for tags in self._tags)
 
     def _effort(self, mode: str) -> Variables:
         return next(({_EFFORT: effort} for effort in _EFFORTS[mode] if self._accepts(effort)), {})

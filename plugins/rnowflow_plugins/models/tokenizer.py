@@ -62,9 +62,8 @@ def _tokenizer(path: str, base: str, config: Any) -> Any:
     with loading(path):
         if is_kimi(settings := get_tokenizer_config(path)):
             return kimi_tokenizer(path, settings)
-        # With mistral-common, which vLLM requires, Mistral would otherwise get a tokenizer without Jinja.
         tokenizer = AutoTokenizer.from_pretrained(
-            path, config=config, trust_remote_code=False, mistral_format=False
+            path, config=config, trust_remote_code=False, **_mistral_options(base, config)
         )
         # The processor's template is the one that knows images, but an adapter keeps the one it was trained with.
         if has_tower(config) and (path == base or not tokenizer.chat_template):
@@ -73,6 +72,18 @@ def _tokenizer(path: str, base: str, config: Any) -> Any:
     if not tokenizer.encode("a", add_special_tokens=False):
         raise Refused(f"{path} has no tokenizer", "save the tokenizer's files beside the model")
     return tokenizer
+
+
+def _mistral_options(base: str, config: Any) -> dict[str, bool]:
+    """With mistral-common, which vLLM requires, Mistral's models would get a tokenizer that runs no Jinja.
+
+    The `tokenizer.json` that is read instead has the wrong pattern in older repositories of Tekken models.
+    """
+    from transformers.utils.hub import cached_file
+
+    is_mistral = "stral" in config.model_type or config.model_type == "pixtral"
+    is_tekken = is_mistral and cached_file(base, "tekken.json", _raise_exceptions_for_missing_entries=False)
+    return {"mistral_format": False} | ({"fix_mistral_regex": True} if is_tekken else {})
 
 
 def _stop_ids(path: str, config: Any) -> list[int]:
