@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from rnowflow.errors import Failed, Refused, Unavailable
 from rnowflow.evaluation.history import load_score, save_score, set_aside, tracked_metrics
@@ -49,7 +49,7 @@ class Examiner:
     display: Display
 
     async def held_out(self, step: int, label: str | None = None) -> Result | None:
-        exam = _held_out_exam(self.project, self.workers)
+        exam = _held_out_exam(self.project)
         return await self._score(exam, step, label) if exam else None
 
     async def whatever_is_due(self, step: int) -> None:
@@ -77,7 +77,7 @@ async def refresh_baselines(
     Scores from other rows or other code are set aside, and a missing score of step 0 is measured again.
     """
     published = False
-    for exam in filter(None, [_held_out_exam(project, workers), *map(_periodic_exam, periodic)]):
+    for exam in filter(None, [_held_out_exam(project), *map(_periodic_exam, periodic)]):
         _set_aside_outdated(exam, run)
         baseline = load_score(run, 0, exam.name)
         if run.checkpoints.steps() and not (baseline and has_score(baseline)):
@@ -120,8 +120,7 @@ async def _take(
     return evaluation.result
 
 
-def _held_out_exam(project: Project, workers: Workers) -> _Exam | None:
-    project = replace(project, settings=workers.project.settings)  # they may have been fitted to the hardware
+def _held_out_exam(project: Project) -> _Exam | None:
     config, data = project.settings.config, project.held_out
     return None if data is None else _Exam("", project, data.at_most(config.data.eval_rows, config.seed), Plan())
 
