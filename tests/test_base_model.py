@@ -13,13 +13,13 @@ import torch
 from huggingface_hub import constants
 from safetensors.torch import load_file, save_file
 
-from projects import jsonl, row, write_project
+from projects import CONFIG, jsonl, row, write_project
 from rnowflow import weights
 from rnowflow.errors import Refused
 from rnowflow.runs.sources import resolve_model
 
 LESSONS = [{"messages": [*row(str(n))["messages"], {"role": "assistant", "content": "aaaa"}]} for n in range(6)]
-SFT = ["algo=sft", "trainer.max_steps=1"]
+SFT = CONFIG.replace("dataset_type: rl", "dataset_type: sft").replace("  group_size: 4\n", "")
 
 
 def change_weights(folder):
@@ -51,9 +51,9 @@ def test_a_fingerprint_samples_every_tensor_and_ignores_the_sharding(tmp_path, m
 
 
 def test_a_moved_base_is_found_again_and_other_weights_are_refused(rnowflow, tiny_model, tmp_path):
-    write_project(tmp_path / "old", "base", rows=LESSONS)
+    write_project(tmp_path / "old", "base", rows=LESSONS, config=SFT)
     shutil.copytree(tiny_model, "old/base")
-    rnowflow("-d", "old", *SFT)
+    rnowflow("-d", "old", "trainer.max_steps=1")
     Path("old").rename("new")
     (run,) = Path("new/runs").iterdir()
     assert "has moved" in rnowflow("resume", run, "trainer.max_steps=2").err
@@ -63,11 +63,13 @@ def test_a_moved_base_is_found_again_and_other_weights_are_refused(rnowflow, tin
         ["resume", run, "trainer.max_steps=3"],
         ["eval", "-m", run],
         ["chat", run],
-        ["run", "-d", "new", "algo=sft", f"model.path={run}"],
+        ["run", "-d", "new", f"model.path={run}"],
         ["download", run, "--merge", "-o", "merged"],
     ]
     for command in uses:
-        assert "model.base=FOLDER" in rnowflow(*command, status=2).err
+        assert ("--base FOLDER" if "download" in command else "model.base=FOLDER") in rnowflow(
+            *command, status=2
+        ).err
     assert "model.base=elsewhere" in rnowflow("resume", run, "model.path=elsewhere", status=2).err
     rnowflow("download", run, "-o", "adapter")
     assert resolve_model("adapter", [Path()], base="elsewhere").base == str(tmp_path / "elsewhere")
@@ -131,12 +133,12 @@ def hub(tiny_model, tmp_path, monkeypatch):
 
 
 def test_a_run_keeps_to_its_commit_after_the_hub_moves_on(rnowflow, hub, tmp_path):
-    write_project(tmp_path, "org/tiny", rows=LESSONS, files={"eval.jsonl": jsonl(LESSONS[:1])})
+    write_project(tmp_path, "org/tiny", rows=LESSONS, config=SFT, files={"eval.jsonl": jsonl(LESSONS[:1])})
     source = resolve_model("org/tiny", []).pinned()
     assert Path(source.config_path(), "tokenizer.json").is_file()
     assert "model.safetensors" not in hub.fetched
 
-    rnowflow(*SFT, "run.dir=run")
+    rnowflow("trainer.max_steps=1", "run.dir=run")
     adapter = json.loads(Path("run/model/adapter_config.json").read_text())
     assert (adapter["base_model_name_or_path"], adapter["revision"]) == ("org/tiny", "a" * 40)
     before, after = (json.loads(file.read_text())["loss"] for file in sorted(Path("run/evals").glob("*.json")))
@@ -149,12 +151,10 @@ def test_a_run_keeps_to_its_commit_after_the_hub_moves_on(rnowflow, hub, tmp_pat
     assert hub.fetched.count("model.safetensors") == 1
     assert "pytorch_model.bin" not in hub.fetched
 
-    moved_on = rnowflow("eval", "algo=sft", "--json").json
+    moved_on = rnowflow("eval", "--json").json
     assert moved_on["provenance"]["base_model"]["revision"] == "b" * 40
     assert moved_on["loss"] != pytest.approx(before)
-    assert rnowflow("eval", "algo=sft", f"model.revision={'a' * 40}", "--json").json["loss"] == pytest.approx(
-        before
-    )
+    assert rnowflow("eval", f"model.revision={'a' * 40}", "--json").json["loss"] == pytest.approx(before)
     assert "was trained on revision" in rnowflow("eval", "-m", "run", f"model.revision={'b' * 40}", status=2).err
 
 

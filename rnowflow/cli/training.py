@@ -166,7 +166,7 @@ def _load_resumed(run: RunFolder, folder: Path, overrides: list[str]) -> Project
         fixed.append(assignment("model.path", str(run.start_folder)))
     elif "base_model" in record or Path(str(config.model.path)).is_absolute():
         trained = ModelSource.from_identity(record.get("base_model", {}) | {"name": config.model.path})
-        base = find_base(trained, near, config.model.base, "model.base=FOLDER")
+        base = find_base(trained, near, config.model.base)
         fixed += [assignment("model.path", base.base), "model.base=null"]
     teacher = ModelSource.from_identity(record["teacher"]) if record.get("teacher") else None
     if teacher and not Path(config.teacher.path or "", "adapter_config.json").is_file():

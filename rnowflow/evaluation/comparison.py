@@ -15,7 +15,7 @@ from rnowflow.evaluation.saved import SavedEval
 from rnowflow.evaluation.scoring import measure
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
-from rnowflow.redaction import is_redacted, reveal
+from rnowflow.redaction import is_redacted
 from rnowflow.rollouts.failures import FailureTally
 from rnowflow.rollouts.rescoring import can_rescore, start_rescoring
 from rnowflow.seeds import derive_seed
@@ -100,7 +100,7 @@ def _check_rescorable(project: Project, data: Dataset, records: list[Record]) ->
         if record["ended"] in _UNFINISHED:
             continue
         turns = [message for message in record["messages"] if message["role"] in ("assistant", "tool")]
-        if is_redacted(str(reveal(turns))):
+        if is_redacted(str(turns)):
             raise _CannotRescore("a secret in them was not stored")
         if not can_rescore(project, entries[record["key"]], record["messages"]):
             raise _CannotRescore(

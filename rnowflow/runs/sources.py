@@ -29,7 +29,6 @@ _ADAPTER_BASE = "adapter_base.json"
 _HUB_ID = re.compile(r"(?:\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _RUN_ID = re.compile(r"[a-z0-9-]+-\d{8}-\d{6}-[0-9a-f]{4}")
 _HOSTED_RUN_ID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}")
-_BASE_FLAG = "model.base=FOLDER (for download, --base FOLDER)"
 
 
 @dataclass(frozen=True)
@@ -147,7 +146,7 @@ def read_adapter(folder: Path) -> ModelSource | None:
 
 
 def find_base(
-    trained: ModelSource, near: Sequence[Path], given: str | Path | None = None, flag: str = _BASE_FLAG
+    trained: ModelSource, near: Sequence[Path], given: str | Path | None = None, flag: str = "model.base=FOLDER"
 ) -> ModelSource:
     """Return `trained` with its base where it is now, or refuse if the weights there are different.
 
