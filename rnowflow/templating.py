@@ -8,6 +8,7 @@ from rnowflow.errors import Refused, suggest
 
 _FOLDER = Path(__file__).resolve().with_name("templates")
 _ALIASES = {"start": "rl-single"}
+_FETCHES = {"gsm8k": "rnowflow data convert openai/gsm8k --subset main --eval-split test"}
 _IGNORED = ".env\n__pycache__/\n/runs/\n/rollouts/\n/model/\n/report.html\n"
 
 
@@ -27,6 +28,11 @@ def project_files(template: str, project_name: str) -> dict[Path, bytes]:
     name = project_name if re.fullmatch(r"[A-Za-z][\w-]*", project_name) else json.dumps(project_name)
     files[Path("config.yml")] = f"project_name: {name}\n".encode() + files[Path("config.yml")]
     return files | {Path(".gitignore"): _IGNORED.encode()}
+
+
+def first_commands(template: str) -> list[str]:
+    """The commands that train a new project. They first fetch its rows, if those are on the Hub."""
+    return [_FETCHES[template], "rnowflow"] if template in _FETCHES else ["rnowflow"]
 
 
 def is_sample_data(file: Path) -> bool:

@@ -2,13 +2,17 @@
 
 import json
 import re
+import runpy
+import shlex
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from agents import results, scripted
 from endpoints import FakeEndpoint
 from projects import jsonl, metrics
+from rnowflow.project.load import DEMO, load_settings
 from rnowflow.templating import templates
 
 REINFORCENOW = [
@@ -65,7 +69,7 @@ def replay(rnowflow):
 
 
 def test_each_of_reinforcenows_templates_has_a_counterpart(rnowflow):
-    assert set(templates()) == {*REINFORCENOW, "coding-agent"}
+    assert set(templates()) == {*REINFORCENOW, "coding-agent", "gsm8k"}
     assert all(name in rnowflow("init", "--list").out for name in ("kernel", "blank"))
 
 
@@ -115,6 +119,47 @@ def test_a_right_reply_earns_every_reward_and_a_wrong_one_none(name, best, worst
     assert replay(row, [worst])["total"] == 0
 
 
+@pytest.mark.parametrize("name", ["rl-tools", "mcp-tavily"])
+def test_a_model_that_is_always_right_still_has_something_to_learn(name, generated, replay):
+    generated(name)
+    row = rows("train.jsonl")[0]
+    assert 0.9 < replay(row, [f"The answer is {row['metadata']['answer']}."])["total"] < 1
+
+
+@pytest.mark.parametrize(
+    "folder", [DEMO, *(DEMO.with_name("templates") / name for name in templates())], ids=lambda f: f.name
+)
+def test_full_tuning_never_gets_an_adapters_learning_rate(folder):
+    assert load_settings(folder, ["model.tuning=full"]).config.trainer.learning_rate <= 1e-5
+
+
+def test_the_command_that_init_prints_brings_both_splits_of_gsm8k(rnowflow, replay):
+    """The folder `openai/gsm8k` stands for the Hub's repository, whose layout and columns it has."""
+    import pyarrow.parquet
+
+    (command,) = re.findall(r"rnowflow (data convert .*)", rnowflow("init", "-t", "gsm8k").out)
+    assert f"rnowflow {command}\n" in Path("README.md").read_text()
+    card, sizes = "---\nconfigs:\n", {"train": 30, "test": 7}
+    for subset in ("main", "socratic"):
+        card += f"- config_name: {subset}\n  data_files:\n"
+        Path("openai/gsm8k", subset).mkdir(parents=True)
+        for split, size in sizes.items():
+            card += f"  - split: {split}\n    path: {subset}/{split}-*\n"
+            questions = [f"{subset} {split}: what is {n} times 600?" for n in range(size)]
+            answers = [f"It is {n}*600 = <<{n}*600={n * 600}>>{n * 600}.\n#### {n * 600:,}" for n in range(size)]
+            table = pyarrow.table({"question": questions, "answer": answers})
+            pyarrow.parquet.write_table(table, f"openai/gsm8k/{subset}/{split}-00000-of-00001.parquet")
+    Path("openai/gsm8k/README.md").write_text(card + "---\n")
+
+    rnowflow(*shlex.split(command))
+    for file, split in (("train.jsonl", "train"), ("eval.jsonl", "test")):
+        prompts = [row["messages"][-1]["content"].partition(":")[0] for row in rows(file)]
+        assert prompts == [f"main {split}"] * sizes[split]
+    row = rows("train.jsonl")[3]
+    assert replay(row, [r"3 times 600 is \boxed{1800}."])["rewards"] == {"math": 1}
+    assert replay(row, [r"3 times 600 is \boxed{180}."])["total"] == 0
+
+
 def test_the_sql_tool_only_reads_and_always_ends(generated, replay):
     generated("skyrl-sql")
     endless = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT MAX(x) FROM n"
@@ -129,6 +174,23 @@ def test_a_solution_that_only_exits_passes_no_test(generated, replay):
     cheat = "write_file", {"path": "solution.py", "text": "import os; os._exit(0)"}
     overrides = generated("coding-agent")
     assert replay(rows("train.jsonl")[0], [cheat], overrides)["total"] == 0
+
+
+@pytest.mark.parametrize(
+    ("body", "share"),
+    [
+        ("print('noise'); return 2 * x", 1),
+        ("while x > 1: print(x)\n    return 2 * x", 2 / 40),
+        ("import os\n    while x == 1: os.write(1, b'x' * 9999)\n    return 2 * x", 2 / 3),
+    ],
+)
+def test_a_solution_that_never_ends_gets_the_share_that_it_passed(body, share, generated):
+    generated("coding-agent")
+    tests = runpy.run_path("rewards.py")["tests"]
+    tests.__globals__["SECONDS"] = 2 if "x > 1" in body else 30
+    Path("solution.py").write_text(f"def f(x):\n    {body}\n")
+    cases = [[x, 2 * x] for x in range(40 if "x > 1" in body else 3)]
+    assert tests(SimpleNamespace(metadata={"cases": cases}), []) == share
 
 
 @pytest.mark.docker

@@ -8,7 +8,7 @@ from rnowflow.cli import terminal
 from rnowflow.errors import Refused
 from rnowflow.project.load import CONFIG_NAMES
 from rnowflow.skill import skill_files
-from rnowflow.templating import project_files, templates
+from rnowflow.templating import first_commands, project_files, templates
 from rnowflow.textfiles import shown
 
 _DEFAULT = "start"
@@ -55,14 +55,13 @@ def init(folder: Path, template: str | None, name: str | None, skills: Path | No
 
     if skills:
         terminal.say(f"Wrote the skill to {shown(folder / skills / 'rnowflow')}")
-    if not only_skill:
+    if template:
         own = dict.fromkeys(path.parts[0] for path in files if not (skills and path.is_relative_to(skills)))
         terminal.say(
             f"Wrote the template {template}: {', '.join(own)}\n\nREADME.md says what to change. To try it:"
         )
-        terminal.say(
-            f"  cd {shlex.quote(str(folder))}\n  rnowflow" if folder.resolve() != Path.cwd() else "  rnowflow"
-        )
+        moves = [f"cd {shlex.quote(str(folder))}"] if folder.resolve() != Path.cwd() else []
+        terminal.say("\n".join(f"  {command}" for command in [*moves, *first_commands(template)]))
     return 0
 
 

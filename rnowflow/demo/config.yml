@@ -1,4 +1,5 @@
 # The demo: name the destination in a travel note, and nothing else. Copy this folder to start a project.
+# Half of the prompts leave open what is wanted, so that even a large model has to learn it from the reward.
 project_name: demo
 dataset_type: rl
 
@@ -8,6 +9,7 @@ data:
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct
+  tuning: lora
   qlora_rank: 16
 
 algorithm:
@@ -15,7 +17,9 @@ algorithm:
 
 rollout:
   max_tokens: 16
+  reasoning_mode: least  # a model that can stop thinking does
+  thinking_tokens: 2048  # and one that can't gets these as well
 
 trainer:
   num_epochs: 1
-  learning_rate: 3e-4
+  learning_rate: 3e-4  # for LoRA; full tuning has a far lower default

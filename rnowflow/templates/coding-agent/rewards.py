@@ -1,25 +1,40 @@
 import json
 import subprocess
 import sys
+import tempfile
+import time
 
 from rnowflow import RewardArgs, reward
 
-CALL = "import json, sys, solution; print('\\n' + json.dumps(solution.f(json.load(sys.stdin))))"
+SECONDS = 10  # for all of a row's cases together; keep it well below rollout.reward_timeout
+CALL = """
+import json, os, resource, sys
+resource.setrlimit(resource.RLIMIT_FSIZE, (2**20, 2**20))
+result, sys.stdout = sys.stdout, open(os.devnull, "w")
+import solution
+print("\\n" + json.dumps(solution.f(json.load(sys.stdin))), file=result)
+"""
 
 
 @reward(sandbox=True)
 def tests(args: RewardArgs, messages: list) -> float:
-    """The share of the cases that pass."""
-    cases = args.metadata["cases"]
-    return sum(output_for(given) == json.dumps(wanted) for given, wanted in cases) / len(cases)
+    """The share of the cases that pass. Once the time is up, the remaining ones count as wrong."""
+    cases, deadline = args.metadata["cases"], time.monotonic() + SECONDS
+    return sum(output_for(given, deadline) == json.dumps(wanted) for given, wanted in cases) / len(cases)
 
 
-def output_for(given: object) -> str:
-    """The solution runs in a process that holds no expected value, so exiting with 0 earns it nothing."""
-    try:
-        done = subprocess.run(
-            [sys.executable, "-c", CALL], input=json.dumps(given).encode(), capture_output=True, timeout=5
-        )
-    except subprocess.TimeoutExpired:
+def output_for(given: object, deadline: float) -> str:
+    """The solution runs in a process that holds no expected value, so exiting with 0 earns it nothing.
+
+    It writes to a file of at most 1 MiB, since endless output would fill the memory behind a pipe.
+    """
+    if (seconds := deadline - time.monotonic()) <= 0:
         return ""
-    return done.stdout.decode(errors="replace").rstrip().rpartition("\n")[2]
+    with tempfile.TemporaryFile() as output:
+        streams = {"input": json.dumps(given).encode(), "stdout": output, "stderr": subprocess.DEVNULL}
+        try:
+            subprocess.run([sys.executable, "-c", CALL], timeout=seconds, **streams)
+        except subprocess.TimeoutExpired:
+            return ""
+        output.seek(0)
+        return output.read().decode(errors="replace").rstrip().rpartition("\n")[2]

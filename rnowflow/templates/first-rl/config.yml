@@ -6,6 +6,7 @@ data:
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # small enough for a CPU
+  tuning: lora
   qlora_rank: 16
 
 algorithm:
@@ -13,7 +14,9 @@ algorithm:
 
 rollout:
   max_tokens: 16  # in one reply
+  reasoning_mode: least  # a model that can stop thinking does
+  thinking_tokens: 2048  # and one that can't gets these as well
 
 trainer:
   num_epochs: 1
-  learning_rate: 3e-4
+  learning_rate: 3e-4  # for LoRA; full tuning has a far lower default

@@ -6,6 +6,7 @@ data:
 
 model:
   path: HuggingFaceTB/SmolVLM-256M-Instruct  # small enough for a CPU
+  tuning: lora
   qlora_rank: 16
 
 algorithm:
@@ -14,6 +15,8 @@ algorithm:
 rollout:
   max_turns: 3
   max_tokens: 40  # in one turn
+  reasoning_mode: least  # a model that can stop thinking does
+  thinking_tokens: 2048  # and one that can't gets these as well
 
 sandbox:
   network: false
@@ -22,4 +25,4 @@ sandbox:
 
 trainer:
   num_epochs: 1
-  learning_rate: 3e-4
+  learning_rate: 3e-4  # for LoRA; full tuning has a far lower default

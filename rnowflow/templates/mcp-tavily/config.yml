@@ -6,6 +6,7 @@ data:
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # small enough for a CPU
+  tuning: lora
   qlora_rank: 16
 
 algorithm:
@@ -14,10 +15,12 @@ algorithm:
 rollout:
   max_turns: 3
   max_tokens: 40  # in one turn
+  reasoning_mode: least  # a model that can stop thinking does
+  thinking_tokens: 2048  # and one that can't gets these as well
   max_tool_response: 256
   mcp_url: stdio:python server.py
   # mcp_url: https://mcp.tavily.com/mcp/?tavilyApiKey=${TAVILY_API_KEY}
 
 trainer:
   num_epochs: 1
-  learning_rate: 3e-4
+  learning_rate: 3e-4  # for LoRA; full tuning has a far lower default

@@ -6,11 +6,14 @@ data:
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # small enough for a CPU
+  tuning: lora
   qlora_rank: 16
 
 rollout:
   max_turns: 3
   max_tokens: 40  # in one turn
+  reasoning_mode: least  # a model that can stop thinking does
+  thinking_tokens: 2048  # and one that can't gets these as well
 
 teacher:
   path: HuggingFaceTB/SmolLM2-360M-Instruct
@@ -18,4 +21,4 @@ teacher:
 
 trainer:
   num_epochs: 1
-  learning_rate: 3e-4
+  learning_rate: 3e-4  # for LoRA; full tuning has a far lower default

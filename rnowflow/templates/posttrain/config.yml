@@ -5,6 +5,7 @@ data:
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # small enough for a CPU
+  tuning: lora
   qlora_rank: 16
 
 rollout:
@@ -12,4 +13,4 @@ rollout:
 
 trainer:
   num_epochs: 2
-  learning_rate: 3e-4
+  learning_rate: 3e-4  # for LoRA; full tuning has a far lower default

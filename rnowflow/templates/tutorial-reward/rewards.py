@@ -24,11 +24,11 @@ def nothing_else(args: RewardArgs, messages: list) -> float:
 
 
 def first_object(text: str) -> str | None:
-    """Bad JSON must give a low score. An exception would leave the episode out of training instead."""
+    """Bad JSON gets a score of 0. An exception would count as a failure of the episode, and be reported."""
     for found in re.findall(r"\{[^{}]*\}", text):
         try:
             json.loads(found)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
         return found
     return None
