@@ -137,9 +137,8 @@ def soak(scratch: Path) -> Results:
 
             async def play(entry: Entry) -> None:
                 (episode,) = (await rollouts.group(entry, 1, 1, 1.0)).episodes
-                tally.update(
-                    ["episodes", "left_out" if episode.error else "scored", *["retries"] * episode.retries]
-                )
+                outcome = "left_out" if episode.error else "failed" if episode.failure else "scored"
+                tally.update(["episodes", outcome, *["retries"] * episode.retries])
                 tally.update(f"calls_{call.outcome}" for call in episode.calls)
                 if tally["episodes"] % 200 == 0:
                     memory.append(psutil.Process().memory_info().rss >> 20)

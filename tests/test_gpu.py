@@ -12,7 +12,7 @@ from rnowflow.api import Failed, Request, Segment
 from rnowflow.modeling import Policy, causal_attention, flash_tree, free_memory
 from rnowflow.modeling.ranks import Ranks
 from rnowflow.modeling.sharded import ShardedPolicy
-from rnowflow.training import microbatches
+from rnowflow.training.capacity import Capacity
 from rnowflow.training.learner import Learner
 from rnowflow.types import Example
 from rnowflow_plugins.algorithms.grpo import GRPO
@@ -226,11 +226,11 @@ def test_a_sharded_policy_on_nccl_gives_the_gradient_of_a_whole_one(tuning, tmp_
 
 def test_micro_batches_are_sized_from_the_memory_that_is_free():
     policy = on_gpu(intermediate_size=8192, num_hidden_layers=8)[0]
-    capacity = microbatches.Capacity(policy)
+    capacity = Capacity(policy)
     ballast = torch.empty(free_memory(policy.device) - 2**31, dtype=torch.uint8, device="cuda")
     refusals, before = torch.cuda.memory_stats()["num_ooms"], torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    assert capacity.default_limit() < 8000
+    assert capacity.target() < 8000
     gradient(policy, long_batch(64, 200))
     assert torch.cuda.max_memory_allocated() - before > 2**30
     assert torch.cuda.memory_stats()["num_ooms"] == refusals
