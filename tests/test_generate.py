@@ -82,6 +82,29 @@ def test_errors_are_tried_again_and_unfinished_episodes_are_not_kept(agent, rnow
     assert (second["errors"], second["kept"], len(api.requests)) == (0, 2, 5)
 
 
+def test_a_failed_episode_is_never_kept_and_a_penalty_vetoes_nothing(rnowflow, tmp_path):
+    rewards = """
+@reward
+def letters(args, messages): return 1
+@reward
+def parses(args, messages): return int(get_response(messages)) == 7
+@reward
+def length(args, messages): return -0.03
+"""
+    names = ["letters", "parses", "length"]
+    prefilled = [{"role": "user", "content": "7"}, {"role": "assistant", "content": "0"}]
+    rows = [row(text, rewards=names) for text in ("7", "I refuse", "8")] + [row(rewards=names, messages=prefilled)]
+    agent = write_agent(tmp_path / "agent", "", rewards=rewards, rows=rows)
+    with FakeEndpoint(lambda request: chat(request.body["messages"][0]["content"])) as api:
+        result = rnowflow(*command(agent, api))
+    assert [result.json[key] for key in ("kept", "failed", "below_threshold", "errors")] == [2, 1, 1, 0]
+    assert "ValueError" in result.err
+    assert [(one["messages"][-1]["content"], one["messages"][-1].get("weight")) for one in written(tmp_path)] == [
+        ("7", None),
+        ("07", None),
+    ]
+
+
 def test_a_local_teacher_needs_no_rewards_and_no_file_is_overwritten(rnowflow, tmp_path, tiny_model):
     write_project(tmp_path, rows=[row(rewards=[])] * 2)
     arguments = "generate", "dataset_type=sft", "rollout.max_tokens=300", "--json"
@@ -94,12 +117,21 @@ def test_a_local_teacher_needs_no_rewards_and_no_file_is_overwritten(rnowflow, t
 
 
 def test_replies_are_scored_and_kept_as_they_came(rnowflow, tmp_path):
-    reply = "GET http://a/?sort_key=b with sk-12345678"
+    reply = "GET http://a/?sort_key=b in production with sk-12345678"
     rewards = f"@reward\ndef letters(args, messages): return get_response(messages) == {reply!r}"
-    agent = write_agent(tmp_path / "agent", "", rewards=rewards, rows=[row()], files={".env": "KEY=sk-12345678"})
+    agent = write_agent(
+        tmp_path / "agent",
+        "",
+        rewards=rewards,
+        rows=[row()],
+        files={".env": "KEY=sk-12345678\nAPP_ENV=production"},
+    )
     with FakeEndpoint(chat(reply)) as api:
         rnowflow(*command(agent, api))
-    assert written(tmp_path)[0]["messages"][1]["content"] == "GET http://a/?sort_key=b with <secret:KEY>"
+    assert (
+        written(tmp_path)[0]["messages"][1]["content"]
+        == "GET http://a/?sort_key=b in production with <secret:KEY>"
+    )
 
 
 def test_held_out_and_moved_rows_cost_nothing_and_an_output_is_never_lost(agent, rnowflow, tmp_path):

@@ -16,6 +16,7 @@ from rnowflow.cli.progress import TerminalDisplay
 from rnowflow.errors import Failed, Refused
 from rnowflow.evaluation.results import keyed
 from rnowflow.project.load import Project
+from rnowflow.rollouts.failures import FailureTally
 from rnowflow.rollouts.start import start_rollouts
 from rnowflow.runs import atomic
 from rnowflow.runs.journal import Journal, RememberingEndpoint, key_of, open_journal
@@ -26,10 +27,10 @@ from rnowflow.types import Entry, Episode
 log = logging.getLogger(__name__)
 
 _IN_FLIGHT = 128
-_ERRORS_SHOWN = 5
-_MOST_ERRORS_IN_A_ROW = 2 * _IN_FLIGHT
+_MOST_UNSCORED_IN_A_ROW = 2 * _IN_FLIGHT
 # What changes a teacher's replies. Limits on time and on concurrency don't, so they may be mended between runs.
 _REPLY_KEYS = ("api_url", "request_fields")
+_WEIGHING_KEYS = ("weights", "pass_on")
 _EPISODE_KEYS = (
     "max_tokens",
     "temperature",
@@ -72,7 +73,9 @@ def generate(project: Project, output: Path, rollouts: int, threshold: float, as
             staged.replace(output)
         staged.unlink(missing_ok=True)
 
-    report = {key: tally[key] for key in ("kept", "below_threshold", "unfinished", "duplicates", "errors")}
+    report = {
+        key: tally[key] for key in ("kept", "below_threshold", "unfinished", "duplicates", "failed", "errors")
+    }
     if as_json:
         terminal.say_json({"output": str(output), **report})
     else:
@@ -84,8 +87,8 @@ def generate(project: Project, output: Path, rollouts: int, threshold: float, as
             + (f" in {shown(output)}" if tally["kept"] else ", so nothing was written")
             + f" ({dropped})" * bool(dropped)
         )
-    if tally["errors"]:
-        terminal.note("The same command tries those with errors again, and only those.")
+    if tally["failed"] or tally["errors"]:
+        terminal.note("The same command tries again those that failed or had errors, and only those.")
     return 0 if tally["kept"] else 1
 
 
@@ -96,6 +99,8 @@ def _digest(file: Path) -> str:
 
 @dataclass
 class _Job:
+    """Plays the attempts that the journal lacks, and picks from the journal the episodes to keep."""
+
     project: Project
     journal: Journal
     rollouts: int
@@ -104,8 +109,12 @@ class _Job:
         resolved, project = self.project.settings.resolved(), self.project
         self._teacher = key_of(project.model.path, [resolved["rollout"].get(key) for key in _REPLY_KEYS])
         settings = [resolved["rollout"][key] for key in _EPISODE_KEYS]
-        self._setting = key_of(self._teacher, project.code, settings, resolved["reward"], resolved["seed"])
-        self._errors = self._errors_in_a_row = 0
+        # Settings that are unset stay out of the key, so that a journal outlives their being added to the config.
+        settings += filter(None, [resolved["rollout"]["thinking_tokens"]])
+        reward = {key: value for key, value in resolved["reward"].items() if value or key not in _WEIGHING_KEYS}
+        self._setting = key_of(self._teacher, project.code, settings, reward, resolved["seed"])
+        self._tally, self._any_scored, self._unscored_in_a_row = FailureTally(), False, 0
+        self._failed: set[str] = set()
 
     async def play_what_is_missing(self) -> None:
         def missing() -> Iterator[tuple[Entry, str]]:
@@ -114,6 +123,7 @@ class _Job:
 
         total, count = len(self.project.train) * self.rollouts, sum(1 for _ in missing())
         if count < total:
+            self._any_scored = True
             log.info("%s of %s episodes are in the journal already.", f"{total - count:,}", f"{total:,}")
         if not count:
             return
@@ -138,10 +148,10 @@ class _Job:
             for key in map(self._key, labels):
                 done = self.journal[key] if key in self.journal else None  # noqa: SIM401
                 if done is None:
-                    tally["errors"] += 1
+                    tally["failed" if key in self._failed else "errors"] += 1
                 elif done["ended"] != "stop":
                     tally["unfinished"] += 1
-                elif any(score < threshold for score in done["scores"].values()):
+                elif any(done["scores"][name] < threshold for name in done.get("deciders") or done["scores"]):
                     tally["below_threshold"] += 1
                 elif (said := _wording(done["row"])) in seen:
                     tally["duplicates"] += 1
@@ -151,20 +161,26 @@ class _Job:
                     yield done["row"]
 
     def _record(self, entry: Entry, label: str, episode: Episode) -> None:
-        if episode.error is None:
-            self._errors_in_a_row = 0
+        """Only a scored episode is journaled, so the same command tries the others again."""
+        place = f"{self.project.train.file}:{entry.line}"
+        self._tally.add(episode, place)
+        if episode.error is None and episode.failure is None:
+            self._any_scored, self._unscored_in_a_row = True, 0
             self.journal[self._key(label)] = {
                 "ended": episode.ended,
                 "scores": episode.scores,
+                "deciders": episode.deciders,
                 "row": _row(entry, episode),
             }
             return
-        self._errors, self._errors_in_a_row = self._errors + 1, self._errors_in_a_row + 1
-        error = f"{self.project.train.file}:{entry.line}: {episode.error}"
-        if self._errors_in_a_row >= _MOST_ERRORS_IN_A_ROW:
-            raise Failed(f"{self._errors_in_a_row} episodes in a row failed. The last:\n{error}")
-        if self._errors <= _ERRORS_SHOWN:
-            log.warning("Left out: %s", error)
+        if episode.failure:
+            self._failed.add(self._key(label))
+        # Once some episode has been scored, the rewards work, and only an outage is a reason to stop.
+        if episode.ended == "unavailable" or not self._any_scored:
+            self._unscored_in_a_row += 1
+        if self._unscored_in_a_row >= _MOST_UNSCORED_IN_A_ROW:
+            cause = f"{place}: {episode.error or episode.failure}"
+            raise Failed(f"{self._unscored_in_a_row} episodes in a row could not be scored. The last:\n{cause}")
 
     def _attempts(self) -> Iterator[tuple[Entry, list[str]]]:
         """A label seeds an attempt. It derives from what the entry says, so rows may be added and removed."""
@@ -178,10 +194,11 @@ class _Job:
 def _row(entry: Entry, episode: Episode) -> dict[str, Any]:
     """The prompt's own assistant turns, and the teacher's turns with an invalid call, are context only."""
     calls, messages = iter(episode.calls), []
+    prompt_length = len(entry.messages) - (episode.prefill is not None)
     for at, message in enumerate(episode.messages):
-        own = at >= len(entry.messages)
-        outcomes = [next(calls).outcome for _ in message.get("tool_calls") or ()] if own else []
-        untaught = message["role"] == "assistant" and (not own or "invalid" in outcomes)
+        is_sampled = at >= prompt_length
+        outcomes = [next(calls).outcome for _ in message.get("tool_calls") or ()] if is_sampled else []
+        untaught = message["role"] == "assistant" and (not is_sampled or "invalid" in outcomes)
         messages.append(message | {"weight": 0} if untaught else message)
     return {"messages": messages, "tools": episode.tools, "metadata": entry.metadata}
 

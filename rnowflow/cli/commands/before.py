@@ -151,7 +151,7 @@ def generate(
     model: Annotated[str | None, Option("-m", "--model", help="The teacher. Default: teacher.path.")] = None,
     api_url: ApiUrl = None,
     rollouts: Annotated[int, Option("-n", "--num-rollouts", min=1, help="Attempts at each prompt.")] = 1,
-    threshold: Annotated[float, Option("--pass-threshold", help="What every reward must reach to be kept.")] = 1.0,
+    threshold: Annotated[float, Option("--pass-threshold", help="What each deciding reward must reach.")] = 1.0,
     as_json: Json = False,
 ) -> int:
     """Have a teacher answer the prompts, and write what passes as SFT data."""
