@@ -142,6 +142,7 @@ TAUGHT = {
     "reasoning": ({"Question": "Hi", "Complex_CoT": "Greet them.", "Response": "Hello"}, [HI, THOUGHT]),
     "beside messages": ({"messages": [HI, HELLO], "thinking": "<think>Greet them.</think>"}, [HI, THOUGHT]),
     "a reasoning mode": ({"messages": [HI, HELLO], "reasoning": "off"}, [HI, HELLO]),
+    "KTO": ({"messages": [HI, HELLO, HI, HELLO], "label": True}, [HI, CONTEXT, HI, HELLO]),
     "a solution": ({"problem": "Hi", "solution": WORKING, "answer": HALF}, [HI, said("assistant", WORKING)]),
     "no conclusion": ({"problem": "Hi", "solution": "Add", "answer": 2}, [HI, said("assistant", "Add\n\n2")]),
     "a list to write": ({"instruction": "Hi", "output": [1, 2]}, [HI, said("assistant", "[1, 2]")]),
@@ -228,6 +229,7 @@ QUESTION = {"question": "Who?", "answer": "Al"}
         (QUESTION | {"label": 0}, "sft", "--ignore label"),
         (QUESTION | {"video": "a.mp4"}, "sft", "--ignore video"),
         ({"question": "Who?", "culprit": "Al"}, "rl", "--answer culprit"),
+        ({"conversations": [*SHARED, SHARED[0]], "chosen": SHARED[1]}, "sft", "--answer chosen"),
         ({"prompt": "Who?", "chosen": "Al", "rejected": "Bo"}, "sft", "--answer chosen"),
         ({"problem": "Why?", "solution": "It follows from the above " * 9}, "rl", "--reward judge"),
     ],
@@ -236,6 +238,13 @@ def test_a_doubt_is_refused_with_a_flag_that_settles_it(record, purpose, flags, 
     assert flags.split()[0] in rows([record], "--for", purpose, status=2)
     assert not Path("train.jsonl").exists()
     assert len(rows([record], "--for", purpose, *flags.split())) == 1
+
+
+def test_one_prompt_with_many_golds_lacks_something(rows):
+    records = [{"question": "Double it", "number": n, "answer": 2 * n} for n in range(5)]
+    assert "--prompt" in rows(records, "--for", "rl", status=2)
+    converted = rows(records, "--for", "rl", "--prompt", "question", "--prompt", "number")
+    assert converted[3]["messages"] == [said("user", "Double it\n\n3")]
 
 
 @pytest.mark.parametrize("flags", ["--ignore nothing", "--answer-type text", "--sheet A", "--eval-split test"])

@@ -121,6 +121,7 @@ REPLIES = [
             "2 * 6 = 12\n12 + 30 = 42",
             "The area is 42 cm^2.",
             "- 42",
+            "She makes 6 * 7 = $<<6*7=42>>42 a day.",
             "The answer is 42 minutes, or 0.7 hours.",
             "答案是42个。",
             "所以一共有42个",

@@ -65,7 +65,9 @@ def test_call_arguments_are_decoded_to_their_letters(encodings, load):
     for _ in range(encodings):
         arguments = json.dumps(arguments)
     function = {"name": "weather", "arguments": arguments}
+    part = {"type": "tool_call", "value": json.dumps(function)}
     for turn in (
+        {"content": [part]},
         {"tool_calls": [{"function": function}]},
         {"tool_calls": [function]},
         {"function_call": function},

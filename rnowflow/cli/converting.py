@@ -145,6 +145,7 @@ def _read(converted: Converted, source: Source, skip_bad: bool) -> None:
         raise Refused("every row is marked as a bad example", fix, source.name)
     if not has_rows:
         raise Refused("has no rows", "is this the right file?", source.name)
+    converted.check_prompts_decide_golds()
     for name in columns.ignore:
         if folded(name) not in map(folded, converted.roles):
             raise Refused(f"there is no column {name!r} to ignore", suggest(name, converted.roles), source.name)

@@ -9,6 +9,7 @@ GOLDS = (
     *("final_answer", "final_answers", "ground_truth", "expected_answer", "gold", "gold_answer", "golden_answers"),
     *(
         "correct_answer",
+        "ideal",
         "answer",
         "answers",
         "answerkey",

@@ -22,6 +22,11 @@ def said(role: str, value: Any, column: str | None = None) -> Message:
     return {"role": role, "content": as_text(value, column or role)}
 
 
+def as_context(messages: list[Message]) -> list[Message]:
+    """Return the messages with their assistant turns left untaught."""
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in messages]
+
+
 def as_messages(value: Any) -> list[Message] | None:
     """Return the messages of a cell that holds one or a list of them, and None for any other cell."""
     value = parsed(value)
@@ -105,6 +110,8 @@ def _message(written: dict[str, Any]) -> Message:
     content = written.get("content", written.get("value"))
     if role in ("function_call", "tool_call"):
         return normalised(others | calling(content))
+    if isinstance(content, dict) and _ROLES.get(role, role) == "tool":
+        content = json.dumps(content, ensure_ascii=False, default=str)
     if "tool_calls" in others:
         others["tool_calls"] = parsed(others["tool_calls"])
     return normalised({"role": _ROLES.get(role, role), "content": content, **others})

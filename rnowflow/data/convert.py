@@ -16,6 +16,7 @@ from typing import Any, TextIO
 from rnowflow.data import answers
 from rnowflow.data.choices import infer_answer_type
 from rnowflow.data.columns import BadRecord, Columns, Record, folded
+from rnowflow.data.conversations import as_context
 from rnowflow.data.images import place_images
 from rnowflow.data.leftovers import check_leftovers
 from rnowflow.data.shapes import Sample, read_prompt, read_sample, read_text
@@ -68,6 +69,7 @@ class Converted:
     keys: "array[int]" = field(default_factory=lambda: array("Q"))
     exact_keys: "array[int]" = field(default_factory=lambda: array("Q"))
     """These count the system message too, for data in which every user turn is the same."""
+    gold_keys: "array[int]" = field(default_factory=lambda: array("q"))
     shapes: Counter[str] = field(default_factory=Counter)
     roles: dict[str, str] = field(default_factory=dict)
     """What became of each column."""
@@ -98,6 +100,18 @@ class Converted:
             except BadRecord as fault:
                 self.problems.add(fault.args[0], fault.args[1], source.name, line)
             yield
+
+    def check_prompts_decide_golds(self) -> None:
+        """Refuse rows that mostly share prompts but not golds, since the question must be elsewhere."""
+        others = [name for name, role in self.roles.items() if role == "metadata" and name != "metadata"]
+        if self.columns.prompt or not others or (self.target.folder / "tools.py").exists():
+            return
+        prompts, pairs = len(set(self.exact_keys)), len(set(zip(self.exact_keys, self.gold_keys, strict=True)))
+        if pairs > 2 * prompts and pairs > len(self.keys) / 4:
+            raise Refused(
+                "rows with the same prompt have different answers, so the prompts may lack something",
+                f"name every column of the prompt with --prompt; there are: {', '.join(self.roles)[:300]}",
+            )
 
     def held_out_keys(self, wanted: float | None) -> set[int]:
         """Choose by the keys' own order, which is as good as random and doesn't depend on the rows' order."""
@@ -145,6 +159,7 @@ class Converted:
             self.spool.write(line + "\n")
         messages = row.get("messages", ())
         self.keys.append(prompt_key(messages, row.get("text")))
+        self.gold_keys.append(hash(str(row.get("metadata", {}).get("answer"))))
         has_system = messages and messages[0]["role"] in ("system", "developer")
         self.exact_keys.append(prompt_key(messages, with_system=True) if has_system else self.keys[-1])
 
@@ -162,6 +177,8 @@ class Converted:
         if (columns.keep_if or teach or _is_gold_a_reply(record)) and answers.is_rejected(record, columns):
             self.rejected += 1
             return None
+        if teach and "filter" in record.roles.values() and not columns.keep_if:
+            sample.prompt = as_context(sample.prompt)  # a label vouches for the last reply only
         if target.system and sample.prompt[0]["role"] != "system":
             sample.prompt.insert(0, {"role": "system", "content": target.system})
         folders = (

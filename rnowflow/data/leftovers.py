@@ -9,7 +9,7 @@ from rnowflow.data.shapes import Sample
 from rnowflow.sdk import text_of
 
 _NOT_FOR_THE_PROMPT = re.compile(
-    r"(?:\w+_)?(?:id|url|title|source|category|topic|subject|tags?|notes?|comments?|license|authors?|name|type"
+    r"(?:\w+_)?(?:id|url|title|category|topic|subject|tags?|notes?|comments?|license|authors?|name|type"
     r"|rubrics?|criteria|pattern|references?|tests?|test_\w+|solutions?|answers?|chosen|rejected|generations?"
     r"|responses?|equation|metadata|system|system_prompt|rewards|variables|docker_env)|original_\w+"
 )

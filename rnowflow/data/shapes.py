@@ -20,7 +20,7 @@ from rnowflow.data.columns import (
     is_empty,
     parsed,
 )
-from rnowflow.data.conversations import as_messages, said
+from rnowflow.data.conversations import as_context, as_messages, said
 from rnowflow.sdk import text_of
 from rnowflow.types import Message
 
@@ -67,6 +67,8 @@ def read_sample(record: Record, columns: Columns, *, teach: bool, answer_type: C
     is_continued = from_prompt_column or (sample.shape == "prompt/completion" and column is not None)
     if ends_in_reply and not is_continued:
         sample.reply = [sample.prompt.pop()]
+    if not (sample.reply or column) and record.find(["chosen"]):
+        raise BadRecord("the row is a preference pair", "add --answer chosen to use its better reply")
     is_conversation = bool(sample.reply) and not columns.answer
 
     if column and not (teach and is_conversation):
@@ -82,13 +84,13 @@ def read_sample(record: Record, columns: Columns, *, teach: bool, answer_type: C
 
     if teach and sample.reply:
         if sample.is_whole and not is_conversation:
-            sample.prompt = [_as_context(message) for message in sample.prompt]
+            sample.prompt = as_context(sample.prompt)
         last = sample.reply[-1]
         has_reasoning = last.get("reasoning_content") or "</think>" in str(last.get("content"))
         if (columns.reasoning or not has_reasoning) and (reasoning := answers.take_reasoning(record, columns)):
             sample.reply[-1] = last | {"reasoning_content": reasoning}
     elif teach and is_continued:
-        sample.prompt = [_as_context(message) for message in sample.prompt]
+        sample.prompt = as_context(sample.prompt)
     conversations.with_call_ids([*sample.prompt, *sample.reply])
     return sample
 
@@ -168,7 +170,7 @@ def _history(record: Record) -> list[Message]:
         return []
     history = parsed(record.take(found[0], "prompt"))
     if messages := as_messages(history):
-        return [_as_context(message) for message in messages]
+        return as_context(messages)
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         fix = "write it as [[question, answer], ...], or add --ignore history"
         raise BadRecord("`history` is not a list of pairs", fix)
@@ -261,10 +263,6 @@ def _verl_grading(record: Record) -> dict[str, Any] | None:
             record.take(name, "answer")
             return grading
     return None
-
-
-def _as_context(message: Message) -> Message:
-    return message | {"weight": 0} if message["role"] == "assistant" else message
 
 
 def _no_column(holding: str, flags: str, record: Record) -> BadRecord:

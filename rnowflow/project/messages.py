@@ -29,8 +29,7 @@ def normalised(message: Message) -> Message:
         message["content"] = [_part(part) for part in message["content"]]
     if message["role"] == "assistant":
         _gather_reasoning(message)
-        if isinstance(message.get("function_call"), dict) and not message.get("tool_calls"):
-            message["tool_calls"] = [message.pop("function_call")]
+        _gather_calls(message)
     if isinstance(message.get("tool_calls"), list):
         message["tool_calls"] = [_call(call) for call in message["tool_calls"]]
     return message
@@ -66,6 +65,19 @@ def _reasoning_text(value: Any) -> str:
         keys = ("thinking", "reasoning", "text", "value", "content", "summary")
         return next(filter(None, (_reasoning_text(value.get(key)) for key in keys)), "")
     return value if isinstance(value, str) else ""
+
+
+def _gather_calls(message: Message) -> None:
+    """Move to `tool_calls` an older `function_call`, or the calls that LLaMA-Factory writes as content parts."""
+    if message.get("tool_calls"):
+        return
+    if isinstance(message.get("function_call"), dict):
+        message["tool_calls"] = [message.pop("function_call")]
+    elif isinstance(parts := message.get("content"), list):
+        calls = [part for part in parts if isinstance(part, dict) and part.get("type") == "tool_call"]
+        with suppress(LookupError, TypeError, ValueError, RecursionError):
+            if written := [json.loads(part["value"]) for part in calls]:
+                message.update(tool_calls=written, content=[part for part in parts if part not in calls] or "")
 
 
 def _call(call: Any) -> Any:

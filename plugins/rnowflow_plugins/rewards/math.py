@@ -11,6 +11,7 @@ from rnowflow_plugins.rewards.math_equality import are_equal
 from rnowflow_plugins.rewards.math_notation import plain
 from rnowflow_plugins.rewards.metadata import gold_answers
 
+_CALCULATOR_NOTE = re.compile(r"<<[^<>=]{1,200}=[^<>]{0,50}>>")  # a model tuned on GSM8K writes these
 _OPTION = re.compile(r"\(?([A-Z])\)?")
 _WORDS = re.compile(r"[^\W\d_]{2,}(?:[ '-][^\W\d_]+)*")
 _PRODUCT = re.compile(r"(?!no$|yes$)[a-z]{2,3}")
@@ -28,7 +29,7 @@ class Math(Reward):
     def score(self, args: RewardArgs, messages: list[Message]) -> float:
         golds = [self._read_gold(gold) for gold in gold_answers(args, self.field)]
         question = " ".join(str(message.get("content")) for message in messages if message["role"] == "user")
-        reply = get_response(messages)
+        reply = _CALCULATOR_NOTE.sub("", get_response(messages))
         return float(any(self._matches(gold, reply, question) for gold in golds))
 
     def _read_gold(self, gold: Any) -> str:
