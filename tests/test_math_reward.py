@@ -107,7 +107,12 @@ REPLIES = [
             "The answer is 42 (6 * 7).",
             "The answer is 6 * 7 = 42. It took 3 steps.",
             "**Answer:** 42\n\n1. Multiply 6 by 7.",
-            "Answer: After 3 days she has 42 apples. I checked 2 times.",
+            "Let me see.\nAnswer: After 3 days she has 42 apples. I checked 2 times.",
+            "Answer: She has 6 boxes. Each holds 7, so she has 42.",
+            "Answer:\n1. Count the boxes.\n2. Multiply to get 42.",
+            "The answer is 42, and 6 of them are red.",
+            "So 42 is the value of $x$.",
+            "It is 4.2*10**1 in all.",
             "Final Answer: The final answer is $42$. I hope it is correct.",
             "The final answer is:\n\\[\n42\n\\]\nThat took 3 steps.",
             "The answer is 41. Wait, I forgot one. The answer is 42.",
@@ -205,6 +210,12 @@ def test_boxed_counts_only_boxes():
 
 def test_the_question_may_name_the_scale():
     assert score("18", "18 million", "How many million people?") == score("0.4", "0.4%", "What percent?") == 1
+
+
+def test_a_given_that_the_last_sentence_repeats_is_not_the_answer():
+    question = "What does Al earn in 7 days?"
+    assert [score(gold, "Al earns $42 in 7 days.", question) for gold in (42, 7)] == [1, 0]
+    assert score(7, "Of the 42, he is left with 35 - 28, which is 7.", question) == 1
 
 
 def test_numbers_of_any_size_equal_only_themselves():

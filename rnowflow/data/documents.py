@@ -23,6 +23,6 @@ def read_document(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, str]
             raise Refused(
                 "has bytes that are not in its encoding", fix, name, line + piece.count("\n", 0, bad.start())
             )
-        if (trimmed := piece.strip("\n\ufeff\x1a")).strip():
+        if trimmed := piece.strip("\n\ufeff\x1a").rstrip():
             yield line, {"text": trimmed}
         line += piece.count("\n")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rnowflow import RewardArgs, get_response
@@ -48,7 +49,7 @@ class Math(Reward):
                 return True
             if not _PRODUCT.fullmatch(gold.strip("$ ")):
                 return False
-        answers = extraction.final_answers(reply, extraction.values, self.boxed)
+        answers = extraction.final_answers(reply, partial(extraction.values, question=question), self.boxed)
         if not answers:
             return False
         # Several answers are right if each is the gold in another form, or if together they are its solution set.

@@ -23,6 +23,7 @@ _TAG = re.compile(
     re.IGNORECASE | re.DOTALL,
 )
 _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(?![*\s]*(?:\d+[.):][*\s]+)?[^\W\d_]{2})(\S.*)")  # not a heading
+# "The answer is", "Final answer:", "the correct option would be", and the text after it.
 _PHRASE = re.compile(
     r"(?:\b(?P<final>final )?(?:answer|(?:correct|right|best) (?:option|choice))\b"
     r"(?:(?: (?:to|for|of|in) [^.:\n]{1,60}?)?[* ]{1,4}(?:is|would be|should be|must be)\b"
@@ -30,15 +31,20 @@ _PHRASE = re.compile(
     r"|答案[是为為:\uff1a])[*:\uff1a\s]*+(?=(?P<rest>.{1,300}))",
     re.IGNORECASE | re.DOTALL,
 )
+# "Answer:" before a sentence or a numbered list heads the working. It doesn't announce the result.
+_OPENS_WORKING = re.compile(r"\W*answer[*:\n][*:\s]*(?:(?!the answer)[a-z]{2,} [a-z]{2}|\n1[.)] )", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<!\b[ap]\.m)[.!?]\**(?:\s|$)|\n|。")
 
 _TEXT_COMMAND = r"\\(?:text\w*|math\w+|mbox|operatorname|begin|end)\s*\{[^{}]*\}"
 _MATH_WORD = r"(?:sqrt|pi|sin|cos|tan|log|ln|percent|per cent|thousand|million|billion|trillion)(?![a-z])"
+# A piece of a formula outside math delimiters: a command, a number, a lone letter, a tuple or a symbol.
 _ATOM = (
     rf"{_TEXT_COMMAND}|\\[a-zA-Z]+|\\[^a-zA-Z()\[\]]|{_MATH_WORD}|\d+(?:(?:[.:]|,(?:\\!)?|\{{,\}})\d+)*|\.\d+"
-    r"|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z'])|[(\[][^()\[\]\na-zA-Z]*,[^()\[\]\na-zA-Z]*[)\]]|(?<!\*)\*(?!\*)|\$(?=\d)"
+    r"|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z'])|[(\[][^()\[\]\na-zA-Z]*,[^()\[\]\na-zA-Z]*[)\]]"
+    r"|(?<=\d)\*\*(?=-?\d)|(?<!\*)\*(?!\*)|\$(?=\d)"
     r"|[-+/^=<>(){}\[\]%_&°±·\xd7÷√π∞≈≤≥\u2212\u2070-\u207b¹²³¼-¾\u2153-\u215e]"
 )
+# A formula in delimiters, a word to pass over, or a run of atoms.
 _VALUE = re.compile(
     r"(?:\$\$(?P<display>[^$]+)\$\$|\\\[(?P<bracketed>(?:(?!\\\[).)+?)\\\]|\\\((?P<inline>(?:(?!\\\().)+?)\\\)"
     r"|(?<![\\\d])\$(?P<dollars>(?:\\.|[^$\n\\])+)\$(?!\d))(?P<percent> ?\\?%)?"
@@ -51,12 +57,16 @@ _PROSE = re.compile(
 )
 _UNIT_AFTER = re.compile(r"[*$ ]*([a-zA-Z]{2,}(?:/[a-z]+)?(?:\^\d|[²³])?)")
 _CONNECTIVES = {"or", "and", "to", "maybe", "perhaps", "possibly", "alternatively", "either", "also"}
-_FILLERS = {"it", "the", "be", "could", "might", "may", "else", "even", "text", "quad", "qquad"}
+_FILLERS = {"it", "the", "answer", "be", "could", "might", "may", "else", "even", "text", "quad", "qquad"}
 _LEAD_IN = re.compile(
     r"\W*(?:(?:about|approximately|around|roughly|exactly|either|between|not|simply|just|therefore|indeed)\W+)?",
     re.IGNORECASE,
 )
+_PARENTHESIS = re.compile(r"\((?!or\b)[^()]*\)")
+_CLAUSE_GOES_ON = re.compile(r"\)? (?:of|is|are|was|were|more|fewer|less|times)\b")
+_PREPOSITION = re.compile(r"\b(?:in|for|after|over|during|of|with|from|on|at)(?: the| all| those)? \$?$")
 _DENIAL = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?[\s*$(]*$", re.IGNORECASE)
+# A capital on its own, unless it is the word "I" or "A".
 _OPTION = re.compile(
     r"(?<![\w\\'^+/=-])(?!I(?:'| [a-z])|A (?!(?:or|and|is|because|since|as)\b)[a-z])[A-Z](?![\w'^+/=-]|\.\w)"
 )
@@ -84,7 +94,8 @@ def final_answers(reply: str, read: Reader, only_boxed: bool = False) -> list[st
 
 
 def _untagged(text: str, read: Reader, setting: Setting) -> list[str]:
-    phrases = list(_PHRASE.finditer(text))[-_MAX_MARKS:]
+    heading = _OPENS_WORKING.match(text) if setting == "unmarked" else None
+    phrases = list(_PHRASE.finditer(text, heading.end() if heading else 0))[-_MAX_MARKS:]
     _, answers = max(
         _read_last(text, _boxes(text), read, "enclosed"),
         _read_last(text, _hashes(text), read, "announced"),
@@ -159,7 +170,7 @@ def _are_alternatives(text: str, earlier: _Span, later: _Span, *, adjacent_count
     return "," in gap or ";" in gap or (adjacent_counts and "=" not in earlier.text + later.text)
 
 
-def values(text: str, setting: Setting) -> list[str]:
+def values(text: str, setting: Setting, question: str = "") -> list[str]:
     """Read numbers and expressions: the first of an announcement that opens with one, and otherwise the last."""
     text = text.strip()
     if setting == "enclosed" and not _PROSE.search(without_wrappers(text).partition(" ")[0]):
@@ -167,30 +178,50 @@ def values(text: str, setting: Setting) -> list[str]:
     is_formula = not (_has_prose(text) or _SENTENCE_END.search(text.rstrip(".")) or re.search(r"^- |\d \(", text))
     if is_formula:
         return [text] if plain(text) else []
-    return _values_in_prose(without_wrappers(text) if setting == "enclosed" else text, setting)
+    return _values_in_prose(without_wrappers(text) if setting == "enclosed" else text, setting, question)
 
 
-def _values_in_prose(text: str, setting: Setting) -> list[str]:
+def _values_in_prose(text: str, setting: Setting, question: str) -> list[str]:
     spans = list(_value_spans(text))
     if setting != "unmarked" and spans:
         if _LEAD_IN.fullmatch(text[: spans[0].start]):
-            group = spans[:1]
-            for earlier, later in pairwise(spans):
-                if not _are_alternatives(text, earlier, later, adjacent_counts=False):
-                    break
-                group.append(later)
-            return _stated(text, group)
+            return _stated(text, _first_group(text, spans))
         spans = [span for span in spans if span.start < len(_first_sentence(text))]
-    asides = [
-        aside.span() for aside in re.finditer(r"\((?!or\b)[^()]*[a-z]{3}[^()]*\)", text) if _has_prose(aside[0])
-    ]
+    asides = [aside.span() for aside in _PARENTHESIS.finditer(text) if _has_prose(aside[0])]
     spans = [span for span in spans if not any(start < span.end <= end for start, end in asides)] or spans
+    spans = [span for span in spans if not span.text.strip().isalpha()] or spans
     group = _last_group(text, spans)
-    if len(group) == 1:
-        last_line = text.rfind("\n", 0, group[0].start)
-        bold = [span for span in spans if span.start > last_line and text.endswith("**", 0, span.start)]
-        group = bold if len(bold) == 1 and not text[last_line + 1 :].startswith("**") else group
-    return _stated(text, group)
+    return _stated(text, [_result_of_last_sentence(text, spans, question)] if len(group) == 1 else group)
+
+
+def _first_group(text: str, spans: list[_Span]) -> list[_Span]:
+    """Return the first span, with those after it that the text offers as alternatives to it."""
+    group = spans[:1]
+    for earlier, later in pairwise(spans):
+        starts_a_clause = (
+            _CLAUSE_GOES_ON.match(text, later.end) and "or" not in text[earlier.end : later.start].lower()
+        )
+        if starts_a_clause or not _are_alternatives(text, earlier, later, adjacent_counts=False):
+            break
+        group.append(later)
+    return group
+
+
+def _result_of_last_sentence(text: str, spans: list[_Span], question: str) -> _Span:
+    """Return its only value in bold, or else its last that doesn't just repeat a given, as "in 3 days" may."""
+    start = max((end.end() for end in _SENTENCE_END.finditer(text, 0, spans[-1].start)), default=0)
+    spans = [span for span in spans if span.start >= start]
+    bold = [span for span in spans if text.endswith("**", 0, span.start)]
+    if len(bold) == 1 and not text.startswith("**", start):
+        return bold[0]
+    givens = set(re.findall(r"\d+(?:[.,]\d+)*", question))
+    while (
+        len(spans) > 1
+        and spans[-1].text.strip("$%") in givens
+        and _PREPOSITION.search(text, start, spans[-1].start)
+    ):
+        spans.pop()
+    return spans[-1]
 
 
 def _stated(text: str, group: list[_Span]) -> list[str]:
@@ -244,7 +275,7 @@ def options(text: str, setting: Setting) -> list[str]:
             _are_alternatives(text, earlier, later, adjacent_counts="\n" not in text[: later.start]) or is_offered
         ):
             break
-        if re.match(r"\)? (?:is|are|was)\b", text[later.end :]):
+        if _CLAUSE_GOES_ON.match(text, later.end):
             break
         group.append(later)
     return [span.text for span in group]
