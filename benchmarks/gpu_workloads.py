@@ -17,12 +17,19 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"tie_word_embeddings": True},
     "8b": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_attention_heads": 32},
 }
+_TINY = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2, "vocab_size": 512}
+_TINY |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32}
+
+
+def qwen3_shape(shape: str) -> dict[str, Any]:
+    """The arguments of its config. The shape "tiny" is for rehearsals on a CPU."""
+    return _QWEN3 | (_TINY if shape == "tiny" else SHAPES[shape])
 
 
 def make_model(shape: str) -> Any:
     """In bfloat16 on the GPU, with an adapter of rank 16 that is not zero."""
     torch.manual_seed(0)
-    config = AutoConfig.for_model("qwen3", **_QWEN3, **SHAPES[shape])
+    config = AutoConfig.for_model("qwen3", **qwen3_shape(shape))
     with torch.device("cuda"):
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         Adapter.fresh(model, rank=16, alpha=32, seed=0)

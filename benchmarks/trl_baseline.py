@@ -45,37 +45,37 @@ def order_share(completions: Conversations, order: list[str], **_: Any) -> list[
     return [len(one) / len(reply) if one in reply else 0.0 for reply, one in zip(replies, order, strict=True)]
 
 
-def train(project: Path, micro_batch: int) -> dict[str, Any]:
+def train(project: Path, micro_batch: int, **changes: Any) -> dict[str, Any]:
+    """`changes` replace arguments of GRPOConfig, as a GPU needs."""
     trl, datasets = import_module("trl"), import_module("datasets")
     config = json.loads((project / "config.yml").read_text())
     rank, group, rollout = config["model"]["qlora_rank"], config["data"]["group_size"], config["rollout"]
     tokens, turns, learns = rollout["max_tokens"], rollout.get("max_turns", 1), (project / "eval.jsonl").exists()
-    settings = trl.GRPOConfig(
-        str(project / "trl"),
-        use_cpu=True,
-        bf16=False,
-        model_init_kwargs={"dtype": "float32"},
-        gradient_checkpointing=False,
-        num_generations=group,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=config["data"]["batch_size"] * group // micro_batch,
-        max_completion_length=tokens if turns == 1 else 4096,
-        max_tool_calling_iterations=turns - 1 or None,
-        generation_kwargs=None if learns else {"min_new_tokens": tokens, "max_new_tokens": tokens},
-        beta=0.0,
-        learning_rate=config["trainer"]["learning_rate"],
-        lr_scheduler_type="constant",
-        num_train_epochs=1,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-    )
+    settings = {
+        "use_cpu": True,
+        "bf16": False,
+        "model_init_kwargs": {"dtype": "float32"},
+        "gradient_checkpointing": False,
+        "num_generations": group,
+        "per_device_train_batch_size": micro_batch,
+        "gradient_accumulation_steps": config["data"]["batch_size"] * group // micro_batch,
+        "max_completion_length": tokens if turns == 1 else 4096,
+        "max_tool_calling_iterations": turns - 1 or None,
+        "generation_kwargs": None if learns else {"min_new_tokens": tokens, "max_new_tokens": tokens},
+        "beta": 0.0,
+        "learning_rate": config["trainer"]["learning_rate"],
+        "lr_scheduler_type": "constant",
+        "num_train_epochs": 1,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
     clock = Clock()
     trainer = trl.GRPOTrainer(
         config["model"]["path"],
         order_share if learns else noise,
-        args=settings,
+        args=trl.GRPOConfig(str(project / "trl"), **settings | changes),
         train_dataset=datasets.Dataset.from_list(_rows(project / "train.jsonl")),
         peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
         callbacks=[clock],

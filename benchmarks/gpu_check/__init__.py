@@ -1,0 +1,1 @@
+"""The most important checks of a GPU machine, in order and within a time limit. Nothing is downloaded."""

@@ -1,0 +1,126 @@
+"""Sets `rnowflow plan` beside what whole runs hold, on the torch engine and in the shape of Qwen3-8B."""
+
+import contextlib
+import gc
+import io
+import json
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from benchmarks.gpu_check.job import Job
+from benchmarks.gpu_check.projects import NOISY_REWARDS, train, write_model, write_rows
+from benchmarks.gpu_workloads import qwen3_shape
+from rnowflow import cli
+from rnowflow.training.learner import Learner
+
+_GIB = 2**30
+_TOLERANCE = 0.15
+_ROUNDING_GIB = 0.005  # of the plan's figures
+_STEPS = 2  # in the second, Adam's moments exist from the start
+_PROMPTS = {"one micro-batch": 2, "several micro-batches": 8}
+
+
+@contextlib.contextmanager
+def measuring() -> Iterator[dict[str, float]]:
+    """Yields the GiB that the last training step within the block has held. On a CPU the peaks are 0."""
+    held: dict[str, float] = {}
+    update = Learner.update
+
+    def peak_since_last() -> float:
+        peak = torch.cuda.max_memory_allocated()
+        if peak:
+            torch.cuda.reset_peak_memory_stats()
+        return peak / _GIB
+
+    async def measured_update(learner: Learner, *arguments: Any, **options: Any) -> dict[str, float]:
+        held["weights"] = _gib(learner.policy.model.parameters())
+        held["sampling peak"], resting = peak_since_last(), torch.cuda.memory_allocated() / _GIB
+        metrics = await update(learner, *arguments, **options)
+        held["training peak"] = peak_since_last()
+        held["activations"] = held["training peak"] - resting
+        return metrics
+
+    def note_optimizer(adam: torch.optim.Optimizer, *_: Any) -> None:
+        tensors = ((weight.grad, state["exp_avg"], state["exp_avg_sq"]) for weight, state in adam.state.items())
+        held["optimizer"] = sum(map(_gib, tensors))
+
+    with patch.object(Learner, "update", measured_update), register_optimizer_step_post_hook(note_optimizer):
+        yield held
+
+
+def planned(project: Path, gpu_gib: float, overrides: list[str]) -> dict[str, float]:
+    """The plan's GiB for what `measuring` finds. torch's counters don't see the overhead, so it is left out."""
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        status = cli.run(["plan", "-d", str(project), "--gpus", f"1x{gpu_gib:.1f}", "--json", *overrides])
+    if status:
+        sys.exit(f"rnowflow plan failed: {output.getvalue()}")
+    workers = json.loads(output.getvalue())["workers"]
+    (learner,) = (worker for worker in workers if worker["role"] == "learner")
+    return {
+        "weights": learner["training"]["weights"],
+        "optimizer": learner["sampling"]["optimizer"],
+        "activations": learner["training"]["activations"],
+    } | {
+        f"{phase} peak": sum(sum(worker[phase].values()) - worker[phase]["overhead"] for worker in workers)
+        for phase in ("sampling", "training")
+    }
+
+
+def _gib(tensors: Iterable[torch.Tensor]) -> float:
+    return sum(tensor.nbytes for tensor in tensors) / _GIB
+
+
+def compare(job: Job, base: Path, case: str) -> bool:
+    """Reports each figure of one run, and returns whether all are as planned."""
+    prompts, project = _PROMPTS[case], base.with_name(case)
+    # A rehearsal's adapter is large, so that its figures are not lost in the plan's rounding.
+    prompt_tokens, reply_tokens, rank = (8, 2, 1024) if job.rehearsal else (1024, 192, 32)
+    project.mkdir()
+    write_rows(
+        project / "train.jsonl", (f"{index} ".ljust(prompt_tokens, "x") for index in range(_STEPS * prompts))
+    )
+    (project / "rewards.py").write_text(NOISY_REWARDS)
+    config = {
+        "dataset_type": "rl",
+        "data": {"batch_size": prompts, "group_size": 8},
+        "model": {"path": str(base), "qlora_rank": rank, "dtype": "bfloat16"},
+        "algorithm": {"kl_penalty_coef": 0},
+        "rollout": {"max_tokens": reply_tokens, "ignore_eos": True, "reward_workers": 1},
+        "trainer": {"num_epochs": 1, "learning_rate": 1e-6},
+    }
+    (project / "config.yml").write_text(json.dumps(config))
+    overrides = ["runtime=local", "rollout=torch"]
+    plan = planned(project, 80 if job.rehearsal else torch.cuda.mem_get_info()[1] / _GIB, overrides)
+
+    gc.collect()
+    torch.cuda.empty_cache()
+    with measuring() as held:
+        last = train(job, project, *overrides)[-1]
+    job.report(case=case, step_seconds=last["time/step"], logprob_gap=last["logprob/mean_gap"])
+    passed = True
+    for figure, measured in held.items():
+        close = abs(plan[figure] - measured) <= _TOLERANCE * measured + _ROUNDING_GIB
+        if measured or not job.rehearsal:
+            job.report(case=case, figure=figure, planned_gib=plan[figure], measured_gib=measured, passed=close)
+            passed &= close
+    return passed
+
+
+def main(job: Job) -> None:
+    folder = Path(job.scratch, job.part)
+    write_model(folder / "base", qwen3_shape("tiny" if job.rehearsal else "8b"), job.device)
+    cases = list(_PROMPTS)[:1] if job.rehearsal else _PROMPTS
+    verdicts = [compare(job, folder / "base", case) for case in cases]
+    shutil.rmtree(folder)
+    sys.exit(not all(verdicts))
+
+
+if __name__ == "__main__":
+    main(Job.from_command_line())

@@ -1,0 +1,54 @@
+"""Times whole GRPO steps in the shape of Qwen3-0.6B. `trl_speed` times TRL on the same project."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.gpu_check.job import Job
+from benchmarks.gpu_check.projects import NOISY_REWARDS, train, write_model, write_rows
+from benchmarks.gpu_workloads import qwen3_shape
+from benchmarks.measuring import step_times
+from benchmarks.speed import tokens_a_step
+
+_STEPS = 4  # the first warms up
+
+
+def write_project(job: Job) -> Path:
+    """Returns the project's folder, which the first part that needs it writes."""
+    project = Path(job.scratch, "speed")
+    if (project / "config.yml").exists():
+        return project
+    prompts, prompt_tokens, reply_tokens = (1, 16, 4) if job.rehearsal else (16, 512, 256)
+    write_model(project / "base", qwen3_shape("tiny" if job.rehearsal else "0.6b"), job.device)
+    # A prompt starts with its own number, so only the replies of one group share a prefix.
+    texts = (f"{index} ".ljust(prompt_tokens, "x") for index in range(_STEPS * prompts))
+    write_rows(project / "train.jsonl", texts)
+    (project / "rewards.py").write_text(NOISY_REWARDS)
+    config: dict[str, Any] = {
+        "dataset_type": "rl",
+        "data": {"batch_size": prompts, "group_size": 8},
+        "model": {"path": str(project / "base"), "qlora_rank": 16},
+        "algorithm": {"kl_penalty_coef": 0},
+        "rollout": {"max_tokens": reply_tokens, "reward_workers": 2},
+        "trainer": {"num_epochs": 1, "learning_rate": 1e-5},
+    }
+    (project / "config.yml").write_text(json.dumps(config))
+    return project
+
+
+def peak_gib() -> float | None:
+    """The most that this process has allocated on the GPU."""
+    return torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_initialized() else None
+
+
+def main(job: Job) -> None:
+    project = write_project(job)
+    times = step_times(train(job, project, "runtime=local"))  # on one GPU, as TRL is
+    (project / "rnowflow.json").write_text(json.dumps(times))
+    job.report(**times, tokens=tokens_a_step(project / "run"), peak_gib=peak_gib())
+
+
+if __name__ == "__main__":
+    main(Job.from_command_line())
