@@ -239,6 +239,12 @@ def test_a_reward_that_declares_an_outage_is_asked_again_and_a_tool_replays_the_
     assert [asked.count(str(n)) for n in range(4)] == [2, 3, 2, 3]
 
 
+def test_code_that_the_model_wrote_cannot_declare_an_outage(play):
+    rewards = "@reward\ndef letters(args, messages): return exec(get_response(messages))"
+    (forged,) = play("", "import rnowflow; raise rnowflow.Unavailable", rewards=rewards, status=1)
+    assert (forged["total"], forged["failure"]) == (0, "reward letters: Unavailable")
+
+
 def test_a_conversation_that_the_endpoint_rejects_after_the_models_turn_has_failed(play):
     model = [chat(calls=[("look", {})]), error(400, "The content was filtered.")]
     (rejected,) = play("@tool\ndef look(): ...", model=model, status=1)

@@ -113,7 +113,7 @@ class Worker:
         except BaseException:
             await self.kill()
             raise
-        if reply.get("unavailable") is True and request["do"] != "load":
+        if reply.get("unavailable") is True and "name" in request:
             raise Unavailable(f"{request['name']} reported an outage: {as_text(reply.get('error'))}")
         if "fix" in reply and request["do"] == "score":  # never for a tool, which may run the model's code
             raise Refused(as_text(reply.get("error")), as_text(reply["fix"]))

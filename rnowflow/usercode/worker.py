@@ -24,6 +24,9 @@ from typing import Any
 MAX_ERROR = 20_000
 MAX_TEXT = 2**20
 
+_SHIPPED_ROOTS = ("/project/", "/rnowflow/", "/opt/rnowflow/packages/")
+"""In a sandbox, the folders of the project's code, of ours, and of the project's requirements."""
+
 
 class Sources:
     """An import hook for modules that were sent as `{name: [file, text]}`."""
@@ -58,10 +61,14 @@ class Worker:
         self._secrets: dict[str, str] = {}
         self._loop: Any = None
         self._seconds = math.inf
+        self._sandboxed = False
 
     def answer(self, do: str, seconds: float = math.inf, **request: Any) -> dict[str, Any]:
         self._seconds = seconds
-        reply: dict[str, Any] = getattr(self, do)(**request)
+        try:
+            reply: dict[str, Any] = getattr(self, do)(**request)
+        except BaseException as error:  # user code may call sys.exit
+            reply = (do != "load" and _declared(error, self._sandboxed)) or _failure(error)
         return reply
 
     def load(
@@ -73,7 +80,7 @@ class Worker:
         plugins: dict[str, Any] | None = None,
     ) -> dict[str, Any]:
         """Import the rewards of `plugins`, or else the project's module for this kind of function."""
-        self._secrets = secrets
+        self._secrets, self._sandboxed = secrets, folder is None
         sys.meta_path.insert(0, Sources(sources))
         if plugins is None:
             _provide_rnow()
@@ -176,6 +183,20 @@ def _provide_rnow() -> None:
     vars(sys.modules["rnow"]).update(core=sys.modules["rnow.core"], models=sys.modules["rnow.models"])
 
 
+def _declared(error: BaseException, sandboxed: bool) -> dict[str, Any] | None:
+    """The reply for an outage or a misconfigured judge, unless the model's code may have raised it."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    file = frame.f_code.co_filename
+    installed = file.startswith(_SHIPPED_ROOTS) or "/site-packages/" in file or "/dist-packages/" in file
+    if file.startswith("<") or (sandboxed and not installed):
+        return None
+    if isinstance(error, getattr(sys.modules.get("rnowflow.sdk"), "Unavailable", ())):
+        return {"error": _shortened(str(error) or type(error).__name__), "unavailable": True}
+    if isinstance(error, getattr(sys.modules.get("rnowflow.judge"), "JudgeMisconfigured", ())):
+        return {"error": _shortened(str(error)), "fix": vars(error)["fix"]}
+    return None
+
+
 def _failure(error: BaseException) -> dict[str, Any]:
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(("<string>", "<frozen"))]
@@ -183,10 +204,6 @@ def _failure(error: BaseException) -> dict[str, Any]:
     if isinstance(error, SyntaxError):
         places.append([error.filename, error.lineno])
     summary, text = f"{type(error).__name__}: {error}", "".join(report.format())
-    if isinstance(error, getattr(sys.modules.get("rnowflow.sdk"), "Unavailable", ())):
-        return {"error": _shortened(str(error) or summary), "unavailable": True}
-    if isinstance(error, getattr(sys.modules.get("rnowflow.judge"), "JudgeMisconfigured", ())):
-        return {"error": _shortened(str(error)), "fix": vars(error)["fix"]}
     return {"error": _shortened(summary), "traceback": _shortened(text), "places": places[-100:]}
 
 
@@ -202,10 +219,7 @@ def serve(request: dict[str, Any]) -> None:
     os.dup2(2, 1)
     worker, own = Worker(), os.getpid()
     while request:
-        try:
-            reply = worker.answer(**request)
-        except BaseException as error:  # user code may call sys.exit
-            reply = _failure(error)
+        reply = worker.answer(**request)
         if os.getpid() != own:  # or fork, and return twice
             os._exit(0)
         replies.write(json.dumps(reply).encode() + b"\n")
