@@ -88,8 +88,8 @@ class _Reader:
                 return self.returned_by(name)
             case ast.Name(name):
                 for nodes in (scope, self._globals):
-                    if values := list(_assigned(name, nodes)):
-                        return self._any_of(values, nodes)
+                    if assigned := list(_assigned(name, nodes)):
+                        return self._any_of(assigned, nodes)
         return _Sign.UNKNOWN
 
 

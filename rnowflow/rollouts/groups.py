@@ -74,7 +74,8 @@ class Rollouts:
     async def score_reply(self, entry: Entry, reply: str) -> Verdict:
         """What a reply would earn that the model never gave."""
         prompt, prefill = split_prefill(await with_images(entry.messages, self._folder))
-        messages = [*prompt, {"role": "assistant", "content": text_of(prefill and prefill["content"]) + reply}]
+        begun = text_of(prefill["content"]) if prefill else ""
+        messages = [*prompt, {"role": "assistant", "content": begun + reply}]
 
         async def score() -> Verdict:
             async with self._lease(entry) as sandbox:

@@ -9,7 +9,6 @@ from rnowflow.clock import Backoff
 from rnowflow.errors import EpisodeFailed, Unavailable
 from rnowflow.project.images import with_images
 from rnowflow.project.load import Project
-from rnowflow.redaction import reveal
 from rnowflow.rollouts.dialogue import split_prefill
 from rnowflow.rollouts.turns import for_rewards
 from rnowflow.sandboxing.boxes import start_boxes
@@ -42,7 +41,7 @@ async def start_rescoring(project: Project) -> AsyncIterator[Rescore]:
 
         async def rescore(entry: Entry, messages: Sequence[Message], seed: int = 0) -> Episode:
             prompt, _ = split_prefill(await with_images(entry.messages, project.folder))
-            shown = [*prompt, *map(for_rewards, reveal(messages[len(prompt) :]))]
+            shown = [*prompt, *map(for_rewards, messages[len(prompt) :])]
 
             async def score() -> Verdict:
                 async with boxes.lease(entry) if boxes else nullcontext() as sandbox:

@@ -89,8 +89,9 @@ def _schema(hint: Any, parameter: str, inside: tuple[Any, ...] = ()) -> dict[str
         return {"type": "string"} | ({"format": _FROM_TEXT[origin][0]} if _FROM_TEXT[origin][0] else {})
     if origin in _UNIONS:
         return {"anyOf": [of(option) for option in inner]}
-    values = [member.value for member in hint] if isinstance(hint, enum.EnumMeta) else list(inner)
-    if (origin is typing.Literal or isinstance(hint, enum.EnumMeta)) and set(map(type, values)) <= _NAMES.keys():
+    members: list[Any] = list(hint) if isinstance(hint, enum.EnumMeta) else []
+    values = [member.value for member in members] or list(inner)
+    if (origin is typing.Literal or members) and set(map(type, values)) <= _NAMES.keys():
         kinds = {_NAMES[type(value)] for value in values}
         return ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": values}
     if origin is tuple and inner and inner[-1] is not ...:
