@@ -36,6 +36,7 @@ class Planner:
         self._project, self._chat, self._training = project, chat, training
         self._has_teacher = with_teacher and "teacher" in project.settings.algorithm.needs
         self._sizes: dict[object, ModelSize] = {}
+        self._fallbacks: dict[tuple[str, ...], Settings | None] = {}
 
     def plan(self, gpus: Gpus, settings: Settings | None = None) -> Plan:
         """The best plan that fits, or else the one that comes closest.
@@ -176,13 +177,12 @@ class Planner:
                     yield replace(arrangement, offloads=offloads)
 
     def _engines(self, settings: Settings) -> Iterator[Settings]:
-        """The fallback is tried if nobody chose the engine, and no key asks for what only that engine can do."""
         yield settings
         if "rollout.engine" in settings.left_open and settings.config.rollout.engine != FALLBACK_ENGINE:
-            with suppress(Refused):
-                fallback = settings.overridden(f"rollout={FALLBACK_ENGINE}")
-                if fallback.notices.dropped == settings.notices.dropped:
-                    yield fallback
+            if (arguments := tuple(settings.composed.arguments)) not in self._fallbacks:
+                self._fallbacks[arguments] = _with_fallback_engine(settings)  # composing is slow
+            if fallback := self._fallbacks[arguments]:
+                yield fallback
 
     def _windows(self, settings: Settings) -> list[int]:
         """A default window is shortened for training, but never so far that it cuts a row or a set limit."""
@@ -192,7 +192,8 @@ class Planner:
         reply = (rollout.turn_tokens(self._thinks) or _ROOM_TO_REPLY) * settings.config.samples
         row = 0 if settings.config.dataset_type == "midtrain" else self._row_tokens or 0
         shortest = max(_SHORTEST_CHOSEN_WINDOW, row + reply)
-        return [rollout.max_context_window, *(window for window in _WINDOWS if window >= shortest)]
+        needed = workload_of(settings.config, self._row_tokens, self._thinks, None).context
+        return [rollout.max_context_window, *(window for window in _WINDOWS if shortest <= window < needed)]
 
     def _alternatives(self, *, bfloat16: bool) -> Iterator[list[str]]:
         """Kinds of change, each with its mildest first."""
@@ -209,7 +210,7 @@ class Planner:
         yield [
             f"rollout.max_context_window={window}"
             for window in _WINDOWS
-            if shortest <= window < config.rollout.max_context_window
+            if shortest <= window < workload_of(config, self._row_tokens, self._thinks, None).context
         ]
         if config.model.tuning == "full":
             yield ["model.tuning=lora"]
@@ -223,6 +224,15 @@ class Planner:
     @property
     def _thinks(self) -> bool:
         return self._chat is None or self._chat.thinks
+
+
+def _with_fallback_engine(settings: Settings) -> Settings | None:
+    """None if a key asks for something that only the usual engine can do."""
+    try:
+        fallback = settings.overridden(f"rollout={FALLBACK_ENGINE}")
+    except Refused:
+        return None
+    return fallback if fallback.notices.dropped == settings.notices.dropped else None
 
 
 def _dtype(settings: Settings, bfloat16: bool) -> torch.dtype:

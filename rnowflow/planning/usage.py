@@ -11,6 +11,7 @@ PROCESS_BYTES = 3 * GIB // 4
 _NCCL_BYTES = GIB
 _NF4_BYTES = 0.516  # four bits, and scales that are quantised themselves
 _HEAD_ROWS = 512
+_GRADIENT_SHARE = 0.5  # of a layer's activations, at the peak of its backward pass
 _GATHERED_LAYERS = 3  # FSDP holds a layer, the buffer that it arrived in, and the next layer's buffer
 
 
@@ -55,13 +56,15 @@ class LearnerMemory:
         return Usage(weights=weights, optimizer=optimizer, overhead=PROCESS_BYTES + _NCCL_BYTES * (self.ranks > 1))
 
     def working(self, activations: int) -> Usage:
-        """In an update, with the layers that FSDP has gathered and the gradient of the pass that is under way."""
+        """At the peak of an update, with the layers that FSDP has gathered."""
         size, rest = self.size, self.at_rest()
-        gathered = 0
         if self._in_full:
             gradient = size.trained_parameters * (size.itemsize + 4 * (self._shards > 1)) // self._shards
         else:
             gradient = size.trained_parameters * (4 if self.ranks == 1 else 8)
+        # A pass's gradient grows while its activations are freed, so only the larger of the two counts.
+        last_layer = min(activations, self._backward_bytes(self.workload.context))
+        gradient, gathered = max(0, gradient + last_layer - activations), 0
         if self._shards > 1:
             copies = 1 + self._in_full * (self.reference + self.critic)
             gathered = size.itemsize * (copies * size.outer_parameters + _GATHERED_LAYERS * size.layer_parameters)
@@ -88,7 +91,7 @@ class LearnerMemory:
         if not size.trained_parameters:
             return size.largest_layer(tokens) + _head_bytes(size, trained=False)
         inputs = len(size.layers) * size.config.hidden_size * size.itemsize * tokens
-        return self._with_temporaries(inputs + size.largest_layer(tokens), tokens)
+        return inputs + max(self._backward_bytes(tokens), _head_bytes(size, trained=self._in_full))
 
     @property
     def usual_activations(self) -> int:
@@ -98,12 +101,13 @@ class LearnerMemory:
             return self.fewest_activations
         in_step = math.ceil(workload.step_tokens(shared=size.shares_prefixes) / self.ranks)
         tokens = max(workload.context, min(TARGET_TOKENS["cuda"], in_step))
-        return self._with_temporaries(sum(layer.of(tokens, workload.context) for layer in size.layers), tokens)
+        kept = sum(layer.of(tokens, workload.context) for layer in size.layers)
+        temporaries = self._backward_bytes(tokens) - size.largest_layer(tokens, workload.context)
+        return kept + max(temporaries, _head_bytes(size, trained=self._in_full))
 
-    def _with_temporaries(self, kept: int, tokens: int) -> int:
-        """The head's chunks come before the backward pass, in which one layer's gradients exist at a time."""
-        gradients = self.size.largest_layer(tokens, self.workload.context)
-        return kept + max(gradients, _head_bytes(self.size, trained=self._in_full))
+    def _backward_bytes(self, tokens: int) -> int:
+        """One layer's activations, and the gradients that its backward pass makes of them."""
+        return int((1 + _GRADIENT_SHARE) * self.size.largest_layer(tokens, self.workload.context))
 
     @property
     def _in_full(self) -> bool:
@@ -126,4 +130,4 @@ def teacher_usage(size: ModelSize, workload: Workload) -> Usage:
 
 def _head_bytes(size: ModelSize, *, trained: bool) -> int:
     """One chunk's logits, their log-softmax and its gradient. A head that is trained goes through autograd."""
-    return _HEAD_ROWS * int(size.config.vocab_size) * (24 if trained else 12)
+    return _HEAD_ROWS * int(size.config.vocab_size) * (20 if trained else 12)

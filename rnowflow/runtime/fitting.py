@@ -55,6 +55,7 @@ def fitted(
 def _torch_has_cuda() -> bool:
     import torch
 
-    if not (built := torch.backends.cuda.is_built()):
-        log.warning("This machine has a GPU, but this build of torch has no CUDA. Install one that has.")
-    return bool(built)
+    if not (available := torch.cuda.is_available()):
+        cause = "the NVIDIA driver is too old for it" if torch.version.cuda else "it was built without CUDA"
+        log.warning("torch can't use this machine's GPU, since %s. Only the CPU is left.", cause)
+    return available

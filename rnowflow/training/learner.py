@@ -227,20 +227,23 @@ class Learner:
         loss = torch.stack(losses).sum()
 
         # What may run out of memory comes before the gradient is added, and what changes the tally after.
-        gaps = None if sampled is None else _sizes(old - sampled)
-        log_ratios = _sizes(logprobs.detach() - old)
-        clipped = (logprobs.detach() - old).expm1().abs().gt(_USUAL_CLIP).sum()
-        kl = None if reference is None else kl_estimate(old, reference).sum()
+        log_ratios, zero = logprobs.detach() - old, old.new_zeros(1)
+        gaps = zero if sampled is None else _sizes(old - sampled)
+        kl = zero if reference is None else kl_estimate(old, reference)
+        clipped = log_ratios.expm1().abs().gt(_USUAL_CLIP)
+        figures = loss.detach(), _sizes(log_ratios).max(), clipped.sum(), kl.sum(), gaps.max(), gaps.sum()
+        on_device = torch.stack([figure.double() for figure in figures])
         if loss.requires_grad:
             self._optimizer.accumulate(loss)
-        tally.losses.append(loss.item())
+        value, max_log_ratio, clipped_count, kl_sum, max_gap, gap_sum = on_device.tolist()
+        tally.losses.append(value)
         tally.tokens += len(logprobs)
-        tally.max_log_ratio = max(tally.max_log_ratio, log_ratios.max().item())
-        tally.clipped += clipped.item()
-        tally.kl += 0.0 if kl is None else kl.item()
-        if gaps is not None:
-            tally.max_gap = max(tally.max_gap or 0.0, gaps.max().item())
-            tally.gaps += gaps.sum().item()
+        tally.max_log_ratio = max(tally.max_log_ratio, max_log_ratio)
+        tally.clipped += clipped_count
+        tally.kl += kl_sum
+        if sampled is not None:
+            tally.max_gap = max(tally.max_gap or 0.0, max_gap)
+            tally.gaps += gap_sum
 
     def _column(self, rows: Iterable[list[float] | None]) -> Tensor | None:
         values = [value for row in rows for value in row or ()]
