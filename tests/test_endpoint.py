@@ -46,7 +46,7 @@ def test_a_request_and_its_reply():
         reply = ask(api, tools=tools, max_tokens=9, temperature=0, seed=2**40 + 7, reasoning_mode="low")
     calls = [call(0, "add", '{"a": 1}'), call(1, "add", '{"a": '), call(2, "now", "{}")]
     message = {"role": "assistant", "content": "", "reasoning_content": "hm", "tool_calls": calls}
-    assert reply == Reply(message=message, ended="stop", context_tokens=42)
+    assert reply == Reply(message=message, ended="stop", context_tokens=42, thinking="<think>hm</think>\n\n")
     (sent,) = api.requests
     assert (sent.path, sent.headers["Authorization"]) == ("/v1/chat/completions", None)
     assert sent.body == {

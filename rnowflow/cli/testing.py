@@ -155,7 +155,7 @@ def _show(file: str, entry: Entry, episode: Episode) -> None:
     elif episode.failure:
         say_part("failed", str(episode.failure), _SHOWN_CHARACTERS)
     elif episode.scores:
-        scores = ", ".join(f"{name} {score:g}" for name, score in episode.scores.items())
+        scores = ", ".join(f"{name} {score:zg}" for name, score in episode.scores.items())
         deciders = ", ".join(episode.deciders or ["no reward"])
         verdict = f"{'passes' if episode.passed else 'does not pass'}, as decided by {deciders}"
         say_part("rewards", f"{scores}; total {episode.reward:g}; {verdict}")
