@@ -234,7 +234,7 @@ _FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>3<|return|>"
         ("gemma4", "<|channel>thought\nMaybe 4.<channel|>3<turn|>", "<think>\nMaybe 4.</think>", "3"),
         ("gemma4", "<|channel>thought\nMaybe 4.", "<think>\nMaybe 4.", ""),
         ("mistral_medium_3_5", "[THINK]Maybe 4.[/THINK]3<|eos|>", "<think>Maybe 4.</think>", "3"),
-        ("mistral_medium_3_5", "So[THINK]4?[/THINK]3[THINK]5?[/THINK]", "<think>4?\n5?</think>", "So\n3\n"),
+        ("mistral_medium_3_5", "So[THINK]4?[/THINK]3[THINK]5?[/THINK]", "<think>4?\n5?</think>", "So\n3"),
         ("smollm2", "[THINK]Maybe 4.[/THINK]3", "", "[THINK]Maybe 4.[/THINK]3"),
         ("gptoss", f"<|channel|>commentary<|message|>Maybe 4.{_FINAL}", "<think>Maybe 4.</think>\n\n", "3"),
         ("gptoss", "<|channel|>analysis<|message|>Maybe 4.", "<think>Maybe 4.", ""),

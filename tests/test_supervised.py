@@ -52,6 +52,15 @@ def test_only_assistant_turns_are_taught_each_with_its_end(tmp_path):
     )
 
 
+@pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"loss_weight": 0}])
+def test_a_turn_that_is_marked_as_context_is_not_taught(mark, tmp_path):
+    conversation = talk("q1", "a1", "q2", "a2")
+    conversation["messages"][1] |= mark
+    chat = make_chat()
+    (episode,) = episodes(write_project(tmp_path, rows=[conversation], config=SFT), chat)
+    assert taught(chat, episode) == ["a2<|end|>"]
+
+
 def test_a_base_model_is_taught_to_stop(tmp_path):
     chat = make_chat(None)
     (episode,) = episodes(write_project(tmp_path, rows=[talk("q1", "a1", "q2", "a2")], config=SFT), chat)

@@ -101,6 +101,10 @@ def test_reasoning_is_taught_in_the_models_syntax_after_the_prompt_that_it_is_se
         assert (prompt, "".join(text.split())) == (served, "".join(reply.split()))
 
 
+def test_rows_with_reasoning_outweigh_the_least_reasoning_mode():
+    assert loaded("qwen3", reasoning_mode="least", teaches_reasoning=True).thinks
+
+
 def test_inline_reasoning_is_taught_as_written_where_the_template_has_no_opinion():
     assert taught(loaded("smollm2"), says("<think> t </think>\n3"))[1] == "<think> t </think>\n3<|im_end|>"
 
@@ -193,6 +197,5 @@ def test_a_last_message_of_the_assistants_is_continued(name, turn, begun, sample
     chat = loaded(name)
     prompt, tokens = chat.render_prefill([QUESTION, turn])
     assert (prompt, chat.decode(tokens)) == (chat.render([QUESTION]), begun)
-    assert chat.render([QUESTION, turn]) == (*prompt, *tokens)
     whole = chat.parse(prompt, [*tokens, *chat.encode(sampled)])
     assert (whole["content"], whole.get("reasoning_content")) == ("It is 3", thought)

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer, GenerationConfig
 from families import ADD, KIMI, TOOLS, asks, format_of, result, shipped, tokenizer_for, tokenizer_of
 from rnowflow.api import ChatOptions, Refused
 from rnowflow_plugins.models.causal_lm import CausalLM
-from rnowflow_plugins.models.untrained import is_untrained
+from rnowflow_plugins.models.embeddings import is_untrained
 from tiny import VOCABULARY, make_model, make_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -104,6 +104,19 @@ def test_turns_end_with_a_token_that_the_model_has_learned(row, options, ending,
     conversation = [*HELLO, REPLY, *HELLO]
     assert chat.extend([*prompt, *reply], conversation[:2], HELLO) == served(tmp_path / "saved", conversation)
     assert ending in GenerationConfig.from_pretrained(tmp_path / "saved").eos_token_id
+
+
+def test_a_base_models_other_untrained_tags_are_taught_as_text(tmp_path):
+    tokenizer, model = make_tokenizer(), make_model(eos_token_id=EOS)
+    tokenizer.add_tokens(["<think>", "</think>"])
+    opens, closes = tokenizer.convert_tokens_to_ids(["<think>", "</think>"])
+    with torch.no_grad():
+        model.lm_head.weight[[START, END, opens, opens + 2]] = model.lm_head.weight[START].clone()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    chat = load(tmp_path)
+    prompt, reply = chat.render_turn([*HELLO, turn := REPLY | {"reasoning_content": "Hm."}])
+    assert (opens in reply, closes in reply, chat.parse(prompt, reply)) == (False, True, turn)
 
 
 @pytest.mark.real_model

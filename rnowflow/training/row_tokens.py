@@ -12,6 +12,7 @@ from rnowflow.project.dataset import Dataset
 from rnowflow.project.images import inline_images
 from rnowflow.project.load import Project
 from rnowflow.redaction import redact
+from rnowflow.rollouts.dialogue import split_prefill
 from rnowflow.training.demonstrations import Demonstrations
 from rnowflow.types import Entry, Segment
 
@@ -63,7 +64,12 @@ def _choose(project: Project, held_out: bool, number: int | None, line: int | No
 def _segments(project: Project, chat: ChatFormat, entry: Entry, context: int) -> tuple[list[Segment], bool]:
     """Return a row's sequences, and whether the context window cuts it."""
     if not project.supervised:
-        prompt = chat.render(inline_images(entry.messages, project.folder), project.tools.schemas(entry.tools))
+        messages, tools = inline_images(entry.messages, project.folder), project.tools.schemas(entry.tools)
+        is_prefilled = split_prefill(messages)[1] is not None
+        prompt, begun = (
+            chat.render_prefill(messages, tools) if is_prefilled else (chat.render(messages, tools), [])
+        )
+        prompt = (*prompt, *begun)
         return [Segment(tokens=prompt, sampled=[], logprobs=[], versions=[])], len(prompt) >= context
     episodes = asyncio.run(Demonstrations(project, chat, context).group(entry)).episodes
     if episodes[0].error:

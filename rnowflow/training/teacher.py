@@ -85,20 +85,33 @@ class Teacher:
         for at, turn in zip(replies[-episode.turns :], _turns(episode), strict=True):
             spoken = [(token, logprob) for token, logprob in turn if not self._is_silent(token)]
             tokens, logprobs = [token for token, _ in spoken], [logprob for _, logprob in spoken]
-            begun = [episode.prefill] if episode.prefill and at == replies[-episode.turns] else []
-            yield self._retell([*episode.messages[:at], *begun], episode.tools, tokens, logprobs)
+            prefill = episode.prefill if at == replies[-episode.turns] else None
+            yield self._retell(episode.messages[:at], prefill, episode.tools, tokens, logprobs)
+
+    def _prompt(
+        self, history: Sequence[Message], prefill: Message | None, tools: Sequence[ToolSchema]
+    ) -> tuple[int, ...]:
+        if prefill is None:
+            return self._chat.render(history, tools)
+        prompt, begun = self._chat.render_prefill([*history, prefill], tools)
+        return (*prompt, *begun)
 
     def _is_silent(self, token: int) -> bool:
         # Twice, since SentencePiece drops a space at the start.
         return token not in self._student_chat.stop_ids and not self._student_chat.decode([token, token])
 
     def _retell(
-        self, history: Sequence[Message], tools: Sequence[ToolSchema], tokens: Sequence[int], logprobs: list[float]
+        self,
+        history: Sequence[Message],
+        prefill: Message | None,
+        tools: Sequence[ToolSchema],
+        tokens: Sequence[int],
+        logprobs: list[float],
     ) -> _Turn:
         stopped = bool(tokens) and tokens[-1] in self._student_chat.stop_ids
         text = self._student_chat.decode(spoken := tokens[: len(tokens) - stopped])
         try:
-            prompt = self._chat.render(history, tools)
+            prompt = self._prompt(history, prefill, tools)
         except ValueError as fault:
             self._warn(str(fault))
             return _Turn(logprobs, {}, False, {}, 0, [])

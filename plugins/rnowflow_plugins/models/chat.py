@@ -5,7 +5,6 @@ import json
 import logging
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,21 +20,12 @@ from rnowflow_plugins.models.template import PLAIN, PLAIN_STOP, Template, rewrit
 from rnowflow_plugins.models.thinking import Thought, read_thought
 from rnowflow_plugins.models.tool_format import settle_tool_format
 from rnowflow_plugins.models.turns import TurnWriter
-from rnowflow_plugins.models.untrained import with_other_ending
+from rnowflow_plugins.models.untrained import UntrainedTokens, Weights
 from rnowflow_plugins.models.vocabulary import IMAGE, Vocabulary
 
 log = logging.getLogger(__name__)
 
 _THOUGHT, _LAST_WORD = "rnowflow_thought", "rnowflow_last_word"
-
-
-@dataclass(frozen=True)
-class Weights:
-    """What a chat format has to know of its model's weights."""
-
-    rows: int | None = None
-    """How many tokens the model has embeddings for."""
-    is_untrained: Callable[[int], bool] = lambda token: False
 
 
 class TemplateFormat(ChatFormat):
@@ -69,9 +59,9 @@ class TemplateFormat(ChatFormat):
         self.thinks, self.can_disable_thinking = modes.thinks(template.variables), modes.can_disable
         self._knows_thinking = bool(re.search(r"</think>|reasoning_content|\.thinking", template.source))
 
-        own_ending = self._end_of_turn = self._find_end_of_turn()
-        if own_ending is not None and weights.is_untrained(own_ending):
-            self._replace_ending(own_ending, stop_ids, weights)
+        self._untrained, own_ending = UntrainedTokens(template, vocabulary, weights), self._find_end_of_turn()
+        other_endings = (*stop_ids, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id)
+        self._end_of_turn = self._untrained.settle_ending(own_ending, other_endings, layout.header)
         self._is_declared = self._end_of_turn in (None, tokenizer.eos_token_id, *stop_ids)
         self._without_tools = tokenizer.chat_template
         self._uses_tools = options.uses_tools or options.tool_format is not None
@@ -89,9 +79,6 @@ class TemplateFormat(ChatFormat):
         self._any_stop = re.compile("|".join(spellings) or "(?!)")
 
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> tuple[int, ...]:
-        if len(messages) > 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
-            prompt, begun = self.render_prefill(messages, tools)
-            return (*prompt, *begun)
         return tuple(self._encode(self._print(messages, tools), messages))
 
     def render_prefill(
@@ -196,7 +183,7 @@ class TemplateFormat(ChatFormat):
         prompt, reply = self._writer.write(
             printable[:start], printable[start:], self._dialect.tools(tools), finished=finished
         )
-        return tuple(self._encode(prompt, messages)), reply
+        return tuple(self._encode(prompt, messages)), self._untrained.spelt(reply, self.stop_ids)
 
     def _note_tools(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> None:
         self._uses_tools = self._uses_tools or bool(tools) or any(turn.get("tool_calls") for turn in messages)
@@ -290,28 +277,6 @@ class TemplateFormat(ChatFormat):
         inner = self._vocabulary.encode(self._layout.between)
         tokens = self._vocabulary.encode(ending)[:2]
         return next((token for token in tokens if token in self._vocabulary.special and token not in inner), None)
-
-    def _replace_ending(self, untrained: int, stop_ids: Sequence[int], weights: Weights) -> None:
-        """Have the template end the assistant's turns with a token that the model has learned."""
-        tokenizer, question = self._tokenizer, [self._template.message("user", "hello")]
-        prompt, asked = self._template.attempt(question), self._template.attempt(question, prompt=False)
-        header = (
-            self._layout.split_prompt(prompt)[0].removeprefix(asked).strip() if prompt.startswith(asked) else ""
-        )
-        header = header or prompt.rpartition(self.decode([untrained]))[2].strip()
-        ends = (*stop_ids, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id)
-        others = (
-            token for token in dict.fromkeys(ends) if token in self._vocabulary.special and token != untrained
-        )
-        trained = next((token for token in others if not weights.is_untrained(token)), None)
-        old = self.decode([untrained])
-        if trained is None or not header or "hello" in header:
-            log.warning("This model never learned %s, which ends its turns. Only model.tuning=full can.", old)
-            return
-        new = self.decode([trained])
-        log.info("This model never learned %s, so the assistant's turns end with %s.", old, new)
-        self._template.rewrite(lambda source: with_other_ending(source, header, old, new))
-        self._end_of_turn = trained
 
 
 def _abridged(messages: list[Message]) -> list[Message]:

@@ -33,6 +33,12 @@ class Layout:
         ends = (rf"(?:{re.escape(tags.opens)}\s*)?{re.escape(tags.closes)}" for tags in self.tags)
         self._empty_thought = re.compile(rf"\s*(?:{'|'.join(ends)})\s*")
 
+    @property
+    def header(self) -> str:
+        """What stands between a user's text and the assistant's."""
+        prompt = self._template.attempt([self._template.message("user", _CONTENT)])
+        return self.split_prompt(prompt)[0].partition(_CONTENT)[2]
+
     def split_prompt(self, prompt: str) -> tuple[str, str]:
         """Return a prompt up to the assistant's header, and the open or empty thought that may follow that."""
         end = prompt.rstrip()

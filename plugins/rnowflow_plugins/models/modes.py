@@ -46,10 +46,12 @@ class ReasoningModes:
     def variables(self, options: ChatOptions, saved: Variables) -> Variables:
         """Return the template's variables. `saved` are those that an earlier run trained the model with."""
         mode = options.reasoning_mode
+        if mode in (None, "least") and options.teaches_reasoning and self._off:
+            if self.thinks(saved):
+                return saved
+            log.info("The rows hold reasoning, so the model is trained and saved with its thinking on.")
+            return {self._switch: True} if self._switch else self._effort("high")
         if mode is None:
-            if options.teaches_reasoning and self._off and not self.thinks(saved):
-                log.info("The rows hold reasoning, so the model is trained and saved with its thinking on.")
-                return {self._switch: True} if self._switch else self._effort("high")
             return saved
         if mode == "least":
             return self._off or (self._effort("low") if self._has_levels else {})

@@ -71,7 +71,7 @@ def read_thought(prompt_end: str, sampled: str, known: Sequence[Tags]) -> tuple[
         while tags is not THINK and tags.opens in reply:
             said, _, rest = reply.partition(tags.opens)
             text, _, rest = rest.partition(tags.closes)
-            thought, reply = Thought(f"{thought.text}\n{text}", thought.after), f"{said}\n{rest.lstrip()}"
+            thought, reply = Thought(f"{thought.text}\n{text}", thought.after), f"{said}\n{rest.lstrip()}".strip()
         return thought, f"{before}\n{reply}" if before.strip() else reply
     return None, sampled
 
@@ -90,7 +90,9 @@ def _read_channels(sampled: str) -> tuple[Thought | None, str]:
     *ended, last = _HARMONY_END.split(sampled)
     messages = [text.removeprefix("<|start|>assistant").partition("<|message|>") for text in (*ended, last)]
     headers = "".join(header for header, _, _ in messages)
-    asides = ("analysis",) if " to=" in headers and "final" not in headers else ("analysis", "commentary")
+    asides = (
+        ("analysis",) if " to=" in headers and "<|channel|>final" not in headers else ("analysis", "commentary")
+    )
     thoughts, reply, is_open = [], "", False
     for header, separator, body in messages:
         is_open = " to=" not in header and any(channel in header for channel in asides)

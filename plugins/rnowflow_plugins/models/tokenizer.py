@@ -2,12 +2,13 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from rnowflow.api import ChatFormat, ChatOptions, Refused
 from rnowflow_plugins.models.configs import read_config
+from rnowflow_plugins.models.embeddings import is_untrained
 from rnowflow_plugins.models.hub import base_of, has_tower, loading
-from rnowflow_plugins.models.untrained import is_untrained
 from rnowflow_plugins.models.vision.architectures import ARCHITECTURES
 
 log = logging.getLogger(__name__)
@@ -15,19 +16,14 @@ log = logging.getLogger(__name__)
 
 def load_format(path: str, options: ChatOptions, max_image_pixels: int | None, split_images: bool) -> ChatFormat:
     """Build the chat format of a model or an adapter."""
-    from rnowflow_plugins.models.chat import TemplateFormat, Weights
+    from rnowflow_plugins.models.chat import TemplateFormat
+    from rnowflow_plugins.models.untrained import Weights
 
     base = options.base or base_of(path)
     config = read_config(base)
     tokenizer, stop_ids = _tokenizer(path, base, config), _stop_ids(path, config)
-    is_adapter = base_of(path) != path
-
-    def untrained(token: int) -> bool:
-        """An adapter keeps the template that it was trained with."""
-        with loading(base):
-            return not is_adapter and is_untrained(base, token, declared=token in stop_ids)
-
-    weights = Weights(getattr(config.get_text_config(), "vocab_size", None), untrained)
+    rows = getattr(config.get_text_config(), "vocab_size", None)
+    weights = Weights(rows, partial(_is_untrained, base, stop_ids), has_adapter=base_of(path) != path)
     image_settings = {"max_image_pixels": max_image_pixels, "split_images": split_images}
     if not (architecture := ARCHITECTURES.get(config.model_type)):
         reason = "this model reads no images"
@@ -45,6 +41,11 @@ def load_format(path: str, options: ChatOptions, max_image_pixels: int | None, s
     idle = architecture.configure(processor.stock.image_processor, max_image_pixels, split_images)
     _warn_of_idle(image_settings, idle)
     return VisionFormat(tokenizer, stop_ids, options, processor, weights)
+
+
+def _is_untrained(base: str, stop_ids: list[int], token: int) -> bool:
+    with loading(base):
+        return is_untrained(base, token, declared=token in stop_ids)
 
 
 def _warn_of_idle(settings: dict[str, Any], reasons: dict[str, str]) -> None:

@@ -1,58 +1,77 @@
-"""Replaces an end-of-turn token that a base model never learned.
+"""Keeps tokens that a base model never learned out of the turns that it is taught.
 
 Base models often come with a chat template whose tokens were not in their training data. Such tokens have
 nearly equal rows in the output layer, so an adapter that leaves that layer alone can't single one of them out.
 """
 
-from __future__ import annotations
-
 import json
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
-from typing import IO, TYPE_CHECKING
+import logging
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 
-if TYPE_CHECKING:
-    from torch import Tensor
+from rnowflow_plugins.models.template import Template
+from rnowflow_plugins.models.vocabulary import BREAK, Vocabulary
 
-_FILE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-# The output layer, or else the input embedding that it is tied to.
-_LAYERS = (r"(^|\.)(lm_head|embed_out)\.weight$", r"(^|\.)(embed_tokens|wte|word_embeddings|embeddings?)\.weight$")
-_DTYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_SNAPSHOT = re.compile(r"models--([^/]+)/snapshots/([^/]+)$")
-_BLOCK_ROWS, _BLOCKS = 32, 4
-# Distances, as shares of a typical row's distance from the mean. SmolLM2-135M's <|im_end|> is 0.02 from the row of
-# an unused token before instruction tuning, and 0.21 after.
-_TWIN, _EXACT_TWIN, _FEATURELESS = 0.1, 0.001, 0.4
+log = logging.getLogger(__name__)
+
+_NOTE = "{# rnowflow: the assistant's turns end with"
 
 
-def is_untrained(model: str, token: int, *, declared: bool) -> bool:
-    """Whether a token's row in the output layer is that of a token that the model has never seen.
+@dataclass(frozen=True)
+class Weights:
+    """What a chat format has to know of its model's weights."""
 
-    A token is `declared` if the model's generation config stops at it. Then only a copy of another row counts,
-    and the Hub is not asked. Weights that are not in safetensors files are taken to be trained.
-    """
-    if declared and _hub_folder(model):
-        return False
-    if not (rows := _read_rows(model, token)):
-        return False
-    row, neighbours, typical = rows
-    mean = typical.mean(0)
-    spread = (typical - mean).norm(dim=1).median()
-    nearest = (neighbours - row).norm(dim=1).min() / spread
-    if declared:
-        return bool(nearest < _EXACT_TWIN or not row.any())
-    size = min((row - mean).norm() / spread, row.norm() / typical.norm(dim=1).median())
-    return bool(nearest < _TWIN or size < _FEATURELESS)
+    rows: int | None = None
+    """How many tokens the model has embeddings for."""
+    is_untrained: Callable[[int], bool] | None = None
+    has_adapter: bool = False
+    """An adapter keeps the end of turn that it was trained with."""
 
 
-def with_other_ending(source: str, header: str, old: str, new: str) -> str:
+class UntrainedTokens:
+    """Replaces a model's untrained end of turn, and then spells its other untrained tags as text."""
+
+    def __init__(self, template: Template, vocabulary: Vocabulary, weights: Weights) -> None:
+        self._template, self._vocabulary, self._weights = template, vocabulary, weights
+        self._known: dict[int, bool] = {}
+
+    def settle_ending(self, ending: int | None, others: Iterable[int | None], header: str) -> int | None:
+        """Return the token that ends the turns after `header`. One of `others` changes the template."""
+        if ending is None or self._weights.has_adapter or not self._is_untrained(ending):
+            return ending
+        special = self._vocabulary.special
+        candidates = (token for token in others if token is not None and token in special)
+        trained = next((token for token in candidates if not self._is_untrained(token)), None)
+        old = special[ending]
+        header = header.lstrip().removeprefix(old).strip()
+        if trained is None or not header:
+            log.warning("This model never learned %s, which ends its turns. Use model.tuning=full.", old)
+            return ending
+        log.info("This model never learned %s, so the assistant's turns end with %s.", old, special[trained])
+        self._template.rewrite(lambda source: _with_other_ending(source, header, old, special[trained]))
+        return trained
+
+    def spelt(self, reply: str, stop_ids: Collection[int]) -> str:
+        """Return a reply in which untrained tags, such as `<think>`, will be tokenized as ordinary text."""
+        if _NOTE not in self._template.source:
+            return reply
+        for text, token in self._vocabulary.controls.items():
+            if text in reply and token not in stop_ids and self._is_untrained(token):
+                reply = reply.replace(text, text[0] + BREAK + text[1:])
+        return reply
+
+    def _is_untrained(self, token: int) -> bool:
+        if token not in self._known:
+            self._known[token] = bool(self._weights.is_untrained and self._weights.is_untrained(token))
+        return self._known[token]
+
+
+def _with_other_ending(source: str, header: str, old: str, new: str) -> str:
     """Return a template that ends the turns after `header` with `new`. The others keep `old`."""
     header, old, new = (json.dumps(text, ensure_ascii=False) for text in (header, old, new))
     source = source.removesuffix("\n")  # as Jinja does at the end of a template
     return (
-        f"{{# rnowflow: the assistant's turns end with {new}, as this model never learned {old} #}}\n"
+        f"{_NOTE} {new}, as this model never learned {old} #}}\n"
         f"{{% set conversation %}}\n{source}{{% endset %}}\n"
         f"{{%- for turn in conversation.split({header}) %}}\n"
         f"  {{%- if loop.first %}}{{{{- turn }}}}{{%- else %}}{{{{- {header} }}}}\n"
@@ -62,70 +81,3 @@ def with_other_ending(source: str, header: str, old: str, new: str) -> str:
         "  {%- endif %}\n"
         "{%- endfor %}"
     )
-
-
-def _read_rows(model: str, token: int) -> tuple[Tensor, Tensor, Tensor] | None:
-    """Read a token's row, the rows of the other special tokens near it, and a sample of ordinary rows.
-
-    safetensors' own reader needs the whole file, and nothing large may be downloaded before a run is planned.
-    """
-    import torch
-
-    try:
-        with _opened(model, _INDEX) as file:
-            shards = json.load(file)["weight_map"]
-        name = shards.get(_output_layer(list(shards)), _FILE)
-    except FileNotFoundError:
-        name = _FILE
-    try:
-        with _opened(model, name) as file:
-            header_size = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(min(header_size, 2**26)))
-            layer = header[_output_layer(list(header))]
-            (count, width), dtype = layer["shape"], getattr(torch, _DTYPES[layer["dtype"]])
-
-            def rows(start: int, stop: int) -> Tensor:
-                start, stop, size = max(start, 0), min(stop, count), width * dtype.itemsize
-                file.seek(8 + header_size + layer["data_offsets"][0] + start * size)
-                data = bytearray(file.read((stop - start) * size))
-                return torch.frombuffer(data, dtype=dtype).view(-1, width).float()
-
-            near = rows(token - _BLOCK_ROWS, token + _BLOCK_ROWS)
-            at = min(token, _BLOCK_ROWS)
-            starts = [count * (2 * block + 1) // (2 * _BLOCKS + 1) for block in range(_BLOCKS)]
-            typical = torch.cat([rows(start, start + _BLOCK_ROWS) for start in starts])
-            return near[at], torch.cat([near[:at], near[at + 1 :]]), typical
-    except (
-        FileNotFoundError,
-        KeyError,
-        ValueError,
-    ):  # loading the model will say what is wrong with a broken file
-        return None
-
-
-def _output_layer(names: list[str]) -> str:
-    return next((name for pattern in _LAYERS for name in names if re.search(pattern, name)), "")
-
-
-def _hub_folder(model: str) -> tuple[str, str] | None:
-    """Return the repository and revision of a Hub id, or of its folder in the Hub's cache."""
-    if snapshot := _SNAPSHOT.search(Path(model).as_posix()):
-        return snapshot[1].replace("--", "/"), snapshot[2]
-    return None if Path(model).is_dir() else (model, "main")
-
-
-@contextmanager
-def _opened(model: str, name: str) -> Iterator[IO[bytes]]:
-    from huggingface_hub import HfFileSystem, constants, try_to_load_from_cache
-
-    path = Path(model, name)
-    if hub := _hub_folder(model):
-        repo, revision = hub
-        if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
-            path = Path(cached)
-        elif cached is None and not path.is_file() and not constants.HF_HUB_OFFLINE:
-            with HfFileSystem().open(f"{repo}@{revision}/{name}", "rb", cache_type="none") as remote:
-                yield remote
-            return
-    with path.open("rb") as file:
-        yield file

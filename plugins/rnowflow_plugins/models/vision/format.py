@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.api import ChatOptions
-from rnowflow_plugins.models.chat import TemplateFormat, Weights
+from rnowflow_plugins.models.chat import TemplateFormat
+from rnowflow_plugins.models.untrained import Weights
 from rnowflow_plugins.models.vision.processor import Processor
 from rnowflow_plugins.models.vision.tokens import ImageTokens
 
