@@ -37,7 +37,7 @@ class ShardedPolicy(Policy):
 
         `load_again` makes a second copy of a model that is trained in full. With an adapter it is None.
         """
-        _shard(model, ranks, device, keeps_trained=load_again is None)
+        shard(model, ranks, device, keeps_trained=load_again is None)
         lockstep.guard(model)
         self._sharded: Any = model
         self._load_again = load_again
@@ -75,7 +75,7 @@ class ShardedPolicy(Policy):
 
 
 @torch.no_grad()
-def _shard(model: PreTrainedModel, ranks: Ranks, device: torch.device, *, keeps_trained: bool) -> None:
+def shard(model: PreTrainedModel, ranks: Ranks, device: torch.device, *, keeps_trained: bool) -> None:
     """Shard the model while it is empty, then fill this rank's part a tensor at a time."""
     readers = {name: reader_of(tensor) for name, tensor in _tensors(model).items()}
     replace_parameters(model, lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
