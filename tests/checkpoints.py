@@ -43,7 +43,13 @@ _CONFIGS = {
     "qwen3_moe": ("Qwen3MoeForCausalLM", _TEXT | _MOE | {"num_experts": 3}),
     "gpt_oss": (
         "GptOssForCausalLM",
-        _TEXT | {"num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 8},
+        _TEXT
+        | {
+            "num_local_experts": 5,
+            "num_experts_per_tok": 2,
+            "sliding_window": 8,
+            "max_position_embeddings": 131072,
+        },
     ),
     "deepseek_v3": ("DeepseekV3ForCausalLM", _DEEPSEEK),
     "kimi_k2": ("DeepseekV3ForCausalLM", _DEEPSEEK),
@@ -101,12 +107,14 @@ def write_checkpoint(folder, kind, **changes):
     config = AutoConfig.for_model(kind.replace("kimi_k2", "deepseek_v3"), **copy.deepcopy(fields) | changes)
     torch.manual_seed(0)
     model = getattr(transformers, architecture)(config)
-    for name, tensor in model.state_dict().items():
+    for name, tensor in model.state_dict(keep_vars=True).items():
         if tensor.ndim == 1 or name.endswith("bias"):  # norms, biases and sinks would be constant
-            tensor += 0.1 * torch.randn_like(tensor)
+            tensor.data += 0.1 * torch.randn_like(tensor)
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.bfloat16()
     plain = folder.with_name(f"{folder.name}-plain") if kind in QUANTIZED else folder
     for destination in {folder, plain}:
-        model.to(torch.bfloat16).save_pretrained(destination)
+        model.save_pretrained(destination)
         make_tokenizer().save_pretrained(destination)
     if kind in QUANTIZED:
         _quantize(folder, plain, kind)

@@ -1,12 +1,14 @@
 import subprocess
 import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 
 from rnowflow.api import Refused
 from rnowflow.modeling.adapter import Adapter
+from rnowflow.modeling.deferred import load_deferred
 from rnowflow.modeling.frozen import import_bitsandbytes, load_frozen
 from rnowflow_plugins.models.causal_lm import CausalLM
 from tiny import make_model
@@ -31,6 +33,24 @@ def test_missing_or_damaged_weights_are_refused(damage, tmp_path):
     damage(tmp_path / "adapter_model.safetensors")
     with pytest.raises(Refused, match="copy"):
         Adapter.saved(make_model(), tmp_path)
+
+
+@pytest.mark.parametrize("changed", [False, True])
+def test_frozen_embeddings_that_peft_saved_with_an_adapter_must_be_the_base_models(changed, tmp_path):
+    model = get_peft_model(make_model(), LoraConfig(r=2, target_modules=["embed_tokens", "q_proj"]))
+    model.get_input_embeddings().base_layer.weight.data += changed
+    model.save_pretrained(tmp_path, save_embedding_layers=True)
+    with pytest.raises(Refused, match="differ at") if changed else nullcontext():
+        assert Adapter.saved(make_model(), tmp_path).rank == 2
+
+
+def test_only_a_plain_adapter_is_merged_into_deferred_weights(tiny_model, tmp_path):
+    get_peft_model(make_model(), LoraConfig(r=2, target_modules=["q_proj"], use_dora=True)).save_pretrained(
+        tmp_path
+    )
+    adapter = Adapter.saved(load_deferred(CausalLM(), str(tiny_model), torch.float32), tmp_path)
+    with pytest.raises(Refused, match="download --merge"):
+        adapter.merge()
 
 
 ON_A_CPU_WITH_BFLOAT16 = """

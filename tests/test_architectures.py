@@ -20,11 +20,13 @@ from rnowflow.modeling.frozen import load_frozen
 from rnowflow.modeling.gradients import check_gradients
 from rnowflow.project.load import load_project
 from rnowflow.training.batch import make_batch
+from rnowflow_plugins.models import weights
 from rnowflow_plugins.models.causal_lm import CausalLM
 from rnowflow_plugins.models.quantization import quantization_of
 from tiny import make_model, make_policy, plain_logprobs
 
 CPU = torch.device("cpu")
+_EMBEDDINGS = "model.embed_tokens.weight"
 
 
 @pytest.fixture(scope="module")
@@ -51,13 +53,13 @@ def test_a_step_has_the_gradient_of_plain_transformers(kind, checkpoint, tmp_pat
     folder, plain_folder = checkpoint(kind)
     project = load_project(write_project(tmp_path / "project", folder), ["algorithm.kl_penalty_coef=0"])
     trainee = ranks.load_trainee(project)
-    weights = trainee.policy.adapter_weights()
-    for name, weight in weights.items():
+    trained = trainee.policy.adapter_weights()
+    for name, weight in trained.items():
         if "lora_B" in name:
             torch.nn.init.normal_(weight, std=0.05)
     asyncio.run(trainee.save(tmp_path / "adapter", with_optimizer=False))
     plain = PeftModel.from_pretrained(load_plain(plain_folder), tmp_path / "adapter", is_trainable=True).eval()
-    before = {name: weight.detach().clone() for name, weight in weights.items()}
+    before = {name: weight.detach().clone() for name, weight in trained.items()}
 
     batch = make_batch(project.settings.algorithm, ranks.played(trainee.chat, 0, [3], images=False))
     asyncio.run(trainee.update(batch, 1.0, 0))
@@ -67,12 +69,12 @@ def test_a_step_has_the_gradient_of_plain_transformers(kind, checkpoint, tmp_pat
         (-example.weight * example.advantages[0] * logprobs.sum()).backward()
     torch.nn.utils.clip_grad_norm_(plain.parameters(), project.settings.config.trainer.max_grad_norm)
 
-    expected = {name: plain.get_base_model().get_parameter(name).grad for name in weights}
+    expected = {name: plain.get_base_model().get_parameter(name).grad for name in trained}
     assert all(gradient.abs().max() > 0 for gradient in expected.values())
     torch.testing.assert_close(
-        {name: weight.grad for name, weight in weights.items()}, expected, atol=2e-5, rtol=1e-3
+        {name: weight.grad for name, weight in trained.items()}, expected, atol=2e-5, rtol=1e-3
     )
-    assert not any(torch.equal(weight, before[name]) for name, weight in weights.items())
+    assert not any(torch.equal(weight, before[name]) for name, weight in trained.items())
 
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
@@ -91,6 +93,31 @@ def test_streamed_rows_are_those_that_transformers_loads(kind, checkpoint, monke
     streamed = {name: torch.cat([read(name, rows) for rows in parts]) for name, parts in thirds}
     torch.testing.assert_close(streamed, dict(plain.named_parameters()), atol=0, rtol=0)
     torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), atol=0, rtol=0)
+
+
+def test_a_rank_reads_only_its_own_experts(checkpoint, monkeypatch):
+    opened, stock = [], weights._read
+    monkeypatch.setattr(
+        weights, "_read", lambda file, name, *rows: opened.append(name) or stock(file, name, *rows)
+    )
+    _, read = CausalLM().stream_model(str(checkpoint("kimi_k2")[0]), torch.float32)
+    opened.clear()
+    read("model.layers.1.mlp.experts.gate_up_proj", slice(9, 12))
+    assert {name.split(".")[5] for name in opened} == {"9", "10", "11"}
+
+
+@pytest.mark.parametrize(
+    ("stored", "tied"), [(["lm_head.weight"], True), (["lm_head.weight", _EMBEDDINGS], False)]
+)
+def test_tied_embeddings_follow_what_is_stored_as_in_transformers(stored, tied, checkpoint, tmp_path):
+    file = shutil.copytree(checkpoint("llama")[0], tmp_path / "model") / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+    embeddings = tensors.pop(_EMBEDDINGS)
+    save_file(tensors | {name: torch.randn_like(embeddings) for name in stored}, file, {"format": "pt"})
+    model, read = CausalLM().stream_model(str(file.parent), torch.float32)
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) == tied
+    streamed = {name: read(name) for name, _ in model.named_parameters()}
+    torch.testing.assert_close(streamed, dict(load_plain(file.parent).named_parameters()), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("kind", QUANTIZED)
@@ -164,7 +191,7 @@ class _WithoutBackward(torch.autograd.Function):
 
 
 @pytest.mark.parametrize("cut", [torch.Tensor.detach, _WithoutBackward.apply])
-@pytest.mark.parametrize("part", ["mlp.experts", "self_attn.q_proj"])
+@pytest.mark.parametrize("part", ["mlp.experts", "input_layernorm"])
 def test_a_model_whose_gradient_stops_inside_a_layer_is_refused(part, cut):
     policy, _ = make_policy("gpt_oss")
     check_gradients(policy)

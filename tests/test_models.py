@@ -1,16 +1,17 @@
 """Loading models."""
 
 import json
+from datetime import datetime
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
 from projects import metrics, rollouts, row, write_project
-from rnowflow.api import Refused
-from rnowflow.config.groups import config_groups
+from rnowflow.api import ChatOptions, Refused
 from rnowflow.modeling import placement
 from rnowflow.project.load import load_settings
+from rnowflow_plugins.models.causal_lm import CausalLM
 from tiny import make_model, make_tokenizer
 
 
@@ -37,23 +38,25 @@ def test_a_model_that_cannot_fit_is_refused_from_its_config_alone(rnowflow, proj
     config = make_model().config
     config.update({"hidden_size": 16384, "intermediate_size": 65536, "num_hidden_layers": 300})
     config.save_pretrained(tmp_path / "huge")
+    make_tokenizer().save_pretrained(tmp_path / "huge")
     error = rnowflow("run", "-d", project, "-m", "huge", status=2).err
     assert "needs about 41" in error  # 967 B parameters of 4 bytes, and 15% more
     assert "a model of at most" in error
     assert not (project / "runs").exists()
 
 
-def test_a_preset_is_sized_without_the_hub(rnowflow, project, monkeypatch):
+def test_a_preset_is_sized_without_its_config_or_weights(rnowflow, project, tiny_model, monkeypatch):
+    chat = CausalLM().load_format(str(tiny_model), ChatOptions(now=datetime(2020, 1, 1)))
+    monkeypatch.setattr(CausalLM, "load_format", lambda *_: chat)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(placement, "free_memory", lambda device: 20 * 2**30)
     error = rnowflow("-d", project, "algo=grpo", "model=qwen3-8b", "runtime.device=cpu", status=2).err
     assert "Qwen/Qwen3-8B has 8.2 B parameters and needs about 35.6 GiB" in error
     assert "model.dtype=bfloat16, or model.tuning=qlora" in error
 
 
-def test_every_preset_names_a_model(project):
-    for preset in config_groups()["model"]:
-        path = load_settings(project, [f"model={preset}"]).config.model.path
-        assert preset.replace("-base", "") in path.lower()
+def test_a_preset_names_its_model(project):
+    assert load_settings(project, ["model=kimi-k2-thinking"]).config.model.path == "moonshotai/Kimi-K2-Thinking"
 
 
 def test_cuda_is_used_when_present_with_bfloat16(monkeypatch):

@@ -44,7 +44,9 @@ def no_hub(tmp_path, monkeypatch):
 
 def test_the_table_holds_exactly_the_presets():
     files = (Path(rnowflow_conf.__file__).parent / "model").glob("*.yaml")
-    assert {OmegaConf.load(file).path for file in files} == PRESETS.keys()
+    paths = {file.stem: OmegaConf.load(file).path for file in files}
+    assert set(paths.values()) == PRESETS.keys()
+    assert all(preset.replace("-base", "") in path.lower() for preset, path in paths.items())
 
 
 @pytest.mark.parametrize(("path", "millions"), PUBLISHED.items())

@@ -58,13 +58,14 @@ class Mxfp4(Quantization):
     @staticmethod
     def _read(stored: Stored, name: str, rows: slice = ALL) -> Tensor:
         blocks, scales = stored[f"{name}_blocks"](rows), stored[f"{name}_scales"](rows)
+        # bfloat16 holds these values exactly, and a byte's pair of them, the low half first, fits an int32.
         values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.bfloat16)
-        pairs = torch.cartesian_prod(values, values).flip(1)  # by byte, with the low half first
+        pairs = torch.cartesian_prod(values, values).flip(1).view(torch.int32).flatten()
         experts, outputs, groups, group_bytes = blocks.shape
-        weights = torch.empty(experts, 2 * groups * group_bytes, outputs, dtype=torch.bfloat16)  # which is exact
+        weights = torch.empty(experts, 2 * groups * group_bytes, outputs, dtype=torch.bfloat16)
         for weight, block, scale in zip(weights, blocks, scales, strict=True):
-            unpacked = torch.nn.functional.embedding(block.int(), pairs).flatten(2)
-            weight.copy_(unpacked.mul_(_scale_values(scale)[..., None]).flatten(1).T)
+            unpacked = pairs.index_select(0, block.flatten().int()).view(torch.bfloat16).view(outputs, groups, -1)
+            weight.copy_(unpacked.mul_(_scale_values(scale).bfloat16()[..., None]).flatten(1).T)
         return weights
 
 
