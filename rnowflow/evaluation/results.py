@@ -81,7 +81,7 @@ def caveat(result: Result) -> str:
     """What must be shown beside a score, such as how many episodes failed. It is empty if there is nothing."""
     if "entries" not in result:
         return ""
-    text = count_episodes(result.get("failed"), result["errors"], result.get("episodes", result["entries"]))
+    text = count_episodes(result.get("failed"), result["errors"], result.get("episodes") or result["entries"])
     if not has_score(result):
         return f"no score: {text}"
     parts = [text] if text else []

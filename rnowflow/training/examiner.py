@@ -94,9 +94,9 @@ def _set_aside_outdated(exam: _Exam, run: RunFolder) -> None:
     scores = ((step, load_score(run, step, exam.name)) for step in run.evaluated_steps(exam.name))
     if outdated := {step: reasons for step, result in scores if result and (reasons := unlike(result, present))}:
         folder = shown(set_aside(run, outdated, exam.name))
-        reasons = "; ".join(next(iter(outdated.values())))
+        why = "; ".join(next(iter(outdated.values())))
         message = "%s: earlier scores can't be compared with new ones, since %s. They have moved to %s."
-        log.warning(message, exam.label, reasons, folder)
+        log.warning(message, exam.label, why, folder)
 
 
 async def _take(
