@@ -1,5 +1,6 @@
 """Whole runs on a CUDA device, in the precision that it gets by default."""
 
+from importlib.util import find_spec
 from statistics import fmean
 
 import pytest
@@ -9,7 +10,7 @@ from transformers import AutoModelForCausalLM
 
 from clusters import needs_isolation
 from pictures import encoded, image_part, noise
-from projects import jsonl, metrics, rollouts, row, write_project
+from projects import CONFIG, jsonl, metrics, rollouts, row, write_project
 from test_gpu import pytestmark  # noqa: F401
 from tiny import make_model, make_tokenizer, plain_logprobs
 from tiny_vision import write_model
@@ -18,11 +19,13 @@ LEARNING = [
     *("data.batch_size=5", "data.group_size=8", "trainer.num_epochs=12", "model.qlora_rank=16"),
     *("trainer.learning_rate=0.01", "rollout.temperature=0.5", "rollout.reward_workers=1"),
 ]
+ON_TORCH = CONFIG.replace("rollout:\n", "rollout:\n  engine: torch\n")
+VLLM = pytest.param("vllm", marks=pytest.mark.skipif(not find_spec("vllm"), reason="needs vLLM"))
 ROUNDING = 0.05  # of a log-probability in bfloat16, on average
 
 
 def saved_model(folder, **changes):
-    make_model("qwen3", hidden_size=64, intermediate_size=64, head_dim=16, **changes).save_pretrained(folder)
+    make_model("qwen3", hidden_size=64, intermediate_size=64, head_dim=64, **changes).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
 
@@ -30,7 +33,7 @@ def saved_model(folder, **changes):
 @pytest.fixture
 def project(tmp_path):
     files = {"eval.jsonl": jsonl([row("held out")])}
-    return write_project(tmp_path / "project", saved_model(tmp_path / "base"), files=files)
+    return write_project(tmp_path / "project", saved_model(tmp_path / "base"), config=ON_TORCH, files=files)
 
 
 def assert_learns(run):
@@ -49,8 +52,10 @@ def test_a_run_learns(choice, rnowflow, project, tmp_path):
 @pytest.mark.cluster
 @needs_isolation
 @pytest.mark.parametrize("staleness", [0, 1])
-def test_a_run_on_ray_learns(staleness, spawn, project, tmp_path):
-    process = spawn("-d", project, *LEARNING, "runtime=ray", f"rollout.max_staleness={staleness}", "run.dir=run")
+@pytest.mark.parametrize("engine", ["torch", VLLM])
+def test_a_run_on_ray_learns(engine, staleness, spawn, project, tmp_path):
+    choices = "runtime=ray", f"rollout={engine}", f"rollout.max_staleness={staleness}"
+    process = spawn("-d", project, *LEARNING, *choices, "run.dir=run")
     said = process.communicate(timeout=300)[0]
     assert (process.returncode, " GPU in all" in said) == (0, True), said
     assert fmean(step["reward/mean"] for step in metrics(tmp_path / "run")[-2:]) > 0.7
@@ -95,7 +100,9 @@ def test_supervised_training_gives_a_cpus_losses(rnowflow, project, tmp_path):
 def test_a_vision_model_trains_on_images(kind, rnowflow, tmp_path):
     rows = [row([image_part("a.png"), {"type": "text", "text": text}]) for text in ("What?", "Why?")]
     base = write_model(tmp_path / "base", kind)
-    project = write_project(tmp_path / "project", base, rows=rows, files={"a.png": encoded(noise(0))})
+    project = write_project(
+        tmp_path / "project", base, rows=rows, config=ON_TORCH, files={"a.png": encoded(noise(0))}
+    )
     rnowflow("-d", project, "model.max_image_pixels=4096", "trainer.num_epochs=2", "runtime=local", "run.dir=run")
     for step in metrics(tmp_path / "run"):
         assert step["grad_norm"] > 0
