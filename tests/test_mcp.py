@@ -276,6 +276,14 @@ async def test_a_sandbox_that_is_silent_lost_or_missing():
         await open_server("localhost:8931")
 
 
+@in_a_loop
+async def test_a_result_that_is_too_large_for_sse_is_no_outage(serve, monkeypatch):
+    monkeypatch.setattr(mcp_http, "MAX_BYTES", 2**16)
+    async with opened(serve("sse").url) as server:
+        assert (await server.call("flood", {"size": 2**17}, 10)).failed
+        assert await adds(server)
+
+
 @pytest.mark.parametrize("transport", ["legacy", "json"])
 @in_a_loop
 async def test_what_a_sandbox_sends_is_bounded_and_leads_nowhere_else(serve, transport, monkeypatch):

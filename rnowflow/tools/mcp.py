@@ -41,9 +41,9 @@ class McpServer:
 
     tools: dict[str, ToolSchema]
 
-    def __init__(self, label: str, start: Callable[[], Session], keys: list[str], *, is_child: bool) -> None:
+    def __init__(self, label: str, start: Callable[[], Session], keys: list[str]) -> None:
         self.label = label
-        self._start, self._keys, self._is_child = start, keys, is_child
+        self._start, self._keys = start, keys
         self._trying_alone = asyncio.Semaphore(4)
         self._sessions = [start()]
         """The last is the one in use. Those before it were lost, and end with their last call."""
@@ -66,7 +66,7 @@ class McpServer:
         register(secrets)
         label = redact(addresses.label_of(address))
         keys: list[str] = []
-        if is_child := address.strip().startswith(addresses.STDIO):
+        if address.strip().startswith(addresses.STDIO):
             command, variables = addresses.command_of(address, secrets)
             register(variables)
             reach: Reach = partial(connect_stdio, command, folder, python, variables)
@@ -78,7 +78,7 @@ class McpServer:
             reach = partial(connect_http, url, connect)
             keys = [value for name, value in parse_qsl(urlsplit(url).query) if is_secret(name, value)]
 
-        server = cls(label, partial(Session, reach, timeout), keys, is_child=is_child)
+        server = cls(label, partial(Session, reach, timeout), keys)
         try:
             server.tools = {tool.name: _schema(tool) for tool in (await server._ready(server._sessions[0]))}
         except BaseException:
@@ -99,7 +99,7 @@ class McpServer:
         try:
             return await self._call(session, name, arguments, timeout)
         except ServerLost:
-            if self._is_child and (fault := await self._fault_when_alone(name, arguments, timeout)):
+            if session.fragile and (fault := await self._fault_when_alone(name, arguments, timeout)):
                 return ToolResult(f"The tool {name} failed: {fault}", failed=True)
             raise
 
@@ -121,7 +121,7 @@ class McpServer:
         return replace(result, text=self._scrubbed(result.text))
 
     async def _fault_when_alone(self, name: str, arguments: dict[str, Any], timeout: float) -> str | None:
-        """Repeat a call on a process that no other call uses, and say how that died if it did.
+        """Repeat a call in a session that no other call uses, and say how that was lost if it was.
 
         A call that crashes its server is no outage, or a model could have its episode left out at will.
         """
@@ -132,7 +132,7 @@ class McpServer:
                 if session.tools is not None:
                     await self._call(session, name, arguments, timeout)
             except ServerLost as loss:
-                return str(loss)
+                return str(loss) if session.fragile else None
             finally:
                 await session.close()
         return None

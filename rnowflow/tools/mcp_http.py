@@ -90,6 +90,7 @@ class _Http(httpx2.AsyncClient):
         )
         self._session, self._sse, self._in_box = session, sse, connect is not None
         self.rejection: str | None = None
+        session.fragile = sse and not self._in_box
 
     @asynccontextmanager
     async def speaking_mcp(self, url: str) -> AsyncIterator[Client]:
@@ -118,6 +119,7 @@ class _Http(httpx2.AsyncClient):
                 raise _Rejected(response.status_code)
         except httpx2.TransportError as error:
             if self._sse and request.method == "POST":  # the SDK would go on waiting for the answer
+                self._session.fragile = False
                 self._session.end(str(error) or type(error).__name__)
             raise
         response.headers.pop("Content-Encoding", None)  # a few compressed bytes could fill the memory

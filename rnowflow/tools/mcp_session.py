@@ -33,6 +33,8 @@ class Session:
         """The transport's own account of what is wrong, which says more than the SDK's "Connection closed"."""
         self.refusal: Refused | None = None
         """From a sandbox that offers no way in."""
+        self.fragile = False
+        """Whether its end may be one call's doing: a crash of its process, or a result too large for its stream."""
         self.retired = False
         self._client: Client | None = None
         self._calls = 0

@@ -37,6 +37,7 @@ def connect_stdio(
     program = shutil.which(folder.absolute() / name if os.sep in name else name, path=environment["PATH"])
     if program is None:
         raise Unavailable(f"there is no program {name}; install it, or give its path")
+    session.fragile = True
     return client_on(_transport([str(program), *command[1:]], folder, environment, session))
 
 
