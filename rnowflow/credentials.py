@@ -14,22 +14,22 @@ _SECRET_WORD = re.compile(
 # The last word says what a variable holds: KEY_FILE is a file, and TOKEN_LIMIT a limit.
 _SETTING_NAME = re.compile(
     r"(?:^|_)(?:BACKEND|BRANCH|BUCKET|COLUMN|COUNT|DATASET|DIR|ENABLED|ENV|ENVIRONMENT|EXPERIMENT|FIELD|FILE|FOLDER"
-    r"|FORMAT|HOST|IMAGE|LEVEL|LIMIT|MODE|MODEL|NAME|PATH|PORT|PROJECT|PROVIDER|REGION|REPO|SOCK|TAG|THRESHOLD"
-    r"|TIMEOUT|TYPE|URI|URL|USER|USERNAME|VERSION)$"
+    r"|FORMAT|HOST|IMAGE|LEVEL|LIMIT|MODE|MODEL|NAME|PATH|PORT|PROJECT|PROVIDER|REGION|REPO|SOCK|TAG|TASK"
+    r"|THRESHOLD|TIMEOUT|TYPE|URI|URL|USER|USERNAME|VERSION)$"
     r"|(?:^|_)(?:(?:ANSWER|CACHE|INPUT|LABEL|OUTPUT|PARTITION|SCORE|SORT|TEXT)_KEYS?|(?:BOS|EOS|PAD|STOP)_TOKEN)$"
 )
 _STAND_INS = {"true", "false", "none", "null", "empty", "dummy", "test", "unused", "local", "ollama"}
 
 _ISSUED = re.compile(
-    r"\b(?:[sprg]k[-_]|hf_|gh[opsu]_|glpat-|xox[a-z]-|tvly-)[\w-]{8}|\bA[KS]IA[A-Z\d]{16}|\beyJ[\w-]+\.eyJ"
-    r"|PRIVATE KEY-----|\bBearer \S{8}|://[^\s/:@]*:[^\s/]+@"
+    r"\b(?:(?:[spr]k[-_]|glpat-|xox[a-z]-|tvly-)[\w-]{8}|(?:hf|gh[opsu]|gsk)_[A-Za-z\d]{12}|A[KS]IA[A-Z\d]{16})"
+    r"|\beyJ[\w-]+\.eyJ|PRIVATE KEY-----|\bBearer \S{8}|://[^\s/:@]*:[^\s/]+@"
 )
 _PASSWORD_LIKE = re.compile(
     r"\S*(?<![a-z])(?:secret|passw(?:or)?d|token|key)(?![a-z])\S*"  # it says so
     r"|[a-z]+(?:[-_.][a-z]+){3,}"  # a passphrase
     r"|(?:[a-z]{4} ){3}[a-z]{4}"  # an app password
-    r"|[a-z]+[-_]?\d{3,}"  # Summer2024
-    r"|(?=\w)[^\s/]*[!#$%&*?^][^\s/]*"
+    r"|[a-z]+(?:[-_]?\d{3,}|\d[a-z]{3,})"  # Summer2024, open4business
+    r"|(?=\w)[^\s/]*[!#$%&*?^][^\s/]*"  # one word with a symbol in it
     r"|.*[?&;][\w-]*(?:key|token|secret|password|pwd|sig)=.*",
     re.IGNORECASE,
 )
@@ -70,10 +70,11 @@ def looks_random(text: str) -> bool:
 def _is_word_or_number(piece: str) -> bool:
     if piece.isdigit():
         return len(piece) <= 10
-    letters = re.fullmatch(r"([A-Za-z]+)(?:\d{0,4}|\d{1,3}[A-Za-z])", piece)
-    if not letters:
+    if not re.fullmatch(
+        r"[A-Za-z]+(?:\d{0,4}|\d{1,3}[A-Za-z])|[A-Za-z]{3,8}\d[a-z]{3,8}", piece
+    ):  # gsm8k, text2sql
         return False
-    words = _WORD.findall(letters[1])
+    words = _WORD.findall(re.sub(r"\d+[A-Za-z]?$", "", piece))
     fragments = [word for word in words if len(word) < 3 or not re.search("[aeiouy]", word, re.IGNORECASE)]
     return len(fragments) <= 1 and not any(map(_UNPRONOUNCEABLE.search, words))
 

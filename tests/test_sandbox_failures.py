@@ -73,8 +73,17 @@ def test_boxes_may_hold_less_as_their_disk_runs_out(free_mb, allowed_mb):
 
 
 @pytest.mark.parametrize("event", ["restart", "live restore", "docker rm"])
-def test_an_episode_whose_container_is_taken_from_it_is_played_again(event, play, docker_image):
-    mark = uuid4().hex
+def test_an_episode_whose_container_is_taken_from_it_is_played_again(event, play, docker_image, monkeypatch):
+    mark, prepare = uuid4().hex, DockerProvider.prepare
+
+    async def prepare_during_a_restart(*arguments, **options):
+        monkeypatch.setattr(DockerProvider, "prepare", prepare)
+        proxy.stop()
+        threading.Timer(0.2, proxy.start).start()
+        await prepare(*arguments, **options)
+
+    if event == "restart":  # also before the first episode
+        monkeypatch.setattr(DockerProvider, "prepare", prepare_during_a_restart)
 
     def model(request):
         if len(play.requests) == 2:
@@ -88,24 +97,11 @@ def test_an_episode_whose_container_is_taken_from_it_is_played_again(event, play
 
     with EngineProxy() as proxy:
         rows = [row(docker=docker_image, docker_env={"MARK": mark})]
-        (episode,) = play(SHELL, model=[model], rewards=WROTE_BOTH, rows=rows, overrides=["sandbox.warm=1"])
+        warm = f"sandbox.warm={int(event == 'restart')}"
+        (episode,) = play(SHELL, model=[model], rewards=WROTE_BOTH, rows=rows, overrides=[warm])
     assert (episode["total"], [call["outcome"] for call in episode["calls"]]) == (1, ["ok", "ok"])
     assert len(play.requests) > 3
     assert containers_with(f"MARK={mark}") == []
-
-
-def test_a_restart_during_the_trial_of_an_image_is_waited_out(play, docker_image, monkeypatch):
-    async def prepare(*arguments, **options):
-        monkeypatch.setattr(DockerProvider, "prepare", real)
-        proxy.stop()
-        threading.Timer(0.3, proxy.start).start()
-        await real(*arguments, **options)
-
-    real = DockerProvider.prepare
-    monkeypatch.setattr(DockerProvider, "prepare", prepare)
-    with EngineProxy() as proxy:
-        (episode,) = play(SHELL, rewards=ALWAYS, rows=[row(docker=docker_image)], overrides=["sandbox.warm=0"])
-    assert episode["passed"]
 
 
 def test_an_engine_that_stays_down_gives_no_score_and_its_containers_go_when_it_is_back(evaluate, docker_image):

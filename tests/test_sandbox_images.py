@@ -12,6 +12,7 @@ from PIL import Image
 
 from rnowflow.api import Refused, Unavailable
 from rnowflow_plugins.sandboxes.docker import Docker
+from rnowflow_plugins.sandboxes.docker.contents import _workdir
 from sandboxes import containers_with, docker_api, output, serving, started
 
 pytestmark = [pytest.mark.docker, pytest.mark.anyio]
@@ -159,18 +160,19 @@ async def test_the_engine_is_asked_for_every_restriction(docker_image, tmp_path)
     assert settings["LogConfig"]["Config"]["max-size"] == "1m"
 
 
-async def test_users_and_working_folders_are_as_under_docker_run(write, tmp_path, caplog):
+async def test_root_works_in_another_users_folder_as_under_docker_run(write, tmp_path):
     write("RUN useradd app && install -d -o app -m 700 /app", "WORKDIR /app", "USER root")
-    (tmp_path / f"project/{DOCKERFILE}-user").write_text(f"FROM {LOCAL}\nUSER app\nWORKDIR /usr")
-    as_root = """
+    code = """
         import os, shutil, subprocess
         open("file", "w"); shutil.chown("file", "app"); os.chmod("file", 0o600)
         print(os.getcwd(), subprocess.check_output(["su", "app", "-c", "whoami"], text=True))
     """
-    as_user = "import os; print(os.getcwd(), os.access('.', os.W_OK))"
     async with started(Docker(), tmp_path) as provider:
-        assert await output(await provider.create(LOCAL, {}), as_root) == "/app app"
-        assert await output(await provider.create(f"{LOCAL}-user", {}), as_user) == "/usr False"
+        assert await output(await provider.create(LOCAL, {}), code) == "/app app"
+
+
+def test_a_read_only_workdir_holds_and_only_an_image_without_one_gets_tmp(caplog):
+    assert [_workdir("image", declared, writable=False) for declared in ("/app", "")] == ["/app", "/tmp"]
     assert caplog.text.count("can't write to its WORKDIR") == 1
 
 

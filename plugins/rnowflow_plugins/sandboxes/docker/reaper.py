@@ -1,12 +1,11 @@
 """Removes a run's containers, however the run ends.
 
 They carry their owner's label. A detached process waits on a pipe whose only writer is the owner, and sweeps
-when it closes; run as a script, this file is that process. If it dies too, as in a power cut, the next run finds
+when it closes; it then runs this file as a script. If it dies too, as in a power cut, the next run finds
 the owner's lock file free, and sweeps.
 """
 
 import fcntl
-import signal
 import subprocess
 import sys
 import time
@@ -20,6 +19,14 @@ from docker.errors import DockerException
 LABEL = "rnowflow.owner"
 _QUIET_SECONDS = 3  # the engine may still be working on a request that the owner sent before it died
 _MAX_SECONDS = 600
+# Most reapers are never needed, so they don't import the SDK until they are.
+_WAIT_THEN_REAP = """
+import runpy, signal, sys
+for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
+    signal.signal(number, signal.SIG_IGN)
+sys.stdin.buffer.read()
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
 
 
 class Reaper:
@@ -36,7 +43,7 @@ class Reaper:
         self._lock = self._path.open("w")
         fcntl.flock(self._lock, fcntl.LOCK_EX)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__, str(self._path)],
+            [sys.executable, "-P", "-c", _WAIT_THEN_REAP, __file__, str(self._path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -66,9 +73,6 @@ def sweep(api: docker.APIClient, owner: str) -> bool:
 
 
 def _reap(lock: Path) -> None:
-    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
-    sys.stdin.buffer.read()
     began = busy = time.monotonic()
     while (now := time.monotonic()) < began + _MAX_SECONDS:
         with suppress(OSError, DockerException), docker.from_env().api as api:
