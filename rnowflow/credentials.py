@@ -8,15 +8,17 @@ import os
 import re
 
 _SECRET_WORD = re.compile(
-    r"(?:^|_)(?:\w*(?:PASSWORD|PASSWD|PASSPHRASE|SECRET|APIKEY|TOKEN)"
-    r"|KEYS?|SECRETS|CREDENTIALS?|CREDS|AUTH|AUTHORIZATION|BEARER|COOKIE|PASS|PAT|PIN|PW|(?<=_)PWD|SALT)\d*(?:_|$)"
+    r"(?:PASSWORD|PASSWD|PASSPHRASE|SECRETS?|APIKEY|TOKEN|(?:^|_)(?:KEYS?|CREDENTIALS?|CREDS))\d*(?:_|$)"
+    r"|(?:^|_)(?:AUTH|AUTHORIZATION|BEARER|COOKIE|PASS|PAT|PIN|PW|(?<=_)PWD|SALT)$"
 )
 # The last word says what a variable holds: KEY_FILE is a file, and TOKEN_LIMIT a limit.
 _SETTING_NAME = re.compile(
-    r"(?:^|_)(?:BACKEND|BRANCH|BUCKET|COLUMN|COUNT|DATASET|DIR|ENABLED|ENV|ENVIRONMENT|EXPERIMENT|FIELD|FILE|FOLDER"
-    r"|FORMAT|HOST|IMAGE|LEVEL|LIMIT|MODE|MODEL|NAME|PATH|PORT|PROJECT|PROVIDER|REGION|REPO|SOCK|TAG|TASK"
-    r"|THRESHOLD|TIMEOUT|TYPE|URI|URL|USER|USERNAME|VERSION)$"
-    r"|(?:^|_)(?:(?:ANSWER|CACHE|INPUT|LABEL|OUTPUT|PARTITION|SCORE|SORT|TEXT)_KEYS?|(?:BOS|EOS|PAD|STOP)_TOKEN)$"
+    r"(?:^|_)(?:ALGORITHM|BACKEND|BRANCH|BUCKET|BUDGET|COLUMN|COUNT|DATASET|DIR|ENABLED|ENV|ENVIRONMENT"
+    r"|EXPERIMENT|FIELD|FILE|FOLDER|FORMAT|HOST|IMAGE|LENGTH|LEVEL|LIMIT|MINUTES|MODE|MODEL|NAME|PATH|PORT"
+    r"|PREFIX|PROJECT|PROVIDER|RATE|REGION|REPO|SECONDS|SIZE|SOCK|TAG|TASK|THRESHOLD|TIMEOUT|TTL|TYPE|URI|URL"
+    r"|USER|USERNAME|VERSION)$"
+    r"|(?:^|_)(?:ANSWER|CACHE|INPUT|LABEL|OUTPUT|PARTITION|SCORE|SORT|TEXT)_KEYS?$"
+    r"|(?:^|_)(?:BOS|EOS|MAX|PAD|STOP)_TOKEN$"
 )
 _STAND_INS = {"true", "false", "none", "null", "empty", "dummy", "test", "unused", "local", "ollama"}
 
@@ -34,6 +36,7 @@ _PASSWORD_LIKE = re.compile(
     re.IGNORECASE,
 )
 _HOST = re.compile(r"\b[a-z][a-z\d+]*://[\w.:\[\]-]+(?=[/?]|$)")
+_NAME = re.compile(r"[A-Za-z]+(?:\d{0,4}|\d{1,3}[A-Za-z])|[A-Za-z]{3,8}\d[a-z]{3,8}")  # Qwen3, gsm8k, text2sql
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _UNPRONOUNCEABLE = re.compile(r"[^aeiouy]{6}|q[^uwl][a-z]{3}|[a-z]{21}", re.IGNORECASE)
 
@@ -70,9 +73,7 @@ def looks_random(text: str) -> bool:
 def _is_word_or_number(piece: str) -> bool:
     if piece.isdigit():
         return len(piece) <= 10
-    if not re.fullmatch(
-        r"[A-Za-z]+(?:\d{0,4}|\d{1,3}[A-Za-z])|[A-Za-z]{3,8}\d[a-z]{3,8}", piece
-    ):  # gsm8k, text2sql
+    if not _NAME.fullmatch(piece):
         return False
     words = _WORD.findall(re.sub(r"\d+[A-Za-z]?$", "", piece))
     fragments = [word for word in words if len(word) < 3 or not re.search("[aeiouy]", word, re.IGNORECASE)]

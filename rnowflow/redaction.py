@@ -84,8 +84,11 @@ def _redact_text(text: str) -> str:
 
 def _without_secrets(text: str) -> str:
     if present := [value for value in _names_by_value if value in text]:
-        pattern = "|".join(map(re.escape, sorted(present, key=len, reverse=True)))
-        text = re.sub(pattern, lambda found: f"<secret:{_names_by_value[found[0]]}>", text)
+        # A placeholder stays as it is, even if a password is the word `secret`.
+        replacements = {f"<secret:{name}>": f"<secret:{name}>" for name in ("url", *_names_by_value.values())}
+        replacements |= {value: f"<secret:{_names_by_value[value]}>" for value in present}
+        pattern = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True)))
+        text = re.sub(pattern, lambda found: replacements[found[0]], text)
     return text
 
 

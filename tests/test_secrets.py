@@ -46,7 +46,8 @@ CUDA_VISIBLE_DEVICES=0,1,2,3,4
 CITY=Zürich-Örlikon
 SORT_KEY=created_at
 TOKEN_LIMIT=4096
-PASS_THRESHOLD=0.75
+PASS_MARK=0.75
+TOKEN_BUDGET=4096
 EOS_TOKEN=<|im_end|>
 AUTH_MODE=anonymous
 KEY_FILE=keys/service.json
@@ -57,7 +58,7 @@ TOKENIZER=sentencepiece
 SECRET = r"""
 DB_PASSWORD=production
 PGPASSWORD=postgres
-DB_PASS=letmein
+DB_PASS=secret
 MYSQL_PWD=letmein
 tavilyApiKey=abcd
 API_KEY_2=opensesame
@@ -94,7 +95,7 @@ def test_an_ordinary_value_stays_as_it_is(name, value):
 @pytest.mark.parametrize(("name", "value"), variables(SECRET))
 def test_a_secret_is_removed_and_can_be_restored(name, value):
     redaction.register({name: value})
-    assert redaction.redact(f"in {value} today") == f"in <secret:{name}> today"
+    assert redaction.redact(redaction.redact(f"in {value} today")) == f"in <secret:{name}> today"
     assert redaction.restore(f"in <secret:{name}> today", {name: value}) == f"in {value} today"
 
 

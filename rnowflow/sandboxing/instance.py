@@ -36,7 +36,7 @@ class Instance:
         self._workers: dict[str, Worker] = {}
         self._servers: dict[str, McpServer] = {}
         self._last_user: str | None = None
-        """"tool" or "reward". It is None while nothing that the model wrote has reached the box."""
+        """The kind of function that last ran. It is None while nothing of the model's has reached the box."""
 
     @property
     def is_stale(self) -> bool:
@@ -113,11 +113,9 @@ class Instance:
 
     async def _raise_if_full(self) -> None:
         if overflow := await self._box.overflow():
-            raise (
-                EpisodeFailed("the sandbox's disk was filled", overflow)
-                if self._last_user
-                else Unavailable(overflow)
-            )
+            if not self._last_user:
+                raise Unavailable(f"its sandbox was full before it was used: {overflow}")
+            raise EpisodeFailed("the sandbox's disk was filled", overflow)
 
     async def _raise_if_lost(self) -> None:
         """Raise EpisodeFailed if the model's code can have destroyed the box, and Unavailable for an outage."""

@@ -111,9 +111,8 @@ class McpServer:
             return ToolResult(f"The tool {name} timed out after {timeout:g} s.", failed=True)
         except (MCPError, InputRequiredRoundsExceededError, ValueError, RuntimeError) as error:
             if not is_loss(error):
-                return ToolResult(
-                    f"The tool {name} failed: {self._scrubbed(str(error))[:_MAX_ERROR]}", failed=True
-                )
+                cause = self._scrubbed(str(error))[:_MAX_ERROR]
+                return ToolResult(f"The tool {name} failed: {cause}", failed=True)
             if is_passing(error):
                 raise Unavailable(self._describe("is unavailable", session.explain(error))) from None
             session.retire()
@@ -151,9 +150,8 @@ class McpServer:
     async def _ready(self, session: Session) -> list[types.Tool]:
         await session.settled.wait()
         if session.tools is None:
-            raise session.refusal or ServerLost(
-                self._describe("can't be reached", session.fault or "it was closed")
-            )
+            fault = self._describe("can't be reached", session.fault or "it was closed")
+            raise session.refusal or ServerLost(fault)
         return session.tools
 
     def _describe(self, state: str, cause: str) -> str:

@@ -34,7 +34,7 @@ class Session:
         self.refusal: Refused | None = None
         """From a sandbox that offers no way in."""
         self.fragile = False
-        """Whether its end may be one call's doing: a crash of its process, or a result too large for its stream."""
+        """Whether one call may have ended it, by crashing its process or with a result too large to stream."""
         self.retired = False
         self._client: Client | None = None
         self._calls = 0
