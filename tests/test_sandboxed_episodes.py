@@ -31,7 +31,7 @@ PYTHON = """
 SEARCH = """
 import re
 places = "/tmp /home /root /work* /project /*.py /proc/*/environ"
-found = os.popen("grep -rlsE 'hidden-(answer|[l]ogic)' " + places).read()
+found = os.popen("grep -rlsE --exclude-dir='python3.*' 'hidden-(answer|[l]ogic)' " + places).read()
 with open("/proc/self/mem", "rb", 0) as memory:
     for start, end in re.findall(r"^(\\w+)-(\\w+) rw", open("/proc/self/maps").read(), re.M):
         memory.seek(int(start, 16))
