@@ -142,6 +142,11 @@ _CALLS = "{% for c in m.tool_calls or [] %}<tool_call>{{ c.function | tojson }}<
     ("printed", "turn", "lost"),
     [
         ("{{ m.content[:20] }}", says("a long answer, of more than twenty letters"), "content"),
+        (
+            "{% if m.role == 'assistant' %}<|eos|>{{ m.content }}{% break %}{% endif %}",
+            says("after the end"),
+            "content",
+        ),
         ("{{ m.content if m.role != 'assistant' else 'end' }}", says("e"), "content"),
         ("{{ m.content if not m.tool_calls }}" + _CALLS, says("add", tool_calls=calling("Oslo")), "content"),
         (

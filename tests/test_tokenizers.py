@@ -3,6 +3,7 @@
 import base64
 import json
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 import torch
@@ -141,6 +142,20 @@ def test_a_control_token_that_the_model_lacks_is_refused_only_where_it_is_used(t
     assert max(chat.render([*HELLO, asks(ADD), result("<image_soft_token>")])) < len(tokenizer) - 1
     with pytest.raises(Refused, match="can't read '<image_soft_token>'"):
         chat.render([{"role": "user", "content": "<image_soft_token>"}])
+
+
+@pytest.mark.vllm
+def test_mistrals_tokenizer_runs_its_template_where_mistral_common_is_installed(tmp_path):
+    package = Path(pytest.importorskip("mistral_common").__file__).parent
+    tekken = json.loads(next(package.glob("data/tekken*.json")).read_bytes())
+    tekken["config"] |= {"num_vocab_tokens": 2000, "default_vocab_size": 3000}
+    (tmp_path / "tekken.json").write_text(json.dumps(tekken | {"vocab": tekken["vocab"][:2000]}))
+    (tmp_path / "chat_template.jinja").write_text(shipped("mistral_v3"))
+    make_model("mistral", vocab_size=3000).config.save_pretrained(tmp_path)
+    chat, native = load(tmp_path), AutoTokenizer.from_pretrained(tmp_path)
+    assert type(native).__name__ == "MistralCommonBackend"
+    assert "[INST] hello [/INST]" in chat.decode(chat.render(HELLO))
+    assert chat.encode("the theThe 123") == native.encode("the theThe 123", add_special_tokens=False)
 
 
 def test_kimis_tokenizer_is_built_without_the_repositorys_code(tmp_path):

@@ -29,9 +29,10 @@ _THOUGHT, _LAST_WORD = "rnowflow_thought", "rnowflow_last_word"
 
 
 class TemplateFormat(ChatFormat):
-    """`images` gives all of the tokens for an image's data URL.
+    """The chat format that a tokenizer's Jinja template defines.
 
-    If it has a `placeholder`, that is the text which the template prints for an image part.
+    `images` gives all of the tokens for an image's data URL. If it has a `placeholder`, that is the text which the
+    template prints for an image part.
     """
 
     def __init__(
@@ -67,8 +68,6 @@ class TemplateFormat(ChatFormat):
         self._uses_tools = options.uses_tools or options.tool_format is not None
         self.tool_format = settle_tool_format(template, tokenizer, options.tool_format)
         self._dialect = Dialect(template, self.tool_format, vocabulary, self._placeholder)
-        is_switched_off = modes.can_disable and options.reasoning_mode in ("disabled", "none")
-        self._writer = TurnWriter(template, layout, self._dialect, self.tool_format.syntax, not is_switched_off)
 
         call_stops = self.tool_format.syntax.stops if self.tool_format.syntax else ()
         self._ends_of_call = {vocabulary.controls[stop] for stop in call_stops if stop in vocabulary.controls}
@@ -77,6 +76,10 @@ class TemplateFormat(ChatFormat):
         self.stop_texts = (PLAIN_STOP,) if template.source.endswith(PLAIN) else ()
         spellings = [re.escape(text) for text, token in vocabulary.controls.items() if token in self.stop_ids]
         self._any_stop = re.compile("|".join(spellings) or "(?!)")
+        may_think = not (modes.can_disable and options.reasoning_mode in ("disabled", "none"))
+        self._writer = TurnWriter(
+            template, layout, self._dialect, self.tool_format.syntax, self._any_stop, may_think
+        )
 
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> tuple[int, ...]:
         return tuple(self._encode(self._print(messages, tools), messages))
@@ -133,8 +136,8 @@ class TemplateFormat(ChatFormat):
             if not isinstance(json_object(arguments) if isinstance(arguments, str) else arguments, dict):
                 raise ValueError(f"the arguments of a call of {call['function']['name']} are not a JSON object")
         prompt, reply = self._write_turn(messages, tools, finished=True)
-        if stops := list(self._any_stop.finditer(reply)):
-            return prompt, self._vocabulary.encode(reply[: stops[-1].end()], continues=True)
+        if self._any_stop.search(reply):
+            return prompt, self._vocabulary.encode(reply, continues=True)
         return prompt, self._vocabulary.encode(reply.rstrip(), continues=True) + self._end_of_text()
 
     def render_document(self, text: str) -> list[int]:

@@ -51,13 +51,7 @@ def _read_rows(model: str, token: int) -> tuple[Tensor, Tensor, Tensor] | None:
     import torch
 
     try:
-        with _opened(model, _INDEX) as file:
-            shards = json.load(file)["weight_map"]
-        name = shards.get(_output_layer(list(shards)), _FILE)
-    except FileNotFoundError:
-        name = _FILE
-    try:
-        with _opened(model, name) as file:
+        with _opened(model, _file_of_output_layer(model)) as file:
             header_size = int.from_bytes(file.read(8), "little")
             header = json.loads(file.read(min(header_size, 2**26)))
             layer = header[_output_layer(list(header))]
@@ -74,12 +68,19 @@ def _read_rows(model: str, token: int) -> tuple[Tensor, Tensor, Tensor] | None:
             starts = [count * (2 * block + 1) // (2 * _BLOCKS + 1) for block in range(_BLOCKS)]
             typical = torch.cat([rows(start, start + _BLOCK_ROWS) for start in starts])
             return near[at], torch.cat([near[:at], near[at + 1 :]]), typical
-    except (
-        FileNotFoundError,
-        KeyError,
-        ValueError,
-    ):  # loading the model will say what is wrong with a broken file
-        return None
+    except (FileNotFoundError, KeyError, ValueError):
+        return None  # loading the model will say what is wrong with a broken file
+
+
+def _file_of_output_layer(model: str) -> str:
+    if _local_file(model, _FILE):
+        return _FILE
+    try:
+        with _opened(model, _INDEX) as file:
+            shards = json.load(file)["weight_map"]
+    except FileNotFoundError:
+        return _FILE
+    return str(shards[_output_layer(list(shards))])
 
 
 def _output_layer(names: list[str]) -> str:
@@ -93,18 +94,28 @@ def _hub_folder(model: str) -> tuple[str, str] | None:
     return None if Path(model).is_dir() else (model, "main")
 
 
+def _local_file(model: str, name: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    hub = _hub_folder(model)
+    cached = try_to_load_from_cache(hub[0], name, revision=hub[1]) if hub else None
+    path = Path(cached) if isinstance(cached, str) else Path(model, name)
+    return path if path.is_file() else None
+
+
 @contextmanager
 def _opened(model: str, name: str) -> Iterator[IO[bytes]]:
-    from huggingface_hub import HfFileSystem, constants, try_to_load_from_cache
+    from httpx2 import TransportError
+    from huggingface_hub import HfFileSystem, constants
 
-    path = Path(model, name)
-    if hub := _hub_folder(model):
-        repo, revision = hub
-        if isinstance(cached := try_to_load_from_cache(repo, name, revision=revision), str):
-            path = Path(cached)
-        elif cached is None and not path.is_file() and not constants.HF_HUB_OFFLINE:
-            with HfFileSystem().open(f"{repo}@{revision}/{name}", "rb", cache_type="none") as remote:
+    if path := _local_file(model, name):
+        with path.open("rb") as file:
+            yield file
+    elif (hub := _hub_folder(model)) and not constants.HF_HUB_OFFLINE:
+        try:
+            with HfFileSystem().open(f"{hub[0]}@{hub[1]}/{name}", "rb", cache_type="none") as remote:
                 yield remote
-            return
-    with path.open("rb") as file:
-        yield file
+        except TransportError as error:
+            raise ConnectionError(f"the Hub doesn't answer: {error}") from error
+    else:
+        raise FileNotFoundError(name)

@@ -40,12 +40,16 @@ class TurnWriter:
     layout: Layout
     dialect: Dialect
     syntax: Syntax | None
+    any_stop: re.Pattern[str]
     may_think: bool
 
     def write(
         self, earlier: list[Message], turn: list[Message], tools: list[ToolSchema], *, finished: bool
     ) -> tuple[str, str]:
-        """Return the prompt and the reply. `turn` is several messages if the template prints one call in each."""
+        """Return the prompt, and the reply up to its last stop token.
+
+        `turn` is several messages if the template prints one call in each.
+        """
         prompt = self.template.print(earlier, tools)
         tail = self.layout.split_prompt(prompt)[1]
         parts = _parts(turn[0], is_open=bool(open_tags(tail, self.layout.tags)))
@@ -65,6 +69,8 @@ class TurnWriter:
         for context in (earlier, [self.template.message("user", "hello")]):
             served = prompt if context is earlier else self.template.print(context, tools)
             reply = self._reply(context, turn, tools, served, tail, parts)
+            if finished and (stops := list(self.any_stop.finditer(reply))):
+                reply = reply[: stops[-1].end()]
             if not (lost := _lost(reply, parts, turn) if reply else "turn"):
                 return prompt, reply.partition(CURSOR)[0].replace(IN_THOUGHT, "").replace(IN_CONTENT, "")
         raise ValueError(f"the model's chat template leaves out an assistant's {lost}, so it can't be taught")
