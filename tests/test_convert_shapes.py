@@ -230,6 +230,7 @@ QUESTION = {"question": "Who?", "answer": "Al"}
         (QUESTION | {"video": "a.mp4"}, "sft", "--ignore video"),
         ({"question": "Who?", "culprit": "Al"}, "rl", "--answer culprit"),
         ({"conversations": [*SHARED, SHARED[0]], "chosen": SHARED[1]}, "sft", "--answer chosen"),
+        ({"prompt": [HI], "options": OPTIONS, "answer": "B"}, "rl", "--ignore options"),
         ({"prompt": "Who?", "chosen": "Al", "rejected": "Bo"}, "sft", "--answer chosen"),
         ({"problem": "Why?", "solution": "It follows from the above " * 9}, "rl", "--reward judge"),
     ],
@@ -238,6 +239,12 @@ def test_a_doubt_is_refused_with_a_flag_that_settles_it(record, purpose, flags, 
     assert flags.split()[0] in rows([record], "--for", purpose, status=2)
     assert not Path("train.jsonl").exists()
     assert len(rows([record], "--for", purpose, *flags.split())) == 1
+
+
+@pytest.mark.parametrize("content", [[None], [{"type": "text"}], {"text": "Hello"}])
+def test_malformed_content_is_refused_by_line(content, rows):
+    refusal = rows([{"messages": [HI, said("assistant", content)]}], "--for", "rl", status=2)
+    assert "a.jsonl:1: a message has malformed content" in refusal
 
 
 def test_one_prompt_with_many_golds_lacks_something(rows):

@@ -49,7 +49,7 @@ def acceptable(value: Any, column: str) -> str | list[str]:
     if folded(column).endswith("answers"):
         value = parsed(value)
     if isinstance(value, dict) and folded(column) not in REPLIES:
-        if "aliases" in value:  # TriviaQA
+        if isinstance(value.get("aliases"), list):  # TriviaQA
             value = [value.get("value"), *value["aliases"]]
         elif "answer_start" in value or value.keys() in ({"text"}, {"target"}):  # SQuAD, Search-R1
             value = value.get("text", value.get("target"))

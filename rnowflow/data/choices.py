@@ -12,7 +12,7 @@ from typing import Any
 from rnowflow.data.columns import BadRecord, Columns, Record, as_text, folded, is_empty, parsed
 from rnowflow.errors import Refused
 
-_LISTS = ("choices", "options", "endings", "answer_choices", "answer_options", "candidates", "alternatives")
+CHOICE_LISTS = ("choices", "options", "endings", "answer_choices", "answer_options", "candidates", "alternatives")
 _ONE_EACH = re.compile(r"(?:option|choice|answer|ending|sol|op)_?(?:[a-j]|\d\d?)|[a-j]")
 _WRONG = re.compile(r"(?:distractors?|(?:incorrect|wrong)_answers?)_?\d*")
 _RIGHT = ("best_answer", "correct_answer", "answer")
@@ -59,7 +59,7 @@ class Choices:
 
 def take_choices(record: Record, columns: Columns) -> Choices | str | None:
     """Take the record's options. A text that lists them is returned as it is."""
-    names = [record.named(name) for name in columns.choices] or record.find(_LISTS)[:1]
+    names = [record.named(name) for name in columns.choices] or record.find(CHOICE_LISTS)[:1]
     if len(names) == 1:
         return read_choices(record.take(names[0], "choices"), names[0])
     if not names:

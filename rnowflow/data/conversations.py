@@ -110,8 +110,20 @@ def _message(written: dict[str, Any]) -> Message:
     content = written.get("content", written.get("value"))
     if role in ("function_call", "tool_call"):
         return normalised(others | calling(content))
-    if isinstance(content, dict) and _ROLES.get(role, role) == "tool":
+    if (isinstance(content, int | float) and content == content) or (
+        isinstance(content, dict) and _ROLES.get(role, role) == "tool"
+    ):
         content = json.dumps(content, ensure_ascii=False, default=str)
     if "tool_calls" in others:
         others["tool_calls"] = parsed(others["tool_calls"])
-    return normalised({"role": _ROLES.get(role, role), "content": content, **others})
+    message = normalised({"role": _ROLES.get(role, role), "content": content, **others})
+    content = message["content"]
+    if not (all(map(_is_part, content)) if isinstance(content, list) else isinstance(content, str | None)):
+        raise BadRecord(
+            "a message has malformed content", 'write it as text, or as [{"type": "text", "text": ...}]'
+        )
+    return message
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and (part.get("type") != "text" or isinstance(part["text"], str))

@@ -18,7 +18,7 @@ from rnowflow.data.choices import infer_answer_type
 from rnowflow.data.columns import BadRecord, Columns, Record, folded
 from rnowflow.data.conversations import as_context
 from rnowflow.data.images import place_images
-from rnowflow.data.leftovers import check_leftovers
+from rnowflow.data.leftovers import check_choices_are_shown, check_leftovers
 from rnowflow.data.shapes import Sample, read_prompt, read_sample, read_text
 from rnowflow.data.sources import Records, Source
 from rnowflow.errors import Problems, Refused
@@ -189,7 +189,9 @@ class Converted:
         if teach and not any(map(is_taught, messages)):
             fix = f"fill it in, or name its column with --answer; there are: {', '.join(record.values)[:300]}"
             raise BadRecord("the row has no answer to teach", fix)
-        if not (sample.is_whole or columns.prompt):
+        if sample.is_whole:
+            check_choices_are_shown(record, sample)
+        elif not columns.prompt:
             check_leftovers(record, sample)
         row = {"messages": messages} if teach else self._rewarded(record, sample)
         self.shapes[sample.shape] += 1

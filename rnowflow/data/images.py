@@ -51,8 +51,6 @@ def _parts(message: Message) -> list[dict[str, Any]]:
     content = message.get("content")
     parts: list[dict[str, Any]] = []
     for part in content if isinstance(content, list) else [{"type": "text", "text": content}]:
-        if not isinstance(part, dict):
-            raise BadRecord("a message has a malformed part", 'write it as {"type": "text", "text": "..."}')
         if message["role"] == "assistant" or part.get("type") != "text" or not isinstance(part["text"], str):
             parts.append(dict(part))
             continue
@@ -75,7 +73,7 @@ def _url(image: Any, column: str, folders: Sequence[Path], project: Path) -> str
         raise BadRecord(f"`{column}` holds no image", f"give a path or a URL, or add --ignore {column}")
     if re.match(r"data:|\w+://", image):
         return image
-    candidates = ((folder / Path(image).expanduser()).absolute() for folder in folders)
+    candidates = ((folder / image).absolute() for folder in folders)
     if len(image) > 255 or not (file := next(filter(Path.is_file, candidates), None)):
         fix = "name the folder that its path starts from with --image-folder"
         raise BadRecord(f"the image {image[:120]!r} is not a file", fix)

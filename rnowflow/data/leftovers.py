@@ -4,6 +4,7 @@ import re
 import shlex
 
 from rnowflow.data import answers
+from rnowflow.data.choices import CHOICE_LISTS, Choices, read_choices
 from rnowflow.data.columns import BadRecord, Record, contains, folded, parsed
 from rnowflow.data.shapes import Sample
 from rnowflow.sdk import text_of
@@ -43,6 +44,16 @@ def check_leftovers(record: Record, sample: Sample) -> None:
     if may_name_a_choice and gold.isalpha() and not contains(question, gold) and len(unknown) > 2:
         fix = f"name each of their columns with --choices, or --ignore them; there are: {', '.join(unknown)[:300]}"
         raise BadRecord("the answer is a letter, but the prompt has no choices", fix)
+
+
+def check_choices_are_shown(record: Record, sample: Sample) -> None:
+    """Raise `BadRecord` if a prompt that came as messages, which is never edited, lacks the record's choices."""
+    shown = "\n".join(text_of(message.get("content")) for message in sample.prompt)
+    for name in record.find(CHOICE_LISTS):
+        choices = read_choices(record.values[name], name)
+        if isinstance(choices, Choices) and not all(contains(shown, text) for text in choices.texts):
+            fix = f"name a column with the bare question with --prompt, or add --ignore {shlex.quote(name)}"
+            raise BadRecord(f"the messages don't show the choices in `{name}`", fix)
 
 
 def _is_prose(text: str) -> bool:
