@@ -7,12 +7,15 @@ import random
 import pytest
 
 from projects import CONFIG, write_project
+from rnowflow import progress
 from rnowflow.api import Failed, Refused
 from rnowflow.cluster import files
 from rnowflow.cluster.layout import Hardware, plan
 from rnowflow.cluster.watchdog import Watchdog
 from rnowflow.config import implied
 from rnowflow.config.notices import Notices
+from rnowflow.machine import interface_with
+from rnowflow.privacy import LOOPBACK_INTERFACE
 from rnowflow.project.load import load_settings
 from rnowflow.project.travel import belongs_to_project
 from rnowflow.runtime.choice import choose_runtime
@@ -230,6 +233,17 @@ def test_a_folder_arrives_whole_without_its_runs_environments_and_secrets(tmp_pa
         files.write(copy := tmp_path / "copy", parcel, contents)
     assert {str(one.relative_to(copy)): one.read_bytes() for one in copy.rglob("*") if one.is_file()} == wanted
     assert os.access(copy / "tool.sh", os.X_OK)
+
+
+def test_a_download_is_progress(tmp_path):
+    before = progress.disk_traffic()
+    (tmp_path / "weights.incomplete").write_bytes(bytes(2**25))
+    assert progress.disk_traffic() > before
+
+
+def test_gloo_gets_the_interface_that_has_the_nodes_address():
+    assert interface_with("127.0.0.1") == LOOPBACK_INTERFACE
+    assert interface_with("127.0.1.1") is None
 
 
 def test_slow_work_that_gets_somewhere_is_no_stall():

@@ -16,12 +16,12 @@ from rnowflow.planning.accounting import Job, Ledger, can_offload
 from rnowflow.planning.gpus import RENTABLE, Gpus
 from rnowflow.planning.plan import Plan
 from rnowflow.planning.sizes import measure_model
-from rnowflow.planning.workload import longest_row, workload_of
+from rnowflow.planning.workload import RowLengths, measure_rows, workload_of
 from rnowflow.project.load import Project
 from rnowflow.runtime.choice import choose_runtime
 
 _WINDOWS = (24576, 16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024)
-_SHORTEST_CHOSEN_WINDOW = 4096
+SHORTEST_CHOSEN_WINDOW = 4096
 _ROOM_TO_REPLY = 512
 _AMPLE_SEQUENCES, _AMPLE_LENGTH = 32, 4096  # a cache that holds this much keeps a GPU busy
 
@@ -145,11 +145,19 @@ class Planner:
         if config.samples and isinstance(settings.engine, StandaloneEngine):
             settings.engine.check_model(policy)
         limit = getattr(policy.config, "max_position_embeddings", None)
+        workload = workload_of(config, self._rows, self._thinks, limit)
+        if not self._training and not isinstance(settings.engine, StandaloneEngine):
+            # Its cache grows as it is needed and no learner follows, so the worst case need not fit.
+            known = (
+                self._rows.longest + (config.rollout.turn_tokens(self._thinks) or _ROOM_TO_REPLY) * config.samples
+            )
+            prompt, context = min(workload.prompt, self._rows.longest), min(workload.context, known)
+            workload = replace(workload, prompt=prompt, context=context)
         return Job(
             gpus=gpus,
             policy=policy,
             teacher=self._teacher_size(settings, bfloat16=gpus.bfloat16),
-            workload=workload_of(config, self._row_tokens, self._thinks, limit),
+            workload=workload,
             window=min(filter(None, (config.rollout.max_context_window, limit))),
             training=self._training,
         )
@@ -190,9 +198,9 @@ class Planner:
         if not self._training or "rollout.max_context_window" not in settings.left_open:
             return [rollout.max_context_window]
         reply = (rollout.turn_tokens(self._thinks) or _ROOM_TO_REPLY) * settings.config.samples
-        row = 0 if settings.config.dataset_type == "midtrain" else self._row_tokens or 0
-        shortest = max(_SHORTEST_CHOSEN_WINDOW, row + reply)
-        needed = workload_of(settings.config, self._row_tokens, self._thinks, None).context
+        row = 0 if settings.config.dataset_type == "midtrain" else self._rows.longest
+        shortest = max(SHORTEST_CHOSEN_WINDOW, row + reply)
+        needed = workload_of(settings.config, self._rows, self._thinks, None).context
         return [rollout.max_context_window, *(window for window in _WINDOWS if shortest <= window < needed)]
 
     def _alternatives(self, *, bfloat16: bool) -> Iterator[list[str]]:
@@ -206,11 +214,11 @@ class Planner:
         yield ["~runtime.offload"] * (config.runtime.offload is not None)
         yield ["model.dtype=bfloat16"] * (config.model.dtype == "float32")
         yield ["rollout.max_staleness=0"] * (config.rollout.max_staleness > 0)
-        shortest = (self._row_tokens or 0) + _ROOM_TO_REPLY
+        shortest = self._rows.longest + _ROOM_TO_REPLY
         yield [
             f"rollout.max_context_window={window}"
             for window in _WINDOWS
-            if shortest <= window < workload_of(config, self._row_tokens, self._thinks, None).context
+            if shortest <= window < workload_of(config, self._rows, self._thinks, None).context
         ]
         if config.model.tuning == "full":
             yield ["model.tuning=lora"]
@@ -218,8 +226,8 @@ class Planner:
             yield ["model.tuning=qlora"]
 
     @cached_property
-    def _row_tokens(self) -> int | None:
-        return longest_row(self._project, self._chat)
+    def _rows(self) -> RowLengths:
+        return measure_rows(self._project, self._chat)
 
     @property
     def _thinks(self) -> bool:

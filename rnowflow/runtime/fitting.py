@@ -5,10 +5,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
+from pathlib import Path
 
 from rnowflow.machine import Machine, this_machine
 from rnowflow.project.load import Project
 from rnowflow.project.thinking import check_room_to_answer
+from rnowflow.runs.folder import is_run
 from rnowflow.runtime.choice import choose_runtime
 
 log = logging.getLogger(__name__)
@@ -38,6 +40,7 @@ def fitted(
 ) -> Project:
     """Return the project with the settings of its plan. Raises Refused, with advice, if no plan fits."""
     from rnowflow.planning import Gpus, Planner
+    from rnowflow.planning.planner import SHORTEST_CHOSEN_WINDOW
 
     config, chat = project.settings.config, project.load_format(now)
     if config.samples:
@@ -45,7 +48,13 @@ def fitted(
     planner = Planner(project, chat, training=training, with_teacher=with_teacher)
     plan = planner.plan(Gpus.of(machines, config.runtime.gpus if training else None, config.runtime.gpu_gib))
     if not plan.fits:
-        raise planner.refusal(plan)
+        resumes = training and config.run.dir and is_run(Path(config.run.dir))
+        shortened = project.settings.updated("rollout", max_context_window=SHORTEST_CHOSEN_WINDOW)
+        if not (resumes and planner.plan(plan.gpus, shortened).fits):
+            raise planner.refusal(plan)
+        # A run can't change its window, and its episodes so far may have been much shorter than that.
+        log.warning("The run goes on without a plan, and its longest episodes may not fit: %s.", plan.problem)
+        return project
     for note in planner.notes(plan):
         log.warning("%s", note)
     log.info("Planned for %s: %s.", plan.gpus, plan)

@@ -42,6 +42,7 @@ class LocalTrainee(Trainee):
             algorithm = project.settings.algorithm
             self._learner = Learner.for_config(policy, algorithm, self._config, supervised=project.supervised)
         allocation = project.settings.allocation
+        policy.settle()
         self._offloaded = OffloadedWeights(policy.model) if allocation and allocation.offloads else None
         self._passes: Passes | None = None
         self._make_room()
@@ -85,6 +86,8 @@ class LocalTrainee(Trainee):
             self._training.save(folder)
 
     async def load(self, checkpoint: Path) -> None:
+        """The samplers must be asleep, since loading needs offloaded weights back on the device."""
+        await self._restore()
         await compute(self._load, checkpoint)
 
     async def peak_memory(self) -> int:
