@@ -54,6 +54,7 @@ def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
     elif not on_gpu:  # prefilling a seeded prompt in two steps rewinds its generator, which a CPU's can't do
         arguments |= {
             "enable_chunked_prefill": False,
+            "enable_prefix_caching": not model.skeleton._is_stateful,  # a recurrent state is cached by chunks
             "max_num_batched_tokens": max(model.context, engine.max_sequences),
         }
     return arguments

@@ -8,6 +8,7 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
+from peft.utils import load_peft_weights
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
@@ -18,6 +19,7 @@ from rnowflow.api import Refused, Segment, ServedModel
 from rnowflow.modeling import compute
 from rnowflow_plugins.engines.stepping import SteppingSampler
 from rnowflow_plugins.engines.vllm import VllmEngine
+from rnowflow_plugins.engines.vllm.adapters import check_adapter, text_prefix, write_adapter
 from rnowflow_plugins.engines.vllm.arguments import adapter_config, engine_arguments, sleeps
 from rnowflow_plugins.engines.vllm.decoder import Scoring, VllmDecoder
 
@@ -30,6 +32,7 @@ class VllmSampler(SteppingSampler):
     def __init__(self, settings: VllmEngine, model: ServedModel) -> None:
         super().__init__(model.chat.decode)
         self._model, self._in_this_process = model, settings.gpus == 1
+        check_adapter(model)
         arguments = engine_arguments(settings, model)
         try:
             self._engine = LLMEngine.from_engine_args(EngineArgs(**arguments))
@@ -41,7 +44,7 @@ class VllmSampler(SteppingSampler):
         self._numbers = count(1)
         self._asleep = self._has_reported_preemption = False
         if model.adapter:
-            self._swap_adapter(model.adapter)
+            self._swap_adapter(load_peft_weights(str(model.adapter), device="cpu"), self._new_folder())
 
     async def score(self, segment: Segment) -> list[float]:
         await self._see_through(scoring := Scoring(segment))
@@ -75,14 +78,15 @@ class VllmSampler(SteppingSampler):
         self._report_preemptions()
         if self._asleep:
             self._engine.wake_up(["weights"])  # the cache comes back last, which leaves room for loading
-        folder = Path(tempfile.mkdtemp(dir=self._scratch.name))
-        if config := adapter_config(self._model):
-            config.save_pretrained(folder)
-            named = {f"base_model.model.{name.replace('.default.', '.')}": one for name, one in weights.items()}
-            _save(named, folder / "adapter_model.safetensors")
-            self._swap_adapter(folder)
+        folder = self._new_folder()
+        if adapter_config(self._model):
+            self._swap_adapter(weights, folder)
         else:
-            self._replace_weights(revert_weight_conversion(self._model.skeleton, dict(weights)), folder)
+            stored, prefix = (
+                revert_weight_conversion(self._model.skeleton, dict(weights)),
+                text_prefix(self._model),
+            )
+            self._replace_weights({prefix + name: weight for name, weight in stored.items()}, folder)
         for old in set(Path(self._scratch.name).iterdir()) - {folder}:
             shutil.rmtree(old)
         if self._asleep:
@@ -91,8 +95,12 @@ class VllmSampler(SteppingSampler):
         if not self._engine.reset_prefix_cache():
             raise RuntimeError("vLLM kept prefixes that were computed with the old weights")
 
-    def _swap_adapter(self, folder: Path) -> None:
+    def _new_folder(self) -> Path:
+        return Path(tempfile.mkdtemp(dir=self._scratch.name))
+
+    def _swap_adapter(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         """Under a new name and number: vLLM keys its caches by them."""
+        write_adapter(self._model, weights, folder)
         number, old = next(self._numbers), self._decoder.adapter
         if old:
             self._engine.remove_lora(old.lora_int_id)
