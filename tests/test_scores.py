@@ -27,6 +27,7 @@ def seven(args, messages):
     return float(int(reply) == 7 if reply != "divide" else 1 / 0)
 """
 NO_WAITING = "rollout.outage_timeout=0"
+ONE_WORKER = "rollout.reward_workers=1"
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def evaluate(rnowflow, tmp_path):
 
     def run(replies, *arguments, status=0):
         with FakeEndpoint(lambda request: chat(replies[int(request.body["messages"][0]["content"])])) as api:
-            options = ["-m", "hosted", "--api-url", api.url, NO_WAITING, "rollout.reward_workers=1"]
+            options = ["-m", "hosted", "--api-url", api.url, NO_WAITING, ONE_WORKER]
             return rnowflow("eval", *options, *arguments, status=status)
 
     return run
@@ -178,7 +179,7 @@ def test_a_run_compares_before_and_after_on_the_same_rows_and_rewards(rnowflow, 
     (project / "eval.jsonl").write_text(jsonl(held_out))
     (project / "rewards.py").write_text(HELD_OUT_TROUBLE)
     (project / "outage").touch()
-    said = rnowflow("run", "-d", project, "run.dir=run", "trainer.max_steps=1", NO_WAITING)
+    said = rnowflow("run", "-d", project, "run.dir=run", "trainer.max_steps=1", NO_WAITING, ONE_WORKER)
     assert "after training: no score" in said.out
     assert "accuracy" not in said.out
     assert "no score" in rnowflow("status").out
