@@ -2,12 +2,14 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import pytest
 
 from endpoints import FakeEndpoint, chat
 from projects import jsonl, row, write_project
+from rnowflow.cli.sweep import say_results
 from rnowflow.evaluation.episodes import record_of
 from rnowflow.evaluation.history import comparable_scores, tracked_scores
 from rnowflow.evaluation.plan import Plan
@@ -174,7 +176,7 @@ def letters(args, messages):
 """
 
 
-def test_a_run_compares_before_and_after_on_the_same_rows_and_rewards(rnowflow, project):
+def test_a_run_compares_before_and_after_on_the_same_rows_and_rewards(rnowflow, project, capfd):
     held_out = [row("fine"), row("bad", metadata={"trouble": True})]
     (project / "eval.jsonl").write_text(jsonl(held_out))
     (project / "rewards.py").write_text(HELD_OUT_TROUBLE)
@@ -195,6 +197,7 @@ def test_a_run_compares_before_and_after_on_the_same_rows_and_rewards(rnowflow, 
     assert [(step, metrics["eval/failed"]) for step, metrics in tracked_scores(run)] == [(0, 1), (1, 1)]
 
     strict = run.load_eval(0)
+    shutil.copytree("run", "sweep/0")
     (project / "rewards.py").write_text(HELD_OUT_TROUBLE.replace("return 0 /", "return 1.0 or"))
     (project / "eval.jsonl").write_text(jsonl([*held_out, row("new")]))
     said = rnowflow("resume", "run", "trainer.max_steps=2")
@@ -202,6 +205,12 @@ def test_a_run_compares_before_and_after_on_the_same_rows_and_rewards(rnowflow, 
     assert "the rows differ; the rewards differ (rewards.py)" in said.err
     assert run.load_eval(0)["samples"][0]["messages"] == strict["samples"][0]["messages"]
     assert strict in [json.loads(file.read_text()) for file in Path("run/superseded-evals").glob("*/*.json")]
+
+    shutil.copytree("run", "sweep/1")
+    say_results(["strict", "loose"], Path("sweep"))
+    table = capfd.readouterr().out
+    assert "0.000 (1 failed of 2)" in table
+    assert "The held-out scores of strict and loose can't be compared" in table
 
     run.save_eval(0, strict)
     rnowflow("download", "run", "-o", "second")

@@ -1,13 +1,17 @@
 """A sweep: one run for each combination, under one tracked parent."""
 
+from itertools import pairwise
 from pathlib import Path
 
 from rnowflow.cli import terminal
 from rnowflow.cli.sweep_jobs import Job, run_jobs
+from rnowflow.cli.watching import noted
 from rnowflow.config.overrides import assignment
 from rnowflow.config.validate import Settings
 from rnowflow.errors import Problems, Refused
-from rnowflow.evaluation.results import HEADLINES
+from rnowflow.evaluation.history import load_score
+from rnowflow.evaluation.provenance import differences
+from rnowflow.evaluation.results import Result, count_episodes, has_score, headline
 from rnowflow.home import home
 from rnowflow.parts import RunInfo
 from rnowflow.project.load import DEMO, Project, load_settings
@@ -51,8 +55,7 @@ def sweep(project: Project, jobs: list[list[str]]) -> int:
         tracking.close(state)
 
     terminal.say()
-    rows = [_summary(label, folder / str(index)) for index, label in enumerate(labels)]
-    terminal.say_table([["job", "state", "last reward", "held-out", "folder"], *rows])
+    say_results(labels, folder)
     if results.stopped_by:
         return 128 + results.stopped_by
     return 2 if set(results.statuses) == {2} else int(any(results.statuses))
@@ -82,18 +85,24 @@ def _checked(project: Project, jobs: list[list[str]]) -> list[tuple[list[str], S
     return expanded
 
 
-def _summary(label: str, path: Path) -> list[str]:
-    if not is_run(path):
-        return [label, "not started", "-", "-", "-"]
-    run = RunFolder(path)
-    last = run.last_metrics()
-    held_out = run.load_eval(last.get("step", 0)) or {}
-    return [
-        label,
-        run.state(),
-        *map(
-            terminal.cell,
-            (last.get("reward/mean"), next((held_out[key] for key in HEADLINES if key in held_out), None)),
-        ),
-        shown(path),
-    ]
+def say_results(labels: list[str], folder: Path) -> None:
+    rows, scores = [["job", "state", "last reward", "held-out", "folder"]], dict[str, Result]()
+    for index, label in enumerate(labels):
+        if not is_run(path := folder / str(index)):
+            rows.append([label, "not started", "-", "-", "-"])
+            continue
+        run = RunFolder(path)
+        last = run.last_metrics()
+        counts = count_episodes(
+            last.get("episodes/failed", 0), last.get("episodes/errors", 0), last.get("episodes/total", 0)
+        )
+        held_out = "-"
+        if result := load_score(run, last.get("step", 0)):
+            held_out = noted(headline(result)["value"], headline(result)["note"])
+            if has_score(result):
+                scores[label] = result
+        rows.append([label, run.state(), noted(last.get("reward/mean"), counts), held_out, shown(path)])
+    terminal.say_table(rows)
+    for (first, a), (label, b) in pairwise(scores.items()):
+        if reasons := [reason for aspect, reason in differences(a, b).items() if aspect != "sampling"]:
+            terminal.say(f"The held-out scores of {first} and {label} can't be compared: {'; '.join(reasons)}.")
