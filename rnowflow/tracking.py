@@ -67,13 +67,13 @@ class Tracking:
     def log_note(self, step: int, name: str, text: str) -> None:
         self._enqueue(lambda run: run.log_note(step, name, redact(text)), retried=False)
 
-    def close(self, state: State, *, patient: bool = False) -> None:
-        """Send what is left, for CLOSE_SECONDS at most or, if `patient`, for as long as the tracker answers."""
+    def close(self, state: State, patience: float = 0.0) -> None:
+        """Send what is left. After CLOSE_SECONDS, go on only while answers come within `patience` seconds."""
         self._final_state = state
         self._closing.set()
         self._woken.set()
         self._thread.join(CLOSE_SECONDS)
-        while patient and self._thread.is_alive() and time.monotonic() - self._progress_at < CLOSE_SECONDS:
+        while self._thread.is_alive() and time.monotonic() - self._progress_at < patience:
             self._thread.join(1)
         if self._thread.is_alive():
             self._complain(TimeoutError(f"it has not caught up in {CLOSE_SECONDS:g} s"))

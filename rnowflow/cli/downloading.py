@@ -11,12 +11,11 @@ from rnowflow.redaction import redact
 from rnowflow.runs import atomic
 from rnowflow.runs.card import model_card
 from rnowflow.runs.folder import RunFolder
+from rnowflow.runs.ollama import write_modelfile
 from rnowflow.runs.sources import ModelSource, find_base, project_of, read_adapter
 from rnowflow.textfiles import shown
 
 log = logging.getLogger(__name__)
-
-_BASE_FLAG = "--base FOLDER"
 
 
 def download(
@@ -36,10 +35,12 @@ def download(
         elif merge:
             from rnowflow.modeling.merging import merge_in_place
 
-            source, quantized = find_base(source, near, base, _BASE_FLAG), settings.config.model.tuning == "qlora"
+            source, quantized = find_base(source, near, base), settings.config.model.tuning == "qlora"
             merge_in_place(settings.model, source.weights_path(), folder, dtype or "float32", quantized=quantized)
         elif base or source.is_local:
             source = _point_to_base(source, near, base)
+        if merge or source is None:
+            write_modelfile(folder, list(run.tools().values()))
         card = model_card(run, settings.config, step, source.base if source else None, folder)
         atomic.write_text(folder / "README.md", redact(card))
     terminal.say(f"Wrote the {'adapter' if source and not merge else 'model'} of step {step} to {shown(output)}")
@@ -57,7 +58,7 @@ def vacant(output: Path) -> Path:
 def _point_to_base(source: ModelSource, near: list[Path], given: Path | None) -> ModelSource:
     """Have the adapter name the folder where its base is now. Without a base, it is still worth writing."""
     try:
-        source = find_base(source, near, given, _BASE_FLAG)
+        source = find_base(source, near, given)
     except Refused as refusal:
         if given:
             raise

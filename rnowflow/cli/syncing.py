@@ -1,5 +1,7 @@
 """`sync`."""
 
+import math
+
 from rnowflow.cli import terminal
 from rnowflow.config.layer import read_layer, to_yaml
 from rnowflow.config.overrides import COMMAND_LINE
@@ -35,7 +37,7 @@ def sync(name: str, overrides: list[str]) -> int:
             atomic.write_text(run.config_file, to_yaml(resolved))
         tracking = RunTracking(run, settings, settings.config.project_name or project.name, resolved)
         tracking.mirror_folder()
-        tracking.close(state, patient=True)
+        tracking.close(state, patience=math.inf)
     if not tracking.complete:
         raise Failed(f"the tracker still lacks part of {record['id']}. Run this again when it is back.")
     if tracking.run is None:

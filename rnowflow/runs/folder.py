@@ -95,6 +95,7 @@ class RunFolder:
         """Asks the process that trains the run to stop. Unlike a signal, it reaches another machine."""
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._metrics_file = path / "metrics.jsonl"
+        self._tools_file = path / "tools.json"
         self._updating = threading.Lock()  # the tracker's thread records its id
 
     @classmethod
@@ -244,6 +245,13 @@ class RunFolder:
         self.checkpoints.remove_after(step)
         self.rewind(step)
         self.update_record(rolling_back=None)
+
+    def tools(self) -> dict[str, Row]:
+        """The schemas of the tools that the model was offered in training, by name."""
+        return read_object(self._tools_file, "restore or delete it") if self._tools_file.is_file() else {}
+
+    def save_tools(self, tools: Mapping[str, Row]) -> None:
+        self._write_json(self._tools_file.name, redact(tools))
 
     def save_eval(self, step: int, result: Mapping[str, Any], name: str = "") -> None:
         """Without a `name` it is of the project's own held-out rows."""

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 _KEPT_FOR_GUARDS = 8
 _WARNINGS_PER_KIND = 5
+_RECORDED_TOOLS = 100
 
 
 class Display(Protocol):
@@ -59,6 +60,7 @@ class Recorder:
         self._recorded = self._saved = Progress()
         self._spacing = CheckpointSpacing(project, run)
         self._warnings: dict[str, int] = {}
+        self._tools = run.tools()
 
     def inspect(self, step: int, groups: Sequence[Group]) -> None:
         """Report failed and left-out episodes, and stop the run if its rewards or tools are broken."""
@@ -97,6 +99,7 @@ class Recorder:
         pairs = () if self._supervised else zip(groups, leaked, strict=True)
         records = [rollout_records(group, batch, held_out=is_leaked) for group, is_leaked in pairs]
 
+        self._record_tools(groups)
         self._run.append_step(metrics, (record for some in records for record in some))
         self._recorded = progress
         self._tracking.log_metrics(step, metrics)
@@ -130,6 +133,18 @@ class Recorder:
                     progress, self._config.seed, self._write_checkpoint, permanent=permanent, kept=kept
                 )
             self._saved = progress
+
+    def _record_tools(self, groups: Sequence[Group]) -> None:
+        """`download` needs their schemas, and some are known only while the run lasts, as those of MCP are."""
+        known = len(self._tools)
+        for group in groups:
+            entry, schemas = group.entry, group.episodes[0].tools
+            if self._supervised:
+                schemas = entry.tool_schemas or self._project.tools.schemas(entry.tools)
+            for schema in schemas[: _RECORDED_TOOLS - len(self._tools)]:
+                self._tools.setdefault(schema["function"]["name"], schema)
+        if len(self._tools) > known:
+            self._run.save_tools(self._tools)
 
     def _is_permanent(self, step: int) -> bool:
         return self._config.trainer.save_step > 0 and step % self._config.trainer.save_step == 0

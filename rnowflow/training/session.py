@@ -25,7 +25,7 @@ from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.meter import Meter
 from rnowflow.runtime import Workers, start_workers
 from rnowflow.tasks import finishing
-from rnowflow.tracking import State
+from rnowflow.tracking import CLOSE_SECONDS, State
 from rnowflow.training.examiner import Examiner, refresh_baselines
 from rnowflow.training.loop import Loop
 from rnowflow.training.recorder import Display, Recorder
@@ -144,7 +144,7 @@ class _Session:
                 if self._workers.replaced:
                     self._run.update_record(replaced=self._replaced_before + self._workers.replaced)
             log.debug("The run has %s, after step %d.", state, self._loop.progress.step)
-            self._tracking.close(state, patient=state == "finished")
+            self._tracking.close(state, CLOSE_SECONDS if state == "finished" else 0)
             if not self._tracking.complete:
                 log.warning("The tracker lacks part of this run. Send it later: rnowflow sync %s", run_id)
         tracked = self._tracking.run is not None and self._tracking.complete

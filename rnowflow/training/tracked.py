@@ -69,7 +69,7 @@ class RunTracking(Tracking):
         self._folder.update_record(notes=self._folder.record().get("notes", {}) | {name: [step, redact(text)]})
         super().log_note(step, name, text)
 
-    def close(self, state: State, *, patient: bool = False) -> None:
-        super().close(state, patient=patient)
+    def close(self, state: State, patience: float = 0.0) -> None:
+        super().close(state, patience)
         with suppress(OSError):  # on a full disk
             self._folder.update_record(tracker_behind=not self.complete)
