@@ -127,6 +127,7 @@ class Tracking:
                 self._report_id(run)
             self._tasks.popleft()
             self._progress_at = time.monotonic()
+        run.flush()
 
     def _report_id(self, run: TrackerRun) -> None:
         if run.id != self._id:

@@ -30,6 +30,9 @@ class TrackerRun(ABC):
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
         """The same step can come more than once, with other metrics or with the same."""
 
+    def flush(self) -> None:  # noqa: B027
+        """Send any metrics that were held back to go in one batch. It is called whenever no more are waiting."""
+
     def set_metrics(self, history: Mapping[int, Mapping[str, float]]) -> None:
         """Make the curves equal `history`, which is all that the run's folder holds, by step.
 

@@ -84,6 +84,7 @@ async def _restore(run: RunFolder, workers: Workers) -> Progress:
         raise Refused("has a trained model but no whole checkpoint to go on from", fix, str(run.path))
     if checkpoint:
         log.info("Resuming after step %d.", progress.step)
+        await workers.make_room()  # a learner that was offloaded comes back to its GPU to load
         await workers.learner.load(checkpoint.path)
     run.rewind(progress.step)
     run.update_record(state="running", project=str(workers.project.folder))

@@ -20,6 +20,7 @@ from rnowflow_plugins.trackers.traces import log_trace, move_traces
 
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
 _MAX_PARAMETER = 6000
+_POINTS_A_BATCH = 900
 _TRACES_A_STEP = 8
 _COLUMNS = ("entry", "messages", "response", "total", "rewards", "passed", "failure", "ended", "errors")
 _TABLE = re.compile(r"rollouts/step-(\d+)\.json")
@@ -41,6 +42,7 @@ class MLflowRun(TrackerRun):
         self.id, self._experiment = run.info.run_id, run.info.experiment_id
         client.update_run(self.id, status="RUNNING")
         self._logged: dict[int, set[str]] = defaultdict(set)
+        self._batch: list[Metric] = []
         self._tables: set[int] = set()
 
         # A parameter can't change, so what a resume changes becomes a tag.
@@ -55,10 +57,15 @@ class MLflowRun(TrackerRun):
         )
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._log_new({step: _named(metrics)}, {})
+        self._hold(step, _named(metrics))
+
+    def flush(self) -> None:
+        self._client.log_batch(self.id, metrics=self._batch)
+        self._batch = []
 
     def set_metrics(self, history: Mapping[int, Mapping[str, float]]) -> None:
         wanted = {step: _named(metrics) for step, metrics in history.items()}
+        self.flush()
         run = self._client.get_run(self.id)
         self._logged.clear()
         abandoned, timestamps = set(), {}
@@ -71,7 +78,8 @@ class MLflowRun(TrackerRun):
                     abandoned.add(point.step)
         if abandoned:
             self._replace(run, wanted.keys() - abandoned)
-        self._log_new(wanted, timestamps)
+        for step, metrics in wanted.items():
+            self._hold(step, metrics, timestamps.get(step))
 
     def missing_rollouts(self, steps: Sequence[int]) -> Sequence[int]:
         self._tables = set(self._list_tables(self.id))
@@ -80,6 +88,7 @@ class MLflowRun(TrackerRun):
     def log_rollouts(self, step: int, rollouts: Sequence[Mapping[str, Any]]) -> None:
         if step in self._tables:
             return
+        self.flush()  # `set_metrics` knows abandoned rollouts by their step's metrics
         for rollout in rollouts[:_TRACES_A_STEP]:
             log_trace(self._client, self._experiment, self.id, step, rollout)
         rows = [{**rollout, "response": get_response(rollout["messages"])} for rollout in rollouts]
@@ -93,19 +102,16 @@ class MLflowRun(TrackerRun):
         self._client.set_tag(self.id, f"doctor.{_name(name)}", f"Step {step}: {text}"[:_MAX_PARAMETER])
 
     def finish(self, state: Literal["finished", "stopped", "failed"]) -> None:
+        self.flush()
         self._client.set_terminated(self.id, _STATUSES[state])
 
-    def _log_new(self, history: Mapping[int, Mapping[str, float]], timestamps: Mapping[int, int]) -> None:
-        now = int(time.time() * 1000)
-        points = [
-            Metric(key, value, timestamps.get(step, now), step)
-            for step, metrics in history.items()
-            for key, value in metrics.items()
-            if key not in self._logged[step]
-        ]
-        self._client.log_batch(self.id, metrics=points)
-        for point in points:
-            self._logged[point.step].add(point.key)
+    def _hold(self, step: int, metrics: Mapping[str, float], timestamp: int | None = None) -> None:
+        """Add the points that MLflow lacks to the next batch."""
+        timestamp, logged = timestamp or int(time.time() * 1000), self._logged[step]
+        self._batch += [Metric(key, value, timestamp, step) for key, value in metrics.items() if key not in logged]
+        logged.update(metrics)
+        if len(self._batch) >= _POINTS_A_BATCH:
+            self.flush()
 
     def _replace(self, old: Run, kept_steps: Collection[int]) -> None:
         """Go on in a copy that has no metrics yet. The old run goes to MLflow's deleted runs."""
