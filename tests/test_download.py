@@ -1,6 +1,7 @@
 """`download` and `chat`."""
 
 import io
+import json
 import os
 import shutil
 from contextlib import chdir
@@ -10,10 +11,12 @@ import pytest
 import torch
 from huggingface_hub import ModelCard
 from peft import AutoPeftModelForCausalLM
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from agents import write_agent
+from families import TOOLS, shipped
 from projects import jsonl, rollouts, row, write_project
+from rnowflow.runs.ollama import write_modelfile
 from rnowflow_plugins.models.chat import TemplateFormat
 from tiny import make_model, make_tokenizer, plain_logprobs
 
@@ -80,6 +83,23 @@ def test_an_adapter_comes_with_its_card(rnowflow, project, tmp_path):
     assert "pass@1" in rnowflow("eval", "-d", project, "-m", "model", "--json").json
 
 
+@pytest.mark.parametrize(
+    ("template", "lines"),
+    [
+        ("smollm2", ['"<|im_start|>system\\nYou are a helpful AI assistant named SmolLM']),
+        ("qwen3", ["}}<tool_call>{", '{\\"name\\": \\"add\\", \\"description\\": \\"Sums two numbers.\\"']),
+    ],
+)
+def test_a_modelfile_has_the_chat_template_in_go(template, lines, tmp_path):
+    """test_serving.py runs such files in Ollama."""
+    make_tokenizer(shipped(template)).save_pretrained(tmp_path)
+    GenerationConfig(eos_token_id=[2, 3]).save_pretrained(tmp_path)
+    write_modelfile(tmp_path, TOOLS)
+    modelfile = (tmp_path / "Modelfile").read_text()
+    assert all(line in modelfile for line in [*lines, 'stop """<|end|>"""', 'stop """<|eos|>"""'])
+    assert (".Tools" in modelfile) == (template == "qwen3")
+
+
 def test_chat_keeps_the_conversation_and_runs_the_tools(rnowflow, tmp_path, tiny_model, monkeypatch):
     tools = "@tool\ndef shout(text: str, args: ToolArgs): return f'{text.upper()} {args.metadata} \\x1b[2J'"
     first = row(metadata={"n": 1})
@@ -99,6 +119,7 @@ def test_chat_keeps_the_conversation_and_runs_the_tools(rnowflow, tmp_path, tiny
 
     monkeypatch.setattr(TemplateFormat, "parse", parse)
     monkeypatch.setattr("sys.stdin", io.StringIO(f"first\n\nsecond\n{'x' * 9999}\n/new\nthird\n"))
+    assert list(json.loads(Path("run/tools.json").read_text())) == ["shout"]
     result = rnowflow("chat", "run", "rollout.max_tokens=2")
     assert [line.split(maxsplit=1) for line in result.out.splitlines()] == [
         ["call", 'shout {"text": "hi"}'],
