@@ -34,8 +34,9 @@ _DEEPSEEK = (
     | _MOE
     | {"kv_lora_rank": 128, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
     | {"head_dim": 16, "intermediate_size": 160, "first_k_dense_replace": 1}
-    | {"n_routed_experts": 12, "n_group": 1, "topk_group": 1}
+    | {"n_routed_experts": 12, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 )
+_LLAMA4 = _TEXT | {"num_local_experts": 4, "intermediate_size_mlp": 64, "no_rope_layers": [1, 0]}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 4}
 _CONFIGS = {
     "llama": ("LlamaForCausalLM", _TEXT | {"tie_word_embeddings": True}),
@@ -64,7 +65,7 @@ _CONFIGS = {
     "llama4": (
         "Llama4ForConditionalGeneration",
         {
-            "text_config": _TEXT | {"num_local_experts": 4, "intermediate_size_mlp": 64, "no_rope_layers": [1, 0]},
+            "text_config": _LLAMA4,
             "vision_config": _TOWER
             | {"num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16}
             | {
@@ -75,6 +76,7 @@ _CONFIGS = {
             },
         },
     ),
+    "llama4_text": ("Llama4ForCausalLM", _LLAMA4),
     "qwen3_5": (
         "Qwen3_5ForConditionalGeneration",
         {
@@ -89,7 +91,7 @@ _CONFIGS = {
     ),
 }
 _VISION = ("idefics3", "qwen3_vl_moe")
-ARCHITECTURES = (*_CONFIGS, *_VISION)
+ARCHITECTURES = [kind for kind in (*_CONFIGS, *_VISION) if kind != "llama4_text"]
 QUANTIZED = {
     "gpt_oss": "openai/gpt-oss-20b",
     "deepseek_v3": "deepseek-ai/DeepSeek-V3.1",

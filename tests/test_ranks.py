@@ -39,10 +39,12 @@ CASES = {
     "full with experts, from INT4": ("kimi_k2", [FULL], [4, 2]),
     "full from an adapter": ("adapter", [FULL], [2]),
     "from FP8": ("deepseek_v3", [], [2, 2]),
+    "bfloat16 with float32 routers": ("deepseek_v3", [FULL, "model.dtype=bfloat16"], [2]),
     "without shared prefixes, from MXFP4": ("gpt_oss", [], [4, 4, 2]),
     "qlora": ("llama", ["model.tuning=qlora"], [4, 2]),
     "images": ("idefics3", [], [2, 4]),
 }
+EXACT = [name for name in CASES if "bfloat16" not in name]
 
 
 def write_base(folder, kind):
@@ -99,7 +101,7 @@ def compared(tmp_path_factory):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", EXACT)
 def test_two_ranks_give_one_ranks_gradients_and_metrics(name, compared):
     one, leader, other = compared[name]
     assert one["first"]["gradient"].abs().max() > 1e-3
@@ -113,7 +115,7 @@ def test_two_ranks_give_one_ranks_gradients_and_metrics(name, compared):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", EXACT)
 def test_a_checkpoint_resumes_on_another_number_of_ranks(name, compared):
     one, leader, _ = compared[name]
     for weights in (leader["weights"], leader["resumed"], one["resumed"]):
@@ -121,7 +123,7 @@ def test_a_checkpoint_resumes_on_another_number_of_ranks(name, compared):
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize("name", [name for name, (_, overrides, _) in CASES.items() if FULL in overrides])
+@pytest.mark.parametrize("name", [name for name in EXACT if FULL in CASES[name][1]])
 def test_each_rank_writes_its_part_of_a_checkpoint_that_plain_transformers_loads(name, compared):
     one, leader, other = compared[name]
     whole, sharded = one["checkpoints"]
@@ -133,6 +135,15 @@ def test_each_rank_writes_its_part_of_a_checkpoint_that_plain_transformers_loads
     assert stored == load_file(whole / "model.safetensors").keys()
     loaded = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in (sharded, whole))
     torch.testing.assert_close(*loaded, atol=1e-5, rtol=0)
+
+
+@pytest.mark.cluster
+def test_two_ranks_train_and_resume_a_model_of_mixed_precision(compared):
+    one, leader, _ = compared["bfloat16 with float32 routers"]
+    assert {weight.dtype for weight in leader["weights"].values()} == {torch.bfloat16, torch.float32}
+    assert torch.cosine_similarity(leader["first"]["gradient"], one["first"]["gradient"], 0) > 0.99
+    for weights in (leader["resumed"], one["resumed"]):  # two steps of 1e-4, and a rounding
+        torch.testing.assert_close(weights, one["weights"], atol=5e-4, rtol=2**-7)
 
 
 @pytest.mark.cluster

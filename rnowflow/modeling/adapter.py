@@ -15,6 +15,8 @@ from rnowflow.modeling.deferred import add_when_read, is_deferred, reader_of
 from rnowflow.modeling.frozen import import_bitsandbytes
 from rnowflow.modeling.linear import plain_lora_layers
 
+_LEAVE_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+_MERGE_FIRST = "merge it with `rnowflow download --merge`, and name that folder"
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
@@ -44,6 +46,9 @@ class Adapter:
         config = LoraConfig.from_pretrained(str(folder))
         if not isinstance(config, LoraConfig):
             raise Refused("this is not a LoRA adapter", "merge it into its base model, and name that", str(folder))
+        if config.init_lora_weights not in _LEAVE_THE_BASE and any(map(is_deferred, model.parameters())):
+            cause = f"a {config.init_lora_weights} adapter changes its base model, so the two can't be sharded"
+            raise Refused(cause, _MERGE_FIRST, str(folder))
         config.base_model_name_or_path = None  # peft would warn of a base that is pinned, or has been moved
         try:
             adapter = cls(model, config)
@@ -67,7 +72,7 @@ class Adapter:
         layers = plain_lora_layers(self._peft)
         if 2 * len(layers) != sum(not is_deferred(weight) for weight in self._peft.parameters()):
             cause = "only a plain LoRA adapter can be merged into a model that is sharded"
-            raise Refused(cause, "merge it with `rnowflow download --merge`, and name that folder")
+            raise Refused(cause, _MERGE_FIRST)
         for layer in layers:
             add_when_read(layer.get_base_layer().weight, partial(layer.get_delta_weight, "default"))
         self._peft.unload()
