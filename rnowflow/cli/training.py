@@ -119,6 +119,10 @@ def resume(name: str, folder: Path | None, overrides: list[str]) -> int:
     if state == "running":
         raise Refused("is still being trained by another process", "stop that one first", shown(run.path))
     if state == "finished" and not overrides and not _lacks_a_score(run):
+        if record.get("tracker_behind"):
+            from rnowflow.cli.syncing import sync
+
+            sync(name, [])
         terminal.say(f"That run has finished; its model is in {shown(run.model_folder)}.")
         terminal.say("To train it further, add a larger trainer.num_epochs or trainer.max_steps.")
         return 0
