@@ -54,7 +54,7 @@ class Ledger:
 
     def plan(self) -> Plan:
         job, arrangement, sampler = self._job, self._arrangement, self._sampler
-        cache = self._cache()
+        cache, teacher = self._cache(), self._served_teacher()
         cache_tokens = cache // sampler.cache_per_token if arrangement.samplers else 0
         groups = [self._filled(roles, count, cache) for roles, count in arrangement.roles.items()]
         # An engine is started for more than the rows need, if its cache allows, since `chat` has no rows.
@@ -63,7 +63,7 @@ class Ledger:
             context=context,
             offloads=arrangement.offloads,
             sampler=self._budget(sampler, cache),
-            teacher=(teacher := self._served_teacher()) and self._budget(teacher, teacher.smallest_cache),
+            teacher=self._budget(teacher, teacher.smallest_cache) if teacher else None,
             teacher_context=self._teacher_workload().context,
         )
         host = self._host_bytes()

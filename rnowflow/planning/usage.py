@@ -90,7 +90,7 @@ class LearnerMemory:
         size, tokens = self.size, self.workload.context
         if not size.trained_parameters:
             return size.largest_layer(tokens) + _head_bytes(size, trained=False)
-        inputs = len(size.layers) * size.config.hidden_size * size.itemsize * tokens
+        inputs = len(size.layers) * int(size.config.hidden_size) * size.itemsize * tokens
         return inputs + max(self._backward_bytes(tokens), _head_bytes(size, trained=self._in_full))
 
     @property

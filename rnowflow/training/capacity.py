@@ -66,7 +66,7 @@ def _activations_of(policy: Policy) -> Activations:
         segment = Segment(tokens=(0,) * (length + 1), sampled=[length], logprobs=[], versions=[])
         states = policy.states([segment])
         if policy.is_sharded:  # FSDP expects a backward pass to follow
-            states.sum().backward()  # type: ignore[no-untyped-call]
+            states.sum().backward()
             policy.model.zero_grad()
 
     return measure_activations(policy.model, forward)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedConfig
@@ -45,4 +46,4 @@ def write_adapter(model: ServedModel, weights: Mapping[str, Tensor], folder: Pat
 
 def _in_halves(rows: Tensor, head_dim: int) -> Tensor:
     """vLLM regroups Llama 4's interleaved rotary pairs when it loads the base weights, but not an adapter's."""
-    return rows.unflatten(0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+    return torch.unflatten(rows, 0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
