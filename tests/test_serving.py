@@ -176,8 +176,10 @@ def serving(command, health, **variables):
         ) as answer:
             return json.loads(answer.read() or "null")
 
-    with running([str(part).format(port=port) for part in command], env=environment) as server:
-        while server.poll() is None:
+    program, *arguments = (str(part).format(port=port) for part in command)
+    with running([shutil.which(program), *arguments], env=environment) as server:
+        while True:
+            assert server.poll() is None
             with suppress(OSError):
                 post(health)
                 break
@@ -244,7 +246,7 @@ def ollama(folder, home):
     variables = {"OLLAMA_HOST": "127.0.0.1:{port}", "HOME": str(home), "OLLAMA_NO_CLOUD": "1"}
     with serving(["ollama", "serve"], "/api/version", **variables) as post:
         subprocess.run(["ollama", "create", "tuned"], cwd=folder, env=post.environment, check=True)
-        options = {"temperature": 0, "num_predict": 60, "num_thread": 1, "num_ctx": 1024}
+        options = {"temperature": 0, "num_predict": 60, "num_thread": 1, "num_ctx": 2048}
         yield lambda **body: post("/api/chat", {"model": "tuned", "stream": False, "options": options, **body})
 
 
