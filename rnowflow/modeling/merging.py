@@ -63,10 +63,10 @@ def _merge(base: LayerwiseModel, folder: Path, dtype: torch.dtype) -> tuple[Tens
     if config.init_lora_weights not in (True, False, "gaussian"):
         base.load(model.parameters())  # PiSSA and its like change the base as they are added
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    tied = head.weight is embeddings.weight
+    tied, vocabulary = head.weight is embeddings.weight, len(embeddings.get_parameter("weight"))
     config.base_model_name_or_path = None  # peft would warn of a base that has moved
     Adapter(model, config).load(folder)
-    probe = torch.randint(len(embeddings.weight), (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0))
+    probe = torch.randint(vocabulary, (_PROBE_TOKENS,), generator=torch.Generator().manual_seed(0))
     expected = base.logprobs(probe)
 
     if tied and (model.get_output_embeddings(), model.get_input_embeddings()) != (head, embeddings):
@@ -94,7 +94,7 @@ def _merged_parts(base: LayerwiseModel, dtype: torch.dtype, *, tied: bool) -> It
 
     _fold(model)
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
-    if tied and torch.equal(head.weight, embeddings.weight):
+    if tied and torch.equal(head.weight, embeddings.get_parameter("weight")):
         done.update(f"{name}.weight" for name, module in model.named_modules() if module is head)
     elif tied:
         log.info("The adapter changes the embeddings and the head differently, so they are no longer tied.")
@@ -144,7 +144,7 @@ def _write_weights(model: PreTrainedModel, parts: Iterable[Tensors], folder: Pat
     if held:
         flush()
 
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, (file, names) in enumerate(files.items(), 1):
         name = f"model-{number:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else SAFE_WEIGHTS_NAME
         weight_map |= dict.fromkeys(names, file.rename(folder / name).name)

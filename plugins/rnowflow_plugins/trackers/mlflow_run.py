@@ -68,7 +68,8 @@ class MLflowRun(TrackerRun):
         self.flush()
         run = self._client.get_run(self.id)
         self._logged.clear()
-        abandoned, timestamps = set(), {}
+        abandoned: set[int] = set()
+        timestamps: dict[int, int] = {}
         for key in run.data.metrics:
             for point in self._client.get_metric_history(self.id, key):
                 self._logged[point.step].add(key)
