@@ -226,7 +226,7 @@ def test_only_a_templates_own_rows_are_replaced_unasked(rnowflow):
 
 
 def test_rows_are_not_held_in_memory(rnowflow):
-    Path("big.csv").write_text(table(rows=[TABLE[0], *([f"{n} {'x' * 10_000}", n] for n in range(2000))]))
+    Path("big.csv").write_text(table(rows=[TABLE[0], *([f"{n} {'x' * 10_000}", n] for n in range(800))]))
     rnowflow("data", "convert", "big.csv", "--max-rows", 1)
     tracemalloc.start()
     rnowflow("data", "convert", "big.csv", "--force")

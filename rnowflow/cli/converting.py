@@ -16,9 +16,9 @@ from rnowflow.data.convert import Converted, Target
 from rnowflow.data.sources import Source
 from rnowflow.errors import Problems, Refused, suggest
 from rnowflow.project.functions import names_as_written
-from rnowflow.project.load import CONFIG_NAMES
 from rnowflow.project.secrets import load_secrets
 from rnowflow.runs import atomic
+from rnowflow.runs.sources import CONFIG_NAMES
 from rnowflow.templating import is_sample_data
 from rnowflow.textfiles import shown
 

@@ -48,7 +48,7 @@ class Record:
             raise BadRecord("the record is not an object", 'write it as {"question": ..., "answer": ...}')
         self.values: dict[str, Any] = values
         self.roles: dict[str, str] = {}
-        self._names = {folded(name): name for name in values}
+        self._names = {folded(name): name for name in self.values}
         self._reserved = set(map(folded, [*columns.named, *columns.ignore]))
         self._ignored = set(map(folded, columns.ignore))
 

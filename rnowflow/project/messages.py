@@ -82,8 +82,8 @@ def _gather_calls(message: Message) -> None:
 
 def _call(call: Any) -> Any:
     if isinstance(call, dict) and "function" not in call and "name" in call:
-        function = {"name": call["name"], "arguments": call.get("arguments", call.get("args", "{}"))}
-        call = {"type": "function", "function": function} | ({"id": call["id"]} if "id" in call else {})
+        named = {"name": call["name"], "arguments": call.get("arguments", call.get("args", "{}"))}
+        call = {"type": "function", "function": named} | ({"id": call["id"]} if "id" in call else {})
     if not (isinstance(call, dict) and isinstance(function := call.get("function"), dict)):
         return call
     if not isinstance(written := function.get("arguments"), str):
