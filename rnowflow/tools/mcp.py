@@ -159,7 +159,7 @@ class McpServer:
 
     def _scrubbed(self, text: str) -> str:
         """Remove the known secrets, and the keys that were written into the server's address."""
-        text = conceal(text)
+        text = str(conceal(text))
         for key in self._keys:
             text = text.replace(key, "<secret>")
         return text
