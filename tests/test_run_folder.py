@@ -128,7 +128,7 @@ def test_a_damaged_line_is_named(line, tmp_path):
 
 def test_metrics_that_were_mended_in_an_editor_are_read(tmp_path):
     run = make_run(tmp_path / "run")
-    (run.path / "metrics.jsonl").write_bytes(b'\xef\xbb\xbf{"step": 1}\r\n\r\n{"step": 2}')
+    (run.path / "metrics.jsonl").write_bytes(b'\xef\xbb\xbf{"step": 1}\r\n\r{"step": 2}')
     (run.path / "rollouts/step-000002 copy.jsonl").touch()
     assert (run.metrics(), run.last_metrics()) == ([{"step": 1}, {"step": 2}], {"step": 2})
     run.rewind(1)

@@ -22,7 +22,7 @@ class Record(dict[str, Any]):
         raise Refused(f"is damaged: it has no {key!r}", self._fix, shown(self._file))
 
 
-def parse_object(text: bytes) -> Row | None:
+def parse_object(text: str | bytes) -> Row | None:
     """None if the text is not a JSON object."""
     try:
         value = json.loads(text)
@@ -39,10 +39,10 @@ def read_object(file: Path, fix: str) -> Record:
 
 def read_rows(file: Path, what: str, is_valid: Callable[[Row], bool]) -> Iterator[Row]:
     """A last line that is cut short is passed over: it is being written, or a crash broke it off."""
-    with file.open("rb") as lines:
+    with file.open(encoding="utf-8-sig", errors="replace") as lines:
         for number, line in enumerate(lines, 1):
             if (row := parse_object(line)) is not None and is_valid(row):
                 yield row
-            elif line.strip() and line.endswith(b"\n"):
+            elif line.strip() and line.endswith("\n"):
                 cause = f"is damaged: this line is not {what}"
                 raise Refused(cause, "mend or delete the line", shown(file), number)
