@@ -96,7 +96,7 @@ class Machine:
         self.said = result.stdout + result.stderr
         assert result.returncode == status, self.said
         return [
-            line.partition("version-check ")[2].removeprefix("--quiet ") for line in log.read_text().splitlines()
+            line.partition("version-check ")[2].replace("--quiet ", "") for line in log.read_text().splitlines()
         ]
 
 

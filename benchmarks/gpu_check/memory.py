@@ -73,8 +73,8 @@ def planned(project: Path, gpu_gib: float, overrides: list[str]) -> dict[str, fl
     }
 
 
-def _gib(tensors: Iterable[torch.Tensor]) -> float:
-    return sum(tensor.nbytes for tensor in tensors) / _GIB
+def _gib(tensors: Iterable[torch.Tensor | None]) -> float:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None) / _GIB
 
 
 def compare(job: Job, base: Path, case: str) -> bool:

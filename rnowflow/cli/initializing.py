@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rnowflow.cli import terminal
 from rnowflow.errors import Refused
-from rnowflow.project.load import CONFIG_NAMES
+from rnowflow.runs.sources import CONFIG_NAMES
 from rnowflow.skill import skill_files
 from rnowflow.templating import first_commands, project_files, templates
 from rnowflow.textfiles import shown
