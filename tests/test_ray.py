@@ -14,12 +14,37 @@ import torch
 from safetensors.torch import load
 
 from clusters import actors, family, needs_isolation
-from projects import is_running, jsonl, metrics, read_until, rollouts, row, wait_until, weights, write_project
+from projects import (
+    REWARDS,
+    is_running,
+    jsonl,
+    metrics,
+    read_until,
+    rollouts,
+    row,
+    wait_until,
+    weights,
+    write_project,
+)
 from tiny import make_model, make_tokenizer
 
 pytestmark = [pytest.mark.cluster, needs_isolation]
 
 _ADDRESS = re.compile(r'(\w+)\(.*sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"')
+
+# It can't read one reply in four, and its service is down at the first try for one in ten.
+UNRELIABLE = REWARDS.replace(
+    "    return",
+    """    import os, random, rnowflow
+    if (luck := random.random()) < 0.25:
+        raise ValueError("unreadable")
+    if luck > 0.9 and not os.path.exists(tried := f"tried-{luck}"):
+        open(tried, "w").close()
+        raise rnowflow.Unavailable
+    if luck > 0.9:
+        os.remove(tried)
+    return""",
+)
 
 
 def assert_same_run(run, expected):
@@ -58,10 +83,11 @@ def traced(*arguments):
 
 
 def test_ray_gives_the_local_runs_metrics_and_stays_on_loopback(rnowflow, tmp_path, tiny_model, monkeypatch):
-    """With every kind of worker, two ranks, two turns, held-out rows, MLflow, and a long temporary folder."""
+    """With every kind of worker, two ranks, two turns, failures, held-out rows, MLflow, and a long TMPDIR."""
     make_model(initializer_range=0.1).save_pretrained(tmp_path / "teacher")
     make_tokenizer().save_pretrained(tmp_path / "teacher")
-    project = write_project(tmp_path / "project", tiny_model, files={"eval.jsonl": jsonl([row("held out")])})
+    files = {"eval.jsonl": jsonl([row("held out")])}
+    project = write_project(tmp_path / "project", tiny_model, rewards=UNRELIABLE, files=files)
     turns = "rollout.max_turns=2", "rollout.termination_policy=max_turns", "trainer.learning_rate=1e-4"
     settings = "-d", project, "algo=distill", "teacher.path=teacher", *turns
     assert "Using runtime=local" in rnowflow(*settings, "run.dir=local").err
@@ -72,6 +98,8 @@ def test_ray_gives_the_local_runs_metrics_and_stays_on_loopback(rnowflow, tmp_pa
         *settings, "run.dir=ray", "runtime.learner.replicas=2", "runtime.sampler.replicas=2", "tracker=mlflow"
     )
     assert "Using runtime=ray, since runtime.learner.replicas is set" in said
+    assert "ValueError: unreadable" in said
+    assert all(sum(step[f"episodes/{key}"] for step in metrics(tmp_path / "ray")) for key in ("failed", "retries"))
     assert "2 learners, 2 samplers on the learners' cores, 1 teacher" in said
     assert outside == []
     assert_same_run(tmp_path / "ray", tmp_path / "local")
