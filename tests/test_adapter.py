@@ -47,7 +47,7 @@ def test_frozen_embeddings_that_peft_saved_with_an_adapter_must_be_the_base_mode
 @pytest.mark.parametrize("variant", [{"use_dora": True}, {"init_lora_weights": "pissa"}])
 def test_only_a_plain_adapter_is_merged_into_deferred_weights(variant, tiny_model, tmp_path):
     get_peft_model(make_model(), LoraConfig(r=2, target_modules=["q_proj"], **variant)).save_pretrained(tmp_path)
-    with pytest.raises(Refused, match="download --merge"):
+    with pytest.raises(Refused, match="RUN --merge"):
         Adapter.saved(load_deferred(CausalLM(), str(tiny_model), torch.float32), tmp_path).merge()
 
 

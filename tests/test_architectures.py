@@ -129,6 +129,13 @@ def test_a_quantized_model_that_is_tuned_in_full_is_saved_plain(kind, checkpoint
     torch.testing.assert_close(saved, plain, atol=0, rtol=0)
 
 
+def test_kimi_loads_in_a_process_in_which_vllm_has_renamed_its_config_class(checkpoint, monkeypatch):
+    folder, plain_folder = checkpoint("kimi_k2")
+    plain = load_plain(plain_folder).state_dict()
+    monkeypatch.setattr(transformers.DeepseekV3Config, "model_type", "kimi_k2")
+    torch.testing.assert_close(CausalLM().load_model(str(folder), CPU, torch.float32).state_dict(), plain)
+
+
 def _compressed(layout, **weights):
     scheme = {"weights": {"num_bits": 8, "symmetric": True} | weights}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": {"group_0": scheme}}

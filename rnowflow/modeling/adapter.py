@@ -16,7 +16,7 @@ from rnowflow.modeling.frozen import import_bitsandbytes
 from rnowflow.modeling.linear import plain_lora_layers
 
 _LEAVE_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
-_MERGE_FIRST = "merge it with `rnowflow download --merge`, and name that folder"
+_MERGE_FIRST = "merge it with `rnowflow download RUN --merge`, and name that folder"
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
@@ -74,7 +74,8 @@ class Adapter:
             cause = "only a plain LoRA adapter can be merged into a model that is sharded"
             raise Refused(cause, _MERGE_FIRST)
         for layer in layers:
-            add_when_read(layer.get_base_layer().weight, partial(layer.get_delta_weight, "default"))
+            weight = layer.get_base_layer().get_parameter("weight")
+            add_when_read(weight, partial(layer.get_delta_weight, "default"))
         self._peft.unload()
 
     def save(self, folder: Path) -> None:

@@ -154,7 +154,8 @@ def _filled(model: PreTrainedModel, read: ReadWeight, device: torch.device) -> P
         torch.utils.swap_tensors(
             weight, torch.nn.Parameter(read(name).to(device, copy=True), weight.requires_grad)
         )
-    return model.to(device)  # type: ignore[arg-type]
+    torch.nn.Module.to(model, device)  # the buffers
+    return model
 
 
 def _incomplete(path: str, weight: str) -> Refused:

@@ -79,5 +79,8 @@ def _config_from(path: str, fields: dict[str, Any]) -> Any:
 
     fields = copy.deepcopy(fields) | {"name_or_path": path}
     fields.pop("auto_map", None)
-    model_type = fields.pop("model_type")
-    return AutoConfig.for_model(_SAME_ARCHITECTURE.get(model_type, model_type), **fields)
+    stored_type = fields.pop("model_type")
+    model_type = _SAME_ARCHITECTURE.get(stored_type, stored_type)
+    config = AutoConfig.for_model(model_type, **fields)
+    config.model_type = model_type  # vLLM renames the class to the stored type, whose layout transformers lacks
+    return config

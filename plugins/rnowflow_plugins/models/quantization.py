@@ -114,7 +114,8 @@ class PackedIntegers(Quantization):
         shifts = torch.arange(0, 32, self.width, dtype=torch.int32)
         unsigned = (packed[..., None] >> shifts).bitwise_and_(2**self.width - 1).flatten(-2)[..., :columns]
         values = unsigned.float().sub_(2 ** (self.width - 1))
-        return values.unflatten(-1, (scales.shape[-1], -1)).mul_(scales[..., None]).flatten(-2)
+        groups: Tensor = values.unflatten(-1, (scales.shape[-1], -1))
+        return groups.mul_(scales[..., None]).flatten(-2)
 
 
 def quantization_of(settings: Mapping[str, Any]) -> Quantization | None:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -23,7 +24,8 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
+from transformers.utils.hub import cached_file
 
 from rnowflow.api import Refused
 from rnowflow_plugins.models.hub import loading
@@ -44,7 +46,12 @@ def stored_tensors(path: str) -> Stored:
         files = [str(cached_file(path, name)) for name in names]
     else:
         return {}
-    return {name: partial(_read, file, name) for file in files for name in safe_open(file, "pt").offset_keys()}
+    return {name: partial(_read, file, name) for file in files for name in _names_in(file)}
+
+
+def _names_in(file: str) -> list[str]:
+    tensors: Any = safe_open(file, "pt")
+    return list(tensors.keys())
 
 
 def _read(file: str, name: str, rows: slice = ALL) -> Tensor:
@@ -172,7 +179,7 @@ def open_weights(path: str, skeleton: PreTrainedModel, stored: Stored, dtype: to
 def _prepare(skeleton: PreTrainedModel, dtype: torch.dtype) -> None:
     """Keep the tensors in float32 that the architecture asks for, and compute the buffers that are not saved."""
     for name, tensor in skeleton.state_dict(keep_vars=True).items():
-        tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+        tensor._is_hf_initialized = True
         for pattern, kept in skeleton._get_dtype_plan(dtype).items():
             if re.search(pattern.replace("*", ".*"), name):
                 tensor.data = tensor.data.to(kept)
