@@ -39,7 +39,8 @@ def is_kimi(settings: dict[str, Any]) -> bool:
 
 
 def kimi_tokenizer(path: str, settings: dict[str, Any]) -> Any:
-    core = _Converter(cached_file(path, "tiktoken.model"), pattern="|".join(_PIECES)).converted()
+    ranks = cached_file(path, "tiktoken.model")
+    core = _Converter(ranks, pattern="|".join(_PIECES)).converted()  # type: ignore[no-untyped-call]
     # The reserved ids follow the ranks. Only some of them are named.
     named, first = settings.get("added_tokens_decoder", {}), core.get_vocab_size()
     for index in range(first, first + _RESERVED_TOKENS):
