@@ -89,11 +89,12 @@ class Trained:
     tools: list
     turns: list
 
-    def assert_answers(self, respond):
+    def assert_answers(self, respond, *, same_tokens=True):
         """`respond` gives a server's message and its count of the prompt's tokens."""
         for turn in self.turns:
             message, prompt_tokens = respond(turn.messages)
-            assert (meaning(message), prompt_tokens) == (meaning(turn.message), len(turn.prompt))
+            assert meaning(message) == meaning(turn.message)
+            assert prompt_tokens == len(turn.prompt) or not same_tokens
 
     def text(self, tokens):
         return AutoTokenizer.from_pretrained(self.model).decode(tokens)
@@ -276,7 +277,8 @@ def test_ollama(source, trained, request, tmp_path):
         for turn in trained.turns:
             shown = chat(messages=decoded(turn.messages), tools=trained.tools, _debug_render_only=True)
             assert shown["_debug_info"]["rendered_template"] == trained.text(turn.prompt)
-        trained.assert_answers(respond)
+        # Ollama's own importer doesn't know SmolLM2's rules for splitting text, and falls back on general ones.
+        trained.assert_answers(respond, same_tokens=source == "gguf")
 
 
 @needs_ollama
