@@ -28,6 +28,7 @@ _TRACING = {
     # Each step seeds `random`. With ids from there, runs of one seed would overwrite each other's traces.
     "MLFLOW_TRACE_USE_ISOLATED_RANDOM_ID_GENERATOR": "true",
 }
+_QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
 _SERVERS = ("http:", "https:", "databricks")
 
 
@@ -77,7 +78,7 @@ class MLflow(Tracker):
 
 
 def _connect(uri: str) -> MlflowClient:
-    os.environ.update(_PATIENCE | dict(os.environ) | _PRIVACY | _TRACING)
+    os.environ.update(_PATIENCE | dict(os.environ) | _PRIVACY | _TRACING | _QUIET)
     from mlflow import MlflowClient
 
     logging.getLogger("mlflow").setLevel(logging.CRITICAL)  # its records may quote the URI's password
