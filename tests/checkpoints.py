@@ -28,12 +28,14 @@ _TEXT = {
     "pad_token_id": 2,
 }
 _MOE = {"moe_intermediate_size": 32, "num_experts_per_tok": 2}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 8.0, "beta_fast": 32.0, "beta_slow": 1.0}
 # kv_a_proj_with_mqa has 144 rows and so, as in the real model, ends in a partial block of 128.
 _DEEPSEEK = (
     _TEXT
     | _MOE
     | {"kv_lora_rank": 128, "q_lora_rank": 32, "qk_rope_head_dim": 16, "qk_nope_head_dim": 16, "v_head_dim": 16}
     | {"head_dim": 16, "intermediate_size": 160, "first_k_dense_replace": 1}
+    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "original_max_position_embeddings": 256}}
     | {"n_routed_experts": 12, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc", "scoring_func": "sigmoid"}
 )
 _LLAMA4 = _TEXT | {"num_local_experts": 4, "intermediate_size_mlp": 64, "no_rope_layers": [1, 0]}
