@@ -89,12 +89,11 @@ class Trained:
     tools: list
     turns: list
 
-    def assert_answers(self, respond, *, same_tokens=True):
+    def assert_answers(self, respond):
         """`respond` gives a server's message and its count of the prompt's tokens."""
         for turn in self.turns:
             message, prompt_tokens = respond(turn.messages)
-            assert meaning(message) == meaning(turn.message)
-            assert prompt_tokens == len(turn.prompt) or not same_tokens
+            assert (meaning(message), prompt_tokens) == (meaning(turn.message), len(turn.prompt))
 
     def text(self, tokens):
         return AutoTokenizer.from_pretrained(self.model).decode(tokens)
@@ -162,7 +161,7 @@ def read_turns(root):
 
 @pytest.fixture(scope="module")
 def gguf(trained):
-    file = trained.model.with_suffix(".gguf")
+    file = trained.model / "model.gguf"
     subprocess.run([VLLM, CONVERTER, trained.model, "--outfile", file, "--outtype", "f16"], check=True)
     return file
 
@@ -255,20 +254,10 @@ def ollama(folder, home):
         yield lambda **body: post("/api/chat", {"model": "tuned", "stream": False, "options": options, **body})
 
 
-def from_gguf(folder, gguf, modelfile):
-    folder.mkdir()
-    (folder / "Modelfile").write_text(modelfile.read_text().replace("FROM .", f"FROM {gguf}", 1))
-    return folder
-
-
 @needs_ollama
-@pytest.mark.parametrize("source", ["safetensors", pytest.param("gguf", marks=needs_converter)])
-def test_ollama(source, trained, request, tmp_path):
-    folder = trained.model
-    if source == "gguf":
-        folder = from_gguf(tmp_path / "model", request.getfixturevalue("gguf"), folder / "Modelfile")
-
-    with ollama(folder, tmp_path) as chat:
+@needs_converter
+def test_ollama(trained, gguf, tmp_path):
+    with ollama(gguf.parent, tmp_path) as chat:
 
         def respond(messages):
             answer = chat(messages=decoded(messages), tools=trained.tools)
@@ -277,11 +266,12 @@ def test_ollama(source, trained, request, tmp_path):
         for turn in trained.turns:
             shown = chat(messages=decoded(turn.messages), tools=trained.tools, _debug_render_only=True)
             assert shown["_debug_info"]["rendered_template"] == trained.text(turn.prompt)
-        # Ollama's own importer doesn't know SmolLM2's rules for splitting text, and falls back on general ones.
-        trained.assert_answers(respond, same_tokens=source == "gguf")
+        trained.assert_answers(respond)
 
 
 @needs_ollama
+@needs_converter
+@pytest.mark.usefixtures("gguf")
 @pytest.mark.parametrize("trained", ["tools"], indirect=True)
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3"])
 def test_ollama_prints_other_templates_as_transformers_does(template, trained, tmp_path):

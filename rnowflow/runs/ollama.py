@@ -64,8 +64,9 @@ def write_modelfile(folder: Path, tools: Sequence[ToolSchema]) -> None:
     stop_ids = generation.get("eos_token_id", [])
     stops = tokenizer.batch_decode([[token] for token in (stop_ids if isinstance(stop_ids, list) else [stop_ids])])
     lines = [
-        "# For exactly the tokens of training, name a GGUF file from llama.cpp's convert_hf_to_gguf.py instead.",
-        "FROM .",
+        "# Make this file with llama.cpp: python convert_hf_to_gguf.py . --outfile model.gguf --outtype f16",
+        "# Ollama's own conversion (FROM .) splits some models' text into other tokens than training did.",
+        "FROM ./model.gguf",
         f'TEMPLATE """{template}"""',
         *(f'PARAMETER stop """{stop}"""' for stop in (*stops, *generation.get("stop_texts", ())) if stop),
         "# Training has no penalty on repeated tokens, and Ollama's would change even a greedy reply.",
