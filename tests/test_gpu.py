@@ -7,9 +7,13 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from rnowflow.api import Failed, Request, Segment
 from rnowflow.modeling import Policy, causal_attention, flash_tree, free_memory
+from rnowflow.modeling.adapter import Adapter
+from rnowflow.modeling.device import make_memory_returnable
+from rnowflow.modeling.offload import OffloadedWeights
 from rnowflow.modeling.ranks import Ranks
 from rnowflow.modeling.sharded import ShardedPolicy
 from rnowflow.training.capacity import Capacity
@@ -236,3 +240,19 @@ def test_micro_batches_are_sized_from_the_memory_that_is_free():
     assert torch.cuda.memory_stats()["num_ooms"] == refusals
     del ballast
     torch.cuda.empty_cache()
+
+
+def test_offloading_gives_the_weights_memory_back_to_the_device(tmp_path):
+    make_model("qwen3", hidden_size=2048, intermediate_size=12288, num_hidden_layers=4).bfloat16().save_pretrained(
+        tmp_path
+    )
+    make_memory_returnable()
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, device_map="cuda")
+    Adapter.fresh(model.requires_grad_(False), rank=32, alpha=64, seed=0)
+    frozen = {weight: weight.cpu() for weight in model.parameters() if not weight.requires_grad}
+    torch.cuda.empty_cache()
+    offloaded, before = OffloadedWeights(model), torch.cuda.memory_reserved()
+    offloaded.offload()
+    assert before - torch.cuda.memory_reserved() > 0.8 * sum(weight.nbytes for weight in frozen)
+    offloaded.restore()
+    assert all(torch.equal(weight.cpu(), saved) for weight, saved in frozen.items())

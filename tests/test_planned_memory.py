@@ -20,6 +20,7 @@ from rnowflow.runtime.tuning import prepare_for_tuning
 from rnowflow.training.learner import Learner
 from rnowflow.types import Example
 from rnowflow_plugins.models.causal_lm import CausalLM
+from tiny import make_model
 
 aten = torch.ops.aten
 PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten._grouped_mm}
@@ -146,3 +147,16 @@ def test_weights_optimizer_and_activations_are_within_15_percent(name, layers, o
     figures = {"weights": resting.weights, "optimizer": resting.optimizer, "update": working.total - resting.total}
     print("RATIOS", name, overrides, {k: (round(figures[k] / measured[k], 3), measured[k] >> 20) for k in figures})
     assert figures == pytest.approx(measured, rel=0.15)
+
+
+def test_a_trained_head_has_float32_logits_and_its_own_gradient(monkeypatch):
+    monkeypatch.setattr(linear, "has_tensor_cores", lambda weight: True)
+    monkeypatch.setattr(linear, "_wide_product", lambda left, right: left.float() @ right.float())
+    model, rows = make_model().bfloat16(), torch.randn(5, 32, dtype=torch.bfloat16, requires_grad=True)
+    linear.fuse_linear_layers(model)
+    logits, exact = model.lm_head(rows), rows.float() @ model.lm_head.weight.float().T
+    torch.testing.assert_close(logits, exact)
+    found, expected = (
+        torch.autograd.grad(each.square().sum(), [rows, model.lm_head.weight]) for each in (logits, exact)
+    )
+    torch.testing.assert_close(found, expected, atol=0.1, rtol=0.02)

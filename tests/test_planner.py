@@ -80,7 +80,8 @@ DISTILL = "algo=distill teacher.path=meta-llama/Llama-3.1-70B"
     [
         ("1x80", "", {"engine": "vllm", "tensor_parallel": 1, "shared": True, "offload": False, "context": 4096}),
         ("1x24", "", {"engine": "torch", "offload": False}),
-        ("1x24", "rollout.max_tokens=16", {"engine": "torch"}),
+        ("1x24", "rollout.max_tokens=16 model.qlora_rank=8", {"engine": "torch"}),
+        ("1x24", "rollout.max_tokens=16 model.qlora_rank=8 rollout=vllm", {"engine": "vllm", "offload": True}),
         (
             "1x24",
             "model=qwen3-4b-instruct-2507 ~rollout.max_tokens",
@@ -89,7 +90,7 @@ DISTILL = "algo=distill teacher.path=meta-llama/Llama-3.1-70B"
         ("1x80", "rollout.max_staleness=1", {"engine": "vllm", "shared": True, "offload": False}),
         ("8x80", "rollout.max_staleness=1", {"engine": "vllm", "shared": False, "learners": 4, "samplers": 4}),
         ("8x80", "model.tuning=full algo=ppo", {"engine": "vllm", "learners": 8}),
-        ("1x80", "model=qwen3-32b", {"engine": "vllm", "offload": True}),
+        ("1x80", "model=qwen3-30b-a3b", {"engine": "vllm", "offload": True}),
         ("8x80", "model=qwen3-32b", {"engine": "vllm", "tensor_parallel": 2, "samplers": 4, "offload": False}),
         ("8x80", "model=qwen3-32b rollout.tensor_parallel=4", {"tensor_parallel": 4, "samplers": 2}),
         ("8x80", "model=llama-3.1-70b", {"engine": "vllm", "tensor_parallel": 8}),
@@ -135,7 +136,7 @@ def test_what_is_stored_holds_the_engine_and_the_window_but_nothing_that_depends
     assert (stored["engine"], stored["max_context_window"]) == ("torch", small.workload.context)
     assert 4096 <= small.workload.context < 32768
     engine, window = job("~rollout.max_tokens").notes(small)
-    assert re.match(r"The torch engine samples, since vllm doesn't fit: a GPU needs \d+", engine)
+    assert re.match(r"The torch engine samples, since vllm doesn't fit: \w+", engine)
     assert f"is {small.workload.context:,}" in window
 
 
@@ -295,6 +296,19 @@ def test_a_run_is_planned_for_the_memory_that_is_free(mib, engine, runtime, gpu_
     assert settings.algorithm.mismatch_cap == 2
     sized = settings.engine.within(settings.allocation.sampler)
     assert 0.5 < sized.gpu_share < 0.8 if engine == "vllm" else 0 < sized.cache_gib < 2
+
+
+def test_a_limit_on_a_gpus_memory_holds_for_vllms_share_of_the_real_card(gpu_machine, weightless):
+    gpu_machine((80 * 1024, 0))
+    project = load_project(weightless, ["runtime.gpu_gib=20"])
+    assert (
+        0.1 < fitting.fitted_here(project, datetime.now(), training=True).settings.allocation.sampler.share < 0.25
+    )
+
+
+def test_trying_a_model_out_is_planned_too(gpu_machine, weightless, rnowflow):
+    gpu_machine((2000, 0))
+    assert "doesn't fit 1x2 GB" in rnowflow("test", "-d", weightless, status=2).err
 
 
 def test_a_run_that_has_begun_resumes_even_if_its_whole_window_would_not_fit(gpu_machine, weightless, tmp_path):

@@ -167,11 +167,13 @@ def test_a_full_cache_has_the_planned_size_and_its_preemptions_are_reported(proj
     async def sample():
         sampler = await compute(Loader(loaded, datetime.now(), training=False).sampler, "alone")
         await asyncio.gather(*(sampler.generate(Request(prompt=(5, n), max_tokens=200, seed=n)) for n in range(8)))
+        scheduler = sampler._engine.engine_core.engine_core.scheduler
+        blocks = scheduler.kv_cache_config.num_blocks, scheduler.block_size
         await sampler.close()
-        return sampler._engine.vllm_config.cache_config
+        return blocks
 
-    cache = asyncio.run(sample())
-    assert cache.num_gpu_blocks == footprint.fixed_cache // footprint.cache_per_token // cache.block_size
+    blocks, block_size = asyncio.run(sample())
+    assert blocks == footprint.fixed_cache // footprint.cache_per_token // block_size
     assert "cache was full, so it preempted" in caplog.text
 
 

@@ -1,6 +1,7 @@
 """The device: how much of it there is, and the one thread that computes on it."""
 
 import asyncio
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import ParamSpec, TypeVar
@@ -43,6 +44,17 @@ def prepare_gpu(device: torch.device) -> None:
 def usable_threads() -> int:
     """torch's own choice, lowered to this process's share of the machine."""
     return usable_cores(_TORCHS_THREADS)
+
+
+def make_memory_returnable() -> None:
+    """Call it before loading a model on a GPU that an engine with its own allocator will share.
+
+    torch gives back only segments that are wholly free, and transformers loads a model into a single one, which
+    one small tensor would then keep. Expandable segments are given back page by page.
+    """
+    given = os.environ.get("PYTORCH_ALLOC_CONF") or os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or ""
+    if "expandable_segments" not in given:
+        torch._C._accelerator_setAllocatorSettings(f"{given},expandable_segments:True".lstrip(","))
 
 
 def release_memory() -> None:

@@ -53,9 +53,7 @@ def fuse_linear_layers(model: Any) -> None:
         elif has_tensor_cores(layer.weight):
             vars(layer)["forward"] = partial(_mixed_forward, layer)
     head = model.get_output_embeddings()
-    if head.weight.requires_grad:
-        return
-    if type(head) is nn.Linear and has_onednn(head.weight):
+    if type(head) is nn.Linear and has_onednn(head.weight) and not head.weight.requires_grad:
         vars(head)["forward"] = partial(_frozen_forward, head)
     elif type(head) is nn.Linear and has_tensor_cores(head.weight):
         vars(head)["forward"] = partial(_wide_forward, head)
@@ -130,14 +128,15 @@ class _WideLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor) -> Tensor:
-        ctx.save_for_backward(weight)
+        ctx.save_for_backward(weight, rows if weight.requires_grad else None)
         return _wide_product(rows, weight.T)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (weight,) = ctx.saved_tensors
-        return grad.to(weight.dtype) @ weight, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None]:
+        weight, rows = ctx.saved_tensors
+        grad = grad.to(weight.dtype)
+        return grad @ weight, None if rows is None else grad.T @ rows
 
 
 _apply: Callable[..., Tensor] = _Linear.apply

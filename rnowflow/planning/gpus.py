@@ -33,7 +33,7 @@ class Gpus:
     host_memory: int
     """Each node's RAM."""
     taken: int = 0
-    """What other programs hold on the fullest of them."""
+    """What other programs hold on the fullest of them, or `runtime.gpu_gib` sets aside."""
     bfloat16: bool = True
 
     @classmethod
@@ -55,15 +55,18 @@ class Gpus:
 
     @classmethod
     def of(cls, machines: Sequence[Machine], count: int | None, gib: float | None) -> Self:
-        """The weakest GPU stands for all. `count` and `gib` are the config's, which win over what is found."""
+        """The weakest GPU stands for all. `count` and `gib` are the config's limits."""
         cards = [card for machine in machines for card in machine.gpus]
         per_node = max(len(machine.gpus) for machine in machines)
+        memory, taken = min(card.memory for card in cards), max(card.taken for card in cards)
+        if gib:  # an engine's share is of the real card, so memory that may not be used counts as taken
+            memory, taken = max(memory, int(gib * GIB)), max(taken, int(_USABLE_SHARE * (memory - gib * GIB)))
         return cls(
             count=count or per_node,
             per_node=per_node,
-            memory=int(gib * GIB) if gib else min(card.memory for card in cards),
+            memory=memory,
             host_memory=min(machine.memory for machine in machines),
-            taken=0 if gib else max(card.taken for card in cards),
+            taken=taken,
             bfloat16=all(card.bfloat16 for card in cards),
         )
 

@@ -79,14 +79,14 @@ class Plan:
     @property
     def problem(self) -> str:
         """Why it doesn't fit."""
-        if self.obstacle:
+        if self.obstacle and self.peak <= self.gpus.usable:
             return self.obstacle
         group = max(self.groups, key=lambda group: max(group.sampling, group.training))
-        phase = "sampling" if group.sampling > group.training else "training"
+        phase = "sampling" if group.sampling >= group.training and self.samplers else "training"
         parts = [
             f"{getattr(usage, phase).total / GIB:.1f} for the {role}" for role, usage in group.tenants.items()
         ]
-        taken = f" beside the {self.gpus.taken / GIB:.1f} that other programs hold" * (self.gpus.taken > GIB)
+        taken = f" beside the {self.gpus.taken / GIB:.1f} that are taken" * (self.gpus.taken > GIB)
         return (
             f"a GPU needs {self.peak / GIB:.1f} GiB while {phase} sequences of {self.workload.context:,} tokens "
             f"({', '.join(parts)}), and {self.gpus.usable / GIB:.1f} can be used{taken}"

@@ -10,7 +10,7 @@ import torch
 from rnowflow.config.implied import FALLBACK_ENGINE
 from rnowflow.config.validate import Settings
 from rnowflow.errors import Refused
-from rnowflow.parts import ChatFormat, ModelSize, StandaloneEngine
+from rnowflow.parts import GIB, ChatFormat, ModelSize, StandaloneEngine
 from rnowflow.planning import arrangements
 from rnowflow.planning.accounting import Job, Ledger, can_offload
 from rnowflow.planning.gpus import RENTABLE, Gpus
@@ -23,6 +23,7 @@ from rnowflow.runtime.choice import choose_runtime
 _WINDOWS = (24576, 16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024)
 SHORTEST_CHOSEN_WINDOW = 4096
 _ROOM_TO_REPLY = 512
+_CACHE_WORTH_OFFLOADING = 4 * GIB
 _AMPLE_SEQUENCES, _AMPLE_LENGTH = 32, 4096  # a cache that holds this much keeps a GPU busy
 
 
@@ -47,6 +48,7 @@ class Planner:
         closest: list[Plan] = []
         refusals: list[Refused] = []
         for window in self._windows(settings):
+            plans = []
             for engine in self._engines(settings):
                 chosen = engine.updated("rollout", max_context_window=window)
                 try:
@@ -54,10 +56,12 @@ class Planner:
                 except Refused as refusal:
                     refusals.append(refusal)
                     continue
-                if plan.fits:
-                    return replace(plan, settings=replace(plan.settings, unplanned=chosen))
-                if window == settings.config.rollout.max_context_window:
-                    closest.append(plan)
+                plans.append(replace(plan, settings=replace(plan.settings, unplanned=chosen)))
+                if plan.fits and not _is_cramped(plan):
+                    return plans[-1]
+            if cramped := next((plan for plan in plans if plan.fits), None):
+                return cramped
+            closest = closest or plans
         if not closest:
             raise refusals[0]
         return min(closest, key=_distance)
@@ -68,7 +72,10 @@ class Planner:
         planned = plan.settings.config.rollout
         if plan.engine not in (None, given.config.rollout.engine):
             try:
-                reason = self._best(given, plan.gpus).problem
+                usual = self._best(given, plan.gpus)
+                reason = (
+                    "even with the learner offloaded, its cache would be small" if usual.fits else usual.problem
+                )
             except Refused as refusal:
                 reason = refusal.problems.found[0].cause
             notes.append(
@@ -252,6 +259,12 @@ def _is_ample(plan: Plan) -> bool:
     workload = plan.workload
     sequences = min(_AMPLE_SEQUENCES, workload.groups * workload.group_size / max(1, plan.samplers))
     return not plan.samplers or plan.cache_tokens >= sequences * min(_AMPLE_LENGTH, workload.context)
+
+
+def _is_cramped(plan: Plan) -> bool:
+    """Whether it copies two models each step for so small a cache that the fallback engine does better."""
+    allocation = plan.settings.allocation
+    return plan.offloads and allocation is not None and allocation.sampler.cache < _CACHE_WORTH_OFFLOADING
 
 
 def _distance(plan: Plan) -> tuple[int, int]:

@@ -31,9 +31,10 @@ async def start_rollouts(
     """For a model that is not being trained, whether it is local or behind an endpoint, reached `through` this."""
     engine, config = project.settings.engine, project.settings.config.rollout
     if not isinstance(engine, RemoteEngine):
-        from rnowflow.runtime.local import start_here
+        from rnowflow.runtime import start_workers
 
-        async with start_here(project, datetime.now().astimezone(), training=False, with_teacher=False) as workers:
+        now = datetime.now().astimezone()
+        async with start_workers(project, now, training=False, with_teacher=False) as workers:
             assert isinstance(workers.episodes, Rollouts)
             yield workers.episodes
         return

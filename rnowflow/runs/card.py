@@ -106,7 +106,10 @@ def _use(folder: Path, config: Config, base: str, *, is_adapter: bool) -> str:
     to_send = (
         f'\n\nIts turn ends at a text, so send `"stop": {json.dumps(stops)}` with each request.' if stops else ""
     )
-    ollama = "\n\nFor Ollama, run `ollama create NAME` in this folder." if (folder / "Modelfile").is_file() else ""
+    steps = (
+        "\n\nFor Ollama, make `model.gguf` as the Modelfile says, then run `ollama create NAME` in this folder."
+    )
+    ollama = steps if (folder / "Modelfile").is_file() else ""
     rounded = " The adapter was trained on a base of 4 bits (NF4), so load it on one."
     return (
         "## Use\n\nMODEL is this folder. Its chat template is the one that the model was trained with."

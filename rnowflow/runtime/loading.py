@@ -13,7 +13,7 @@ from rnowflow.config.validate import Allocation
 from rnowflow.errors import Refused
 from rnowflow.modeling import Policy
 from rnowflow.modeling.adapter import Adapter
-from rnowflow.modeling.device import usable_threads
+from rnowflow.modeling.device import make_memory_returnable, usable_threads
 from rnowflow.modeling.frozen import load_frozen
 from rnowflow.modeling.placement import check_fit, choose_device, dtype_name
 from rnowflow.modeling.policy import context_limit, vocabulary_size
@@ -48,20 +48,24 @@ class Loader:
         return self._prepared(self._skeleton(self.project.model))[0]
 
     def trainee(self) -> LocalTrainee:
-        self._check_fit(self.project.model, self._tuning, self._holds)
+        if not self._allocation:
+            self._check_fit(self.project.model, self._tuning, self._holds)
         chat = self.chat  # it is refused sooner than a download ends
+        self._prepare_to_share()
         return LocalTrainee(self.project, *self._policy(), chat, training=self.training)
 
     def sampler(self, sharing: Sharing, policy: Policy | None = None) -> Sampler:
         """`policy` is the learner's, if that is in this process."""
         engine, source, allocation = self.project.settings.engine, self.project.model, self._allocation
-        if allocation and not self.project.supervised:
+        if self.project.supervised:  # its plan has no sampler
+            allocation = None
+        if allocation:
             engine = engine.within(allocation.sampler)
         if isinstance(engine, StandaloneEngine):
             context = self.project.settings.served_context(self.project.context(context_limit(self.skeleton)))
             saved = None if self.training else source
             return engine.launch(self._served(source, saved, self.skeleton, context, sharing))
-        if policy is None:
+        if policy is None and not allocation:
             self._check_fit(source, "qlora" if self._tuning == "qlora" else None, (0, 1))
         return engine.start(policy or self._policy()[0], self.chat.decode)
 
@@ -70,7 +74,8 @@ class Loader:
         family = self.project.settings.model
         rollout = self.project.settings.config.rollout
         assert source is not None
-        self._check_fit(source, None, (0, 1), self.project.settings.config.teacher.tensor_parallel or 1)
+        if not self._allocation:
+            self._check_fit(source, None, (0, 1), self.project.settings.config.teacher.tensor_parallel or 1)
         chat = source.load_format(family, ChatOptions(now=self.now))
         if mode := rollout.reasoning_mode:
             with suppress(Refused):  # a teacher without that mode reads the student's replies in its own
@@ -80,6 +85,8 @@ class Loader:
     def _reader(self, source: ModelSource, sharing: Sharing) -> Reader:
         config, family = self.project.settings.config, self.project.settings.model
         served = (engine := self.project.settings.teacher_engine(alone=sharing == "alone")) is not None
+        if not served:
+            self._prepare_to_share()
         model = self._skeleton(source) if served else self._model(source, self._device, quantized=False)
         if source.adapter:
             Adapter.saved(model, source.adapter)
@@ -149,12 +156,14 @@ class Loader:
     def _skeleton(self, source: ModelSource) -> PreTrainedModel:
         return self.project.settings.model.load_skeleton(source.config_path(), self._dtype).requires_grad_(False)
 
+    def _prepare_to_share(self) -> None:
+        if self._device.type == "cuda" and isinstance(self.project.settings.engine, StandaloneEngine):
+            make_memory_returnable()
+
     def _check_fit(
         self, source: ModelSource, tuning: str | None, holds: tuple[int, int], devices: int = 1
     ) -> None:
-        """This is the check for a CPU, and for GPUs whose memory the planner couldn't read."""
-        if self._allocation:
-            return
+        """This is the check for whatever has no plan: a CPU, or the sampler of a supervised run's evals."""
         if tuning != "qlora" and self._device.type == "cuda":
             devices *= self.ranks.size
         parameters, (copies, trained) = self.project.settings.model.count_parameters(source.base), holds

@@ -101,8 +101,8 @@ class LocalTrainee(Trainee):
         return self._learner
 
     def _make_room(self) -> None:
+        self.policy.settle()  # after a pass without gradients, FSDP still holds the whole embeddings and head
         if self._offloaded:
-            self.policy.settle()
             self._offloaded.offload()
 
     async def _restore(self) -> None:

@@ -112,6 +112,16 @@ class Workers(ABC):
             await self.sampler.sleep()
 
     @asynccontextmanager
+    async def learners_turn(self, version: int) -> AsyncIterator[None]:
+        """For using the learner between steps, when the samplers may hold the memory that it works in."""
+        takes_turns = self.sampler is not None and not self.project.settings.config.rollout.max_staleness
+        await self.make_room()
+        yield
+        if takes_turns:
+            await self.publish(version)
+            await self.published()
+
+    @asynccontextmanager
     async def lent_to(self, project: Project) -> AsyncIterator[Self]:
         """The same model with another project's tools, rewards and limits, which run in this process."""
         owner, context = self.project, project.context(self.context_limit)

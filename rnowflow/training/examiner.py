@@ -10,7 +10,7 @@ from rnowflow.evaluation.history import load_score, save_score, set_aside, track
 from rnowflow.evaluation.periodic import Periodic
 from rnowflow.evaluation.plan import Plan
 from rnowflow.evaluation.provenance import provenance_of, unlike
-from rnowflow.evaluation.results import Result, caveat, has_score, measures
+from rnowflow.evaluation.results import Evaluation, Result, caveat, has_score, measures
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
 from rnowflow.runs.folder import RunFolder
@@ -103,14 +103,9 @@ async def _take(
     exam: _Exam, step: int, label: str | None, run: RunFolder, workers: Workers, display: Display
 ) -> Result | None:
     await workers.published()
-    try:
-        async with workers.lent_to(exam.project) if exam.name else nullcontext(workers) as lent:
-            with display.counting(label, len(exam.data)) if label else nullcontext(lambda: None) as advance:
-                evaluation = await measure_held_out(exam.project, lent, exam.data, exam.plan, advance)
-    except (Failed, Unavailable, Refused) as failure:
-        if isinstance(failure, Refused) and not run.last_metrics():  # a mistake is best mended before any training
-            raise
-        log.warning("%s: %s", exam.label, failure)
+    async with workers.learners_turn(step) if exam.project.supervised else nullcontext():
+        evaluation = await _measure(exam, label, run, workers, display)
+    if evaluation is None:
         return None
     if step in run.evaluated_steps(exam.name):  # the episodes of an attempt that gave no score
         set_aside(run, [step], exam.name)
@@ -118,6 +113,20 @@ async def _take(
     if not has_score(evaluation.result):
         log.warning("%s, step %d: %s", exam.label, step, evaluation.result["no_score"])
     return evaluation.result
+
+
+async def _measure(
+    exam: _Exam, label: str | None, run: RunFolder, workers: Workers, display: Display
+) -> Evaluation | None:
+    try:
+        async with workers.lent_to(exam.project) if exam.name else nullcontext(workers) as lent:
+            with display.counting(label, len(exam.data)) if label else nullcontext(lambda: None) as advance:
+                return await measure_held_out(exam.project, lent, exam.data, exam.plan, advance)
+    except (Failed, Unavailable, Refused) as failure:
+        if isinstance(failure, Refused) and not run.last_metrics():  # a mistake is best mended before any training
+            raise
+        log.warning("%s: %s", exam.label, failure)
+        return None
 
 
 def _held_out_exam(project: Project) -> _Exam | None:

@@ -98,6 +98,7 @@ class Learner:
             rows = await self._passes.measure(
                 segments, partial(self._reference.logprobs, temperature=self._temperature)
             )
+            await compute(self._reference.settle)
             annotated = [replace(one, reference_logprobs=row) for one, row in zip(annotated, rows, strict=True)]
         if self._critic:
             rows = await self._critic.passes.measure(segments, self._critic.values)
