@@ -7,20 +7,36 @@ rows, run ids and paths. So a variable is judged by its name and by its value, a
 import os
 import re
 
+_CREDENTIAL = (
+    r"PASSWORD|PASSWD|PASSPHRASE|(?:API|ACCESS|AUTH|PRIVATE|SECRET)_?(?:KEY|TOKEN)|CLIENT_SECRET|ACCESS_CODE"
+    r"|(?:AI|APP|LICEN[CS]E|MASTER|SSH)KEY|(?:ADMIN|DB|MAIL|PG|ROOT|SMTP|SQL|SSH|USER)PASS"
+)
 _SECRET_WORD = re.compile(
-    r"(?:PASSWORD|PASSWD|PASSPHRASE|SECRETS?|APIKEY|TOKEN|(?:^|_)(?:KEYS?|CREDENTIALS?|CREDS))\d*(?:_|$)"
+    rf"(?:{_CREDENTIAL}|SECRETS?|TOKEN|(?:^|_)(?:KEYS?|CREDENTIALS?|CREDS))\d*(?:_|$)"
     r"|(?:^|_)(?:AUTH|AUTHORIZATION|BEARER|COOKIE|PASS|PAT|PIN|PW|(?<=_)PWD|SALT)$"
 )
+# After a credential these words say whose it is, as in PASSWORD_USER. Elsewhere they name a setting.
+_OWNER = (
+    r"BACKEND|BENCHMARK|BRANCH|BUCKET|DATASET|DOMAIN|ENTITY|ENVIRONMENT|EXPERIMENT|GROUP|HOST|IMAGE|MODEL"
+    r"|PROJECT|PROVIDER|REGION|REPO|SERVER|TASK|USER"
+)
+_OWNED_CREDENTIAL = re.compile(rf"(?:{_CREDENTIAL})\d*_(?:\w+_)?(?:{_OWNER})$")
 # The last word says what a variable holds: KEY_FILE is a file, and TOKEN_LIMIT a limit.
 _SETTING_NAME = re.compile(
-    r"(?:^|_)(?:ALGORITHM|BACKEND|BRANCH|BUCKET|BUDGET|COLUMN|COUNT|DATASET|DIR|ENABLED|ENV|ENVIRONMENT"
-    r"|EXPERIMENT|FIELD|FILE|FOLDER|FORMAT|HOST|IMAGE|LENGTH|LEVEL|LIMIT|MINUTES|MODE|MODEL|NAME|PATH|PORT"
-    r"|PREFIX|PROJECT|PROVIDER|RATE|REGION|REPO|SECONDS|SIZE|SOCK|TAG|TASK|THRESHOLD|TIMEOUT|TTL|TYPE|URI|URL"
-    r"|USER|USERNAME|VERSION)$"
-    r"|(?:^|_)(?:ANSWER|CACHE|INPUT|LABEL|OUTPUT|PARTITION|SCORE|SORT|TEXT)_KEYS?$"
-    r"|(?:^|_)(?:BOS|EOS|MAX|PAD|STOP)_TOKEN$"
+    rf"(?:^|_)(?:{_OWNER}|ALGORITHM|BUDGET|COLUMN|COST|COUNT|DIR|ENABLED|ENDPOINT|ENV|FIELD|FILE|FOLDER|FORMAT"
+    r"|GLOB|LENGTH|LEVEL|LIMIT|MAX|MINUTES|MODE|MODULE|NAME|PATH|PATTERN|PORT|PREFIX|RATE|SECONDS|SET|SIZE|SOCK"
+    r"|SPLIT|STRATEGY|STYLE|SUBSET|SUITE|TAG|THRESHOLD|TIMEOUT|TTL|TYPE|URI|URL|USERNAME|VERSION)$"
+    r"|(?:^|_)(?:ANSWER|CACHE|CHOSEN|COLUMN|COMPLETION|CONTENT|CONTEXT|FIELD|FOREIGN|GOLD|GROUP|ID|INDEX|INPUT"
+    r"|JOIN|JSON|LABEL|MESSAGES|METADATA|METRIC|NAME|OUTPUT|PARTITION|PRIMARY|PROBLEM|PROMPT|QUESTION|REJECTED"
+    r"|RESPONSE|RESULT|REWARD|ROW|SCORE|SOLUTION|SORT|SPLIT|TEXT|TRUTH|UNIQUE)_KEYS?$"
+    r"|(?:^|_)(?:BOS|CLS|END|EOS|EOT|MASK|MAX|MAX_[A-Z]+|PAD|PER|SEP|START|STOP|THINK|UNK)_TOKEN$"
+    r"|^(?:FIRST|SECOND)_PASS$"
 )
-_STAND_INS = {"true", "false", "none", "null", "empty", "dummy", "test", "unused", "local", "ollama"}
+_STAND_IN = re.compile(
+    r"true|false|none|null|empty|dummy|test|unused|local|ollama|always|never|auto|basic|bearer"
+    r"|</?\|?[a-z_]+\|?>|\[[a-z]+\]|0\.\d+",  # a special token, or a price
+    re.IGNORECASE,
+)
 
 _ISSUED = re.compile(
     r"\b(?:(?:[spr]k[-_]|glpat-|xox[a-z]-|tvly-)[\w-]{8}|(?:hf|gh[opsu]|gsk)_[A-Za-z\d]{12}|A[KS]IA[A-Z\d]{16})"
@@ -46,7 +62,7 @@ def is_secret(name: str, value: str) -> bool:
 
     A short value is one only under a secret's name, since hiding it garbles other text.
     """
-    if _is_path(value) or value.lower() in _STAND_INS:
+    if _is_path(value) or _STAND_IN.fullmatch(value):
         return False
     if _is_secret_name(name):
         return len(value) >= 4
@@ -82,7 +98,7 @@ def _is_word_or_number(piece: str) -> bool:
 
 def _is_secret_name(name: str) -> bool:
     name = _in_capitals(name)
-    return bool(_SECRET_WORD.search(name)) and not _SETTING_NAME.search(name)
+    return bool(_OWNED_CREDENTIAL.search(name) or (_SECRET_WORD.search(name) and not _SETTING_NAME.search(name)))
 
 
 def _in_capitals(name: str) -> str:

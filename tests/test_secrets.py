@@ -54,6 +54,19 @@ KEY_FILE=keys/service.json
 USE_AUTH_TOKEN=true
 OPENAI_API_KEY=EMPTY
 TOKENIZER=sentencepiece
+PROMPT_KEY=question
+PRIMARY_KEY=name
+ID_KEY=user
+SUBSET=aime2024
+MAX_NEW_TOKEN=1024
+END_TOKEN=</answer>
+TOOL_TOKEN=<|tool_call|>
+PRICE_PER_TOKEN=0.25
+USE_AUTH=basic
+DOMAIN=api.eu.example.com
+WANDB_ENTITY=my-cool-research-team
+API_KEY_NAME=primary
+TOKEN_MODEL=unigram
 """
 SECRET = r"""
 DB_PASSWORD=production
@@ -79,6 +92,14 @@ DATABASE_URL=postgres://app:letmein@db/app
 SLACK_URL=https://hooks.example.test/services/T0A1B2C3D/B9Z8Y7X6W/x7Kq2mP9vL4nR8sT
 SEARCH_URL=https://example.test/search?apiKey=opensesame
 HEADER=Bearer opensesame
+SECRETKEY=minioadmin
+ACCESSKEY=minioadmin
+DBPASS=swordfish
+PASSWORD_USER=swordfish
+PASSWORD_MAIL_SERVER=swordfish
+API_KEY_PROJECT=swordfish
+NEW_TOKEN=swordfish
+PRIMARY_KEY=k3J9xQz7LmP2vB8nR4tY6wE1
 """
 
 
