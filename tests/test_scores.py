@@ -133,23 +133,31 @@ def test_compare_grades_both_sides_with_one_version_of_the_rewards(evaluate, rno
     assert "the tools differ (tools.py)" in rnowflow("compare", strict["id"], loose["id"], status=2).err
 
 
-def test_provenance_notices_whatever_changes_a_score(tmp_path):
+def test_provenance_notices_whatever_changes_a_score(tmp_path, monkeypatch):
     """Its functions run in sandboxes, so loading the project starts no worker."""
     rewards = (
-        "import helper\nfrom rnowflow import reward\n@reward(sandbox=True)\ndef r(args, messages): 'key.json'\n"
+        "import helper\nfrom rnowflow import reward\n@reward(sandbox=True)\ndef r(args, messages):\n"
+        "    'key.json', args / 'my-data' / 'v1' / 'key.txt', f'keys/{args}.txt', 'TOLERANCE', 'DB_PASS', '.'\n"
     )
     tools = "from rnowflow import tool\n@tool(sandbox=True)\ndef t(): 'Does it.'\n"
     files = {"helper.py": "LIMIT = 1", "key.json": "{}", "tools.py": tools, "Dockerfile.a": "FROM a"}
+    files |= {"my-data/v1/key.txt": "7", "keys/a.txt": "7", ".env": "TOLERANCE=0\nDB_PASS=swordfish"}
+    for folder in ("my-data/v1", "keys"):
+        (tmp_path / folder).mkdir(parents=True)
     rows = [row(rewards=["r"], docker="local/a", metadata={"answer": "1"})]
 
     def described(changed=None, overrides=(), plan=None):
         write_project(tmp_path, rows=rows, rewards=rewards, files=files | (changed or {}))
-        project = load_project(tmp_path, ["reward=regex", "reward.pattern=a", *overrides])
+        project = load_project(tmp_path, ["reward=regex", "reward.pattern=a", "sandbox.secrets=[]", *overrides])
         return {"provenance": provenance_of(project, project.train, plan or Plan())}
 
     original = described()
     assert not unlike(original, described({"helper.py": "# A comment.\nLIMIT=1"}, ["model.path=other/model"]))
+    assert original == described({".env": "TOLERANCE=0\nDB_PASS=letmein\nUNREAD=1"})
     for named, changed in {
+        "my-data/v1/key.txt": described({"my-data/v1/key.txt": "8"}),
+        "keys/a.txt": described({"keys/a.txt": "8"}),
+        "$TOLERANCE": described({".env": "TOLERANCE=1"}),
         "helper.py": described({"helper.py": "LIMIT = 2"}),
         "key.json": described({"key.json": "[]"}),
         "tools.py": described({"tools.py": tools.replace("Does", "Skips")}),
@@ -162,6 +170,16 @@ def test_provenance_notices_whatever_changes_a_score(tmp_path):
     }.items():
         (reason,) = unlike(original, changed)
         assert named in reason
+    monkeypatch.setenv("TOLERANCE", "2")
+    assert unlike(described({".env": ""}), original) == ["the rewards differ ($TOLERANCE)"]
+
+
+def test_a_built_in_reward_is_hashed_with_the_modules_that_it_imports(tmp_path, monkeypatch):
+    write_project(tmp_path, rows=[row(rewards=["math"], metadata={"answer": "1"})], rewards="")
+    project, hashed = load_project(tmp_path, []), set()
+    monkeypatch.setattr("rnowflow.evaluation.provenance._digest", lambda path: hashed.add(path.stem))
+    provenance_of(project, project.train, Plan())
+    assert hashed == {"math", "math_equality", "math_extraction", "math_notation", "metadata"}
 
 
 HELD_OUT_TROUBLE = """\

@@ -3,11 +3,14 @@
 import ast
 import inspect
 import math
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
+from rnowflow.credentials import is_secret
 from rnowflow.evaluation.plan import Plan
 from rnowflow.evaluation.results import Result, keyed
 from rnowflow.project.dataset import Dataset
@@ -45,7 +48,14 @@ _DATA_SUFFIXES = {
     ".sql",
     ".jinja",
     ".py",
+    ".j2",
+    ".xml",
+    ".html",
+    ".parquet",
+    ".pkl",
+    ".npy",
 }
+_RELATIVE_PATH = re.compile(r"(?!/|.*\.\.)[\w .*/-]{1,60}")
 _ASPECTS = {
     "rewards": "the rewards differ",
     "passing": "they define a pass differently",
@@ -87,11 +97,16 @@ def provenance_of(project: Project, data: Dataset, plan: Plan, started: float = 
             **_code(project.rewards),
             **_files(_existing(project.folder, ["requirements.txt"]), project.folder),
             **built_in,
+            **_variables(project, project.rewards),
             **{key: key_of(redact(value)) for key, value in settings.items()},
             **{f"rollout.{key}": rollout[key] for key in ("include_thinking", "reward_timeout")},
         },
         "passing": {"--pass-threshold": plan.threshold, "--answer-pattern": plan.answer_pattern},
-        "tools": _code(project.tools) | _files(_environment_files(project, data), project.folder),
+        "tools": {
+            **_code(project.tools),
+            **_files(_environment_files(project, data), project.folder),
+            **_variables(project, project.tools),
+        },
         "data_files": {
             "rewards": _data_files(project.rewards, started),
             "tools": _data_files(project.tools, started),
@@ -176,12 +191,41 @@ def _digest(path: Path) -> str:
         return file_digest(file, "sha256").hexdigest()[:32]
 
 
+def _strings(functions: Functions) -> set[str]:
+    """The strings in the code. An f-string has `*` in place of each field."""
+    found = set()
+    for node in (node for source in functions.sources.values() for node in ast.walk(source.tree)):
+        match node:
+            case ast.Constant(str(text)):
+                found.add(text)
+            case ast.JoinedStr(parts):
+                found.add("".join(str(part.value) if isinstance(part, ast.Constant) else "*" for part in parts))
+    return found
+
+
+def _variables(project: Project, functions: Functions) -> dict[str, str]:
+    """Hash the environment variables that the code names. Secrets are left out, since a hash lets one be guessed.
+
+    So are the shell's paths, which differ between machines.
+    """
+    shell = {name: value for name, value in os.environ.items() if name.isupper() and not value.startswith("/")}
+    variables = shell | project.secrets
+    named = {name: variables[name] for name in sorted(_strings(functions) & variables.keys())}
+    return {f"${name}": key_of(redact(value)) for name, value in named.items() if not is_secret(name, value)}
+
+
 def _data_files(functions: Functions, started: float) -> dict[str, str]:
-    """Hash the project's files that the code names in a string, such as an answer key."""
-    nodes = (node for source in functions.sources.values() for node in ast.walk(source.tree))
-    names = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
-    inputs = (path for path in _existing(functions.folder, names) if path.stat().st_mtime < started)
-    return _files(inputs, functions.folder)
+    """Hash the project's files that the code names, such as an answer key: whole, piece by piece or by pattern."""
+    root = functions.folder
+    names = {name for name in _strings(functions) if _RELATIVE_PATH.fullmatch(name)}
+    patterns = {re.sub(r"\*+", "*", name) for name in names if Path(name).suffix in _DATA_SUFFIXES}
+    folders = list({root, *(source.path.parent for source in functions.sources.values())})
+    for folder in folders:  # it grows, so that folders inside those that are found are tried too
+        inside = {folder / name for name in names if os.path.isdir(folder / name)}  # noqa: PTH112
+        folders += (path for path in inside if path.resolve() not in map(Path.resolve, folders))
+    paths = (path for folder in folders for pattern in patterns for path in folder.glob(pattern))
+    whole = _existing(root, _strings(functions))
+    return _files((path for path in (*whole, *paths) if path.is_file() and path.stat().st_mtime < started), root)
 
 
 def _environment_files(project: Project, data: Dataset) -> Iterator[Path]:
@@ -201,12 +245,26 @@ def _existing(folder: Path, names: Iterable[str]) -> Iterator[Path]:
 
 
 def _built_in_rewards(project: Project, data: Dataset) -> Mapping[str, str]:
-    """Hash the source of each plugin reward that is used: its module, or all of its package if it is one."""
+    """Hash the source of each plugin reward that is used: its modules, or all of its package if it is one."""
     used = {project.settings.config.reward.name, *data.reward_names} - project.rewards.defined.keys()
     hashes = {}
     for name, offer in registry().offers["reward"].items():
         if name in used:
             file = Path(inspect.getfile(offer.part))
-            files = sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else [file]
+            files = sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else _with_siblings(file)
             hashes[f"the built-in reward {name}"] = key_of(list(map(_digest, files)))
     return hashes
+
+
+def _with_siblings(module: Path) -> list[Path]:
+    """A module, and those in its folder that it imports, directly or not."""
+    files = [module]
+    for file in files:
+        imports = [
+            node
+            for node in ast.walk(ast.parse(file.read_bytes()))
+            if isinstance(node, ast.Import | ast.ImportFrom)
+        ]
+        names = set(re.findall(r"\w+", " ".join(map(ast.unparse, imports))))
+        files += [path for path in sorted(module.parent.glob("*.py")) if path.stem in names and path not in files]
+    return files
