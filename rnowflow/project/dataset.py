@@ -139,7 +139,7 @@ class _Spool:
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets = array("Q", [0])
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, self._file.raw.close)  # without a flush, which fails again on a full disk
 
     def append(self, record: bytes) -> None:
         with naming(tempfile.gettempdir()):
