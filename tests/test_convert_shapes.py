@@ -51,6 +51,11 @@ MULTIPLE_CHOICE = {
         {"question": FRUIT, "label": "(B) pear"} | {f"Option {n + 1}": OPTIONS[n] for n in range(3)}
     ],
     "pandas": [{"question": FRUIT, "choices": str(OPTIONS), "answer": "Pear"}],
+    "NumPy": [{"question": FRUIT, "choices": "['stone' 'pear'\n 'iron']", "answer": "pear"}],
+    "answers and a label": [{"question": FRUIT, "answers": OPTIONS, "label": n} for n in (1, 0)],
+    "answers and an index": [{"question": FRUIT, "answers": OPTIONS, "answer_index": n} for n in (1, 0)],
+    "answers and a letter": [{"question": FRUIT, "answers": OPTIONS, "correct": "B"}],
+    "BBQ": [{"question": FRUIT, "ans0": "stone", "ans1": "pear", "ans2": "iron", "label": n} for n in (1, 0)],
 }
 
 
@@ -79,6 +84,30 @@ def test_a_right_answer_is_shuffled_among_its_distractors(rows):
     converted = rows(records, "--for", "rl")
     assert all(f"{row['metadata']['answer']}. pear" in row["messages"][0]["content"] for row in converted)
     assert {row["metadata"]["answer"] for row in converted} == set("ABC")
+
+
+def test_answers_with_flags_are_choices(rows):
+    record = {"question": FRUIT, "answers": [{"text": text, "correct": text == "pear"} for text in OPTIONS]}
+    (row,) = rows([record], "--for", "rl")
+    assert f"{row['metadata']['answer']}. pear" in row["messages"][0]["content"]
+    assert rows([record], "--answer", "answers")[0]["messages"] == [said("user", FRUIT), said("assistant", "pear")]
+
+
+@pytest.mark.parametrize(
+    "scores", [{"choices": OPTIONS, "labels": [0, 1, 0]}, {"stone": 0, "pear": 1, "iron": 0}], ids=["list", "keys"]
+)
+def test_scored_choices_are_shown_without_their_scores(scores, rows):
+    records = [{"input": FRUIT, "target_scores": scores, "target": "pear"}]
+    assert "--choices target_scores" in rows(records, status=2)
+    assert rows(records, "--choices", "target_scores")[0]["messages"] == [
+        said("user", LETTERED),
+        said("assistant", "B"),
+    ]
+
+
+def test_choices_may_differ_only_in_case(rows):
+    (row,) = rows([{"question": "Cobalt?", "choices": ["CO", "Co"], "answer": "Co"}], "--for", "rl")
+    assert row["metadata"]["answer"] == "B"
 
 
 ASKING = {"prompt": [said("user", r"Six sevens? Use \boxed{}.")], "data_source": "math"}
@@ -121,6 +150,17 @@ GRADED = {
         ["a", "b"],
         "b",
     ),
+    "short_answer": ({"problem": "x?", "solution": "1 + 1", "short_answer": "2"}, "x?", "2", "So 2."),
+    "finalAnswer": ({"problem": "x?", "solution": "1 + 1", "finalAnswer": "2"}, "x?", "2", "So 2."),
+    "a list in a cell": ({"problem": "x?", "final_answer": '["2", "two"]'}, "x?", ["2", "two"], "two"),
+    "an interval": ({"problem": "x?", "final_answer": "[1, 2]"}, "x?", "[1, 2]", "[1, 2]"),
+    "NumPy": ({"question": "Where?", "answers": "['NYC' 'New York']"}, "Where?", ["NYC", "New York"], "NYC"),
+    "DROP": ({"question": "x?", "answer": {"number": "3", "spans": []}}, "x?", "3", "3"),
+    "ordinary metadata": (
+        {"question": "Add 3 and 9 by index", "answer": 12, "nums": [3, 9], "origin": {"set": "a", "year": 2020}}
+        | {"extra_info": {"index": 7, "question": "It was asked like this."}, "pass_rates": [0.5, 1], "score": 3},
+        *("Add 3 and 9 by index", "12", "12"),
+    ),
     "generated": ({"messages": [HI, HELLO], "metadata": {"answer": "Hey"}}, "Hi", "Hey", "Hey"),
 }
 
@@ -139,6 +179,11 @@ TAUGHT = {
     "a turn in the prompt": ({"prompt": [HI, HELLO, HI], "completion": "Hello"}, [HI, CONTEXT, HI, HELLO]),
     "a prompt's last turn": ({"prompt": [HI, HELLO], "completion": [HELLO]}, [HI, CONTEXT, HELLO]),
     "loss": ({"conversations": [SHARED[0], SHARED[1] | {"loss": False}, *SHARED]}, [HI, CONTEXT, HI, HELLO]),
+    "a turn's label": ({"messages": [HI, HELLO | {"label": False}, HI, HELLO]}, [HI, CONTEXT, HI, HELLO]),
+    "a whole episode passed": ({"messages": [HI, HELLO, HI, HELLO], "passed": True}, [HI, HELLO, HI, HELLO]),
+    "pandas": ({"prompt": str([HI]), "completion": str([HELLO])}, [HI, HELLO]),
+    "Search-R1": ({"prompt": [HI], "reward_model": {"ground_truth": {"target": ["Hello", "Hey"]}}}, [HI, HELLO]),
+    "a context that is shown": ({"messages": [HI, HELLO], "context": "Hi"}, [HI, HELLO]),
     "reasoning": ({"Question": "Hi", "Complex_CoT": "Greet them.", "Response": "Hello"}, [HI, THOUGHT]),
     "beside messages": ({"messages": [HI, HELLO], "thinking": "<think>Greet them.</think>"}, [HI, THOUGHT]),
     "a reasoning mode": ({"messages": [HI, HELLO], "reasoning": "off"}, [HI, HELLO]),
@@ -165,8 +210,9 @@ def test_what_sft_is_taught(record, messages, rows):
         {"conversations": SHARED[:1], "chosen": SHARED[1]},
         {"prompt": "Hi", "chosen": [HI, HELLO], "rejected": [HI, said("assistant", "Go")]},
         {"messages": [HI, said("assistant", "Go")], "chosen": json.dumps([HI, HELLO])},
+        {"prompt": "Hi", "chosen": {"content": "Hello"}},
     ],
-    ids=["ShareGPT", "UltraFeedback", "beside another reply"],
+    ids=["ShareGPT", "UltraFeedback", "beside another reply", "no role"],
 )
 def test_the_chosen_reply_is_taught_as_text(record, rows):
     assert rows([record], "--answer", "chosen") == [{"messages": [HI, HELLO]}]
@@ -207,12 +253,29 @@ def test_a_call_is_taught_as_a_call_with_its_letters(record, rows):
 
 
 @pytest.mark.parametrize("purpose", ["sft", "rl"])
-@pytest.mark.parametrize("verdict", [{"label": False}, {"Label": "FALSE"}, {"kto_tag": 0}, {"is_correct": False}])
+@pytest.mark.parametrize(
+    "verdict",
+    [{"Label": "FALSE"}, {"kto_tag": 0}]
+    + [{name: False} for name in ("label", "is_correct", "is_good", "accepted", "passed", "correctness")],
+)
 def test_a_reply_marked_as_bad_is_neither_taught_nor_a_gold(verdict, purpose, rows, convert):
     records = [{"prompt": "Hi", "completion": "Go", **verdict}, {"prompt": "Hi", "completion": "Hello"}]
     (row,) = rows(records, "--for", purpose)
     assert "Go" not in json.dumps(row)
     assert "1 rows are left out, since they are marked as bad" in convert.result.err
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "good"),
+    [("score", 0, 1), ("reward", -1, 1), ("reward", "-0.25", "0.5"), ("labels", [True, False], [True, True])],
+)
+def test_a_low_grade_may_mark_a_bad_reply(name, bad, good, rows):
+    records = [
+        {"prompt": "Hi", "completion": "Go", name: bad},
+        {"prompt": "Hi", "completion": "Hello", name: good},
+    ]
+    assert f"--keep-if {name}" in rows(records, status=2)
+    assert rows(records, "--keep-if", name) == [{"messages": [HI, HELLO]}]
 
 
 QUESTION = {"question": "Who?", "answer": "Al"}
@@ -224,6 +287,14 @@ QUESTION = {"question": "Who?", "answer": "Al"}
         (QUESTION | {"snippet": "Al did it."}, "rl", "--prompt snippet --prompt question"),
         (QUESTION | {"snippet": "Al did it."}, "sft", "--ignore snippet"),
         (QUESTION | {"suspects": ["Al", "Bo"]}, "rl", "--choices suspects"),
+        (QUESTION | {"材料": "法国队获胜\uff0c夺得冠军"}, "rl", "--prompt 材料 --prompt question"),
+        (QUESTION | {"code": "print(who)"}, "rl", "--prompt code --prompt question"),
+        (QUESTION | {"heights": [3, 9, 4]}, "rl", "--prompt heights --prompt question"),
+        (QUESTION | {"data": {"Ana": 12}}, "sft", "--ignore data"),
+        ({"question": "How old is Bo?", "ages": {"Bo": 7}, "answer": 7}, "rl", "--prompt ages --prompt question"),
+        ({"messages": [HI, HELLO], "context": "Al did it."}, "sft", "--ignore context"),
+        ({"problem": "x?", "solution": "1+1 = 2", "result": "2"}, "rl", "--answer result"),
+        ({"problem": "x?", "solution": "See figure 3", "final_answer": None}, "rl", "--answer solution"),
         (QUESTION | {"response": "Bo"}, "sft", "--answer response"),
         (QUESTION | {"rationale": "One", "thought": "Two"}, "sft", "--reasoning rationale"),
         (QUESTION | {"label": 0}, "sft", "--ignore label"),
@@ -239,6 +310,23 @@ def test_a_doubt_is_refused_with_a_flag_that_settles_it(record, purpose, flags, 
     assert flags.split()[0] in rows([record], "--for", purpose, status=2)
     assert not Path("train.jsonl").exists()
     assert len(rows([record], "--for", purpose, *flags.split())) == 1
+
+
+@pytest.mark.parametrize(
+    ("record", "flags", "cause"),
+    [
+        ({"question": "Sort 3,1,2", "answer": [1, 2, 3]}, "", "a list of numbers"),
+        ({"question": FRUIT, "choices": "stone|pear", "answer": 1}, "", "are one text"),
+        ({"q": FRUIT, "opts": OPTIONS, "answer": "B"}, "--prompt q", "--choices opts"),
+        ({"question": FRUIT, "option1": "a", "option2": "", "option3": "b", "answer": "B"}, "", "move up"),
+        ({"question": FRUIT, "option1": "", "option2": "a", "option3": "b", "answer": "B"}, "", "move up"),
+        (QUESTION | {"x": "", "y": "Al", "z": "Bo"}, "--choices x --choices y --choices z", "move up"),
+        ({"prompt": [HI], "reward_model": {"ground_truth": {"target": 6, "numbers": [2, 3]}}}, "", "--for rl"),
+        ({"messages": [HI, HELLO | {"label": False}]}, "--for rl", "no answer"),
+    ],
+)
+def test_a_record_that_would_be_misread_is_refused(record, flags, cause, rows):
+    assert cause in rows([record], *flags.split(), status=2)
 
 
 @pytest.mark.parametrize("content", [[None], [{"type": "text"}], {"text": "Hello"}])

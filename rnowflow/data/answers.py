@@ -1,30 +1,37 @@
 """Finds a record's gold answer, the reply to teach, and the reasoning that leads to it."""
 
 import re
+import shlex
 from typing import Any
 
-from rnowflow.data.columns import BadRecord, Columns, Record, as_text, contains, folded, is_empty, parsed
+from rnowflow.data.columns import (
+    BadRecord,
+    Columns,
+    Record,
+    as_text,
+    contains,
+    folded,
+    is_empty,
+    is_number,
+    parsed,
+)
 
 GOLDS = (
-    *("final_answer", "final_answers", "ground_truth", "expected_answer", "gold", "gold_answer", "golden_answers"),
-    *(
-        "correct_answer",
-        "ideal",
-        "answer",
-        "answers",
-        "answerkey",
-        "answer_key",
-        "answer_index",
-        "answer_idx",
-        "correct_option",
-    ),
+    *("final_answer", "finalanswer", "final_answers", "ground_truth", "expected_answer", "gold", "gold_answer"),
+    *("golden_answers", "correct_answer", "ideal", "short_answer", "numeric_answer", "answer", "answers"),
+    *("answerkey", "answer_key", "answer_index", "answer_idx", "correct_option"),
 )
 SOLUTIONS = ("solution", "generated_solution", "worked_solution")
 REPLIES = ("completion", "output", "response", *SOLUTIONS, "target")
 
-_VERDICTS = ("label", "kto_tag", "is_correct", "correct", "desirable", "thumbs_up", "loss", "loss_weight")
+REPLY_VERDICTS = ("label", "kto_tag", "is_correct", "correct", "desirable", "thumbs_up", "loss", "loss_weight")
+"""The columns that vouch for a conversation's last reply only."""
+
+_VERDICTS = (*REPLY_VERDICTS, "is_good", "accepted", "passed", "correctness")
+_GRADES = ("score", "reward", "rating", "verified", "labels")
+_MAY_BE_GOLD = re.compile(r"(?:\w+_)?(?:result|ans|answer)|answer_(?:value|number|text)")
 _BAD = ("false", "no", "bad", "rejected", "undesirable", "incorrect", "wrong", "thumbs_down")
-_ZERO = ("0", "0.0", "-1", "-1.0", "negative")
+_NOT_POSITIVE = re.compile(r"0+(?:\.0*)?|-[\d.]+(?:e-?\d+)?|negative")
 REASONING = re.compile(
     r"(?:\w+_)?(?:reasoning|thinking|thoughts?|cot|rationale)(?:_(?:content|traces?|steps|process|trajector\w+))?"
     r"|think|chain_of_thought|explanation|scratchpad"
@@ -44,21 +51,64 @@ def gold_column(record: Record, columns: Columns, *, has_reply: bool) -> str | N
     return found[0] if found else None
 
 
+def check_no_better_gold(record: Record, column: str) -> None:
+    """Raise `BadRecord` if the solution in `column` marks no final answer, and another column may be meant to."""
+    solution = str(record.values[column]).strip()
+    if folded(column) not in REPLIES or final_answer(solution):
+        return
+    rivals = [name for name in record.matching(_MAY_BE_GOLD) if str(record.values[name]).strip() != solution]
+    if rivals:
+        fix = f"add --answer {shlex.quote(rivals[0])} or --answer {shlex.quote(column)}"
+        raise BadRecord(f"`{rivals[0]}` and `{column}` could each be the gold answer", fix)
+    if folded(column) in SOLUTIONS and " " in solution and (empty := record.find(GOLDS, or_empty=True)):
+        fix = (
+            f"fill it in, or add --skip-bad, or add --answer {shlex.quote(column)} to grade by the whole solution"
+        )
+        raise BadRecord(f"`{empty[0]}` is empty, and `{column}` marks no final answer", fix)
+
+
 def acceptable(value: Any, column: str) -> str | list[str]:
     """Return a gold answer as text, or several as a list, of which any one is right."""
-    if folded(column).endswith("answers"):
+    name = folded(column)
+    if name in REPLIES:
+        return as_text(value, column)
+    is_plural = name.endswith(("answers", "final_answer"))
+    # A final answer written as [1, 2] is an interval.
+    if name.endswith(("answers", "chosen")) or (is_plural and re.match(r"""\[['"]""", str(value))):
         value = parsed(value)
-    if isinstance(value, dict) and folded(column) not in REPLIES:
-        if isinstance(value.get("aliases"), list):  # TriviaQA
-            value = [value.get("value"), *value["aliases"]]
-        elif "answer_start" in value or value.keys() in ({"text"}, {"target"}):  # SQuAD, Search-R1
-            value = value.get("text", value.get("target"))
-    if isinstance(value, list) and value and folded(column) not in REPLIES:
-        items = [item.get("text", item) if isinstance(item, dict) else item for item in value]
+    if isinstance(value, dict):
+        value = _unwrapped(value)
+    elif isinstance(value, list) and len(value) > 1 and all(map(is_number, value)) and not is_plural:
+        fix = f'write it as text, such as "{str(value)[:40]}", or call the column `answers` if any one is right'
+        raise BadRecord(f"`{column}` is a list of numbers, which may be one answer or several", fix)
+    if isinstance(value, list) and value:
+        right = [item for item in value if marked_correct(item) is not False]
+        items = [item.get("text", item) if isinstance(item, dict) else item for item in right]
         if not any(isinstance(item, dict | list) for item in items):
             texts = list(dict.fromkeys(as_text(item, column) for item in items if not is_empty(item)))
             return texts if len(texts) > 1 else as_text(texts[0] if texts else None, column)
+        value = right
     return as_text(value, column)
+
+
+def marked_correct(item: Any) -> bool | None:
+    """Return the flag of an answer written as `{"text": ..., "correct": true}`, or None if it has none."""
+    flag = item.get("correct", item.get("is_correct")) if isinstance(item, dict) else None
+    return bool(flag) if flag in (True, False) else None
+
+
+def _unwrapped(answer: dict[str, Any]) -> Any:
+    """Return what an object of a known layout holds. Any other object is itself the answer."""
+    if isinstance(answer.get("aliases"), list):  # TriviaQA
+        return [answer.get("value"), *answer["aliases"]]
+    if "answer_start" in answer:  # SQuAD
+        return answer.get("text")
+    if "number" in answer and isinstance(answer.get("spans"), list):  # DROP
+        return ", ".join(map(str, answer["spans"])) if is_empty(answer["number"]) else answer["number"]
+    for key in ("text", "content", "target"):
+        if answer.keys() - {"model", "score", "rating"} == {key}:
+            return answer[key]
+    return answer
 
 
 def final_answer(solution: str) -> tuple[str, str] | None:
@@ -127,17 +177,21 @@ def take_reasoning(record: Record, columns: Columns) -> str | None:
 
 def is_rejected(record: Record, columns: Columns) -> bool:
     """Tell whether a column, such as KTO's `label`, marks the record's reply as a bad one."""
-    for name in [record.named(columns.keep_if)] if columns.keep_if else record.find(_VERDICTS):
-        verdict = folded(str(record.values[name]))
-        is_certain = columns.keep_if or folded(name) != "label"
-        if verdict in _BAD or (is_certain and (verdict in _ZERO or is_empty(record.values[name]))):
+    for name in [record.named(columns.keep_if)] if columns.keep_if else record.find([*_VERDICTS, *_GRADES]):
+        value = parsed(record.values[name])
+        verdict = str(value).strip().lower()
+        has_bad_step = isinstance(value, list) and any(step is False for step in value)
+        is_false, is_low = folded(verdict) in _BAD, has_bad_step or _NOT_POSITIVE.fullmatch(verdict)
+        is_verdict = columns.keep_if or folded(name) in _VERDICTS
+        is_certain = columns.keep_if or (is_verdict and folded(name) != "label")
+        if (is_verdict and is_false) or (is_certain and (is_low or is_empty(value))):
             record.take(name, "filter")
             return True
-        if verdict in _ZERO:
+        if is_false or is_low:
             raise BadRecord(
                 f"`{name}` may mark the reply as a bad one",
                 f"add --keep-if {name} to leave such rows out, or --ignore {name} if it means something else",
             )
-        if columns.keep_if or verdict == "true":
+        if columns.keep_if or (is_verdict and verdict == "true"):
             record.take(name, "filter")
     return False

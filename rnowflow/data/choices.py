@@ -1,21 +1,21 @@
 """Multiple-choice questions: their options, and which of them an answer names."""
 
-import ast
 import random
 import re
 from collections.abc import Iterable
-from contextlib import suppress
 from dataclasses import dataclass
 from string import ascii_uppercase
 from typing import Any
 
+from rnowflow.data.answers import marked_correct
 from rnowflow.data.columns import BadRecord, Columns, Record, as_text, folded, is_empty, parsed
 from rnowflow.errors import Refused
 
 CHOICE_LISTS = ("choices", "options", "endings", "answer_choices", "answer_options", "candidates", "alternatives")
-_ONE_EACH = re.compile(r"(?:option|choice|answer|ending|sol|op)_?(?:[a-j]|\d\d?)|[a-j]")
+_ONE_EACH = re.compile(r"(?:option|choice|answer|ans|ending|sol|opt?)_?(?:[a-j]|\d\d?)|[a-j]")
 _WRONG = re.compile(r"(?:distractors?|(?:incorrect|wrong)_answers?)_?\d*")
 _RIGHT = ("best_answer", "correct_answer", "answer")
+_PICKS = ("label", "correct", "correct_answer", "correct_option", "answer_index", "answer_idx")
 _LABEL = re.compile(r"\s*\(?([A-Za-z])\s?[.):]\s*")
 _MEANINGS = {
     "text": "the option itself",
@@ -48,6 +48,8 @@ class Choices:
             return {"label": self.labels.index(text)}
         options = [option.strip().casefold() for option in self.texts]
         found = {"text": options.index(text.casefold())} if text.casefold() in options else {}
+        if text in (exact := [option.strip() for option in self.texts]):
+            found["text"] = exact.index(text)
         if letter := re.fullmatch(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", text, re.DOTALL):
             index = ascii_uppercase.index(letter[1].upper())
             if not letter[2] or [letter[2].casefold()] == options[index : index + 1]:
@@ -60,39 +62,71 @@ class Choices:
 def take_choices(record: Record, columns: Columns) -> Choices | str | None:
     """Take the record's options. A text that lists them is returned as it is."""
     names = [record.named(name) for name in columns.choices] or record.find(CHOICE_LISTS)[:1]
+    if not names and any(not isinstance(record.values[name], bool) for name in record.find(_PICKS)):
+        lists = {name: parsed(record.values[name]) for name in record.find(["answers"])}
+        names = [name for name, value in lists.items() if isinstance(value, list) and len(value) > 1]
     if len(names) == 1:
         return read_choices(record.take(names[0], "choices"), names[0])
     if not names:
         names = sorted(record.matching(_ONE_EACH), key=lambda name: (len(name), folded(name)))
-        if len(names) < 2 or (len(names[0].strip()) == 1 and list(map(folded, names[:3])) != ["a", "b", "c"]):
+        is_lettered = list(map(folded, names[:3])) == ["a", "b", "c"] or names == ["A", "B"]
+        if len(names) < 2 or (len(names[0].strip()) == 1 and not is_lettered):
             return None
-    texts = [as_text(record.take(name, "choices"), name) for name in names if not is_empty(record.values[name])]
-    endings = [name.strip()[-1].upper() for name in names]
-    is_labelled = len(texts) == len(set(endings)) and set(endings) <= set("ABCDEFGHIJ")
-    return Choices(texts, endings if is_labelled else None)
+    values = {name: record.take(name, "choices") for name in names}
+    filled = [name for name in names if not is_empty(values[name])]
+    texts = [as_text(values[name], name) for name in filled]
+    letters = [name.strip()[-1].upper() for name in filled]
+    if len(set(letters)) == len(letters) and set(letters) <= set("ABCDEFGHIJ"):
+        return Choices(texts, letters)
+    numbers = [int(found[0]) for name in filled if (found := re.search(r"\d+$", name))]
+    skips_a_number = not columns.choices and numbers and numbers[-1] - min(numbers[0], 1) >= len(numbers)
+    if skips_a_number or filled != names[: len(filled)]:
+        cause = "a choice before the last is empty, so the others would move up"
+        raise BadRecord(cause, "fill it in, or remove the row")
+    return Choices(texts)
 
 
 def take_distractors(record: Record, columns: Columns, question: str) -> tuple[Choices, str] | None:
     """Shuffle a right answer among wrong ones, the same way every time. Return them and the right one's letter."""
     rights = [record.named(columns.answer)] if columns.answer else record.find(_RIGHT)
-    if not (rights and (wrongs := record.matching(_WRONG))):
+    if rights and (wrongs := record.matching(_WRONG)):
+        texts = [as_text(record.take(rights[0], "answer"), rights[0]).strip()]
+        for name in wrongs:
+            value = parsed(record.take(name, "choices"))
+            texts += [as_text(item, name).strip() for item in (value if isinstance(value, list) else [value])]
+    elif columns.answer or not (texts := _take_flagged_answers(record)):
         return None
-    texts = [as_text(record.take(rights[0], "answer"), rights[0]).strip()]
-    for name in wrongs:
-        value = parsed(record.take(name, "choices"))
-        texts += [as_text(item, name).strip() for item in (value if isinstance(value, list) else [value])]
     shuffled = random.Random(question).sample(texts, len(texts))
     return Choices(shuffled), ascii_uppercase[shuffled.index(texts[0])]
 
 
+def _take_flagged_answers(record: Record) -> list[str]:
+    """Take `answers` if it flags some as wrong, and return their texts with the right one first."""
+    for name in record.find(["answers"]):
+        items = parsed(record.values[name])
+        flags = list(map(marked_correct, items)) if isinstance(items, list) else []
+        if False not in flags or None in flags:
+            continue
+        if flags.count(True) != 1:
+            fix = f"flag one, or add --answer {name} to hide the choices and accept any right one"
+            raise BadRecord(f"`{name}` flags {flags.count(True)} choices as correct", fix)
+        record.take(name, "choices")
+        ranked = sorted(items, key=lambda item: not marked_correct(item))
+        return [as_text(item.get("text", item.get("answer")), name).strip() for item in ranked]
+    return []
+
+
 def read_choices(value: Any, column: str) -> Choices | str:
-    if isinstance(value := parsed(value), str):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            value = ast.literal_eval(value) if value.startswith(("[", "{")) else value  # as pandas writes a list
-    labels = None
+    value, labels = parsed(value), None
     if isinstance(value, dict):
-        columnar = isinstance(value.get("text"), list)
-        labels, value = (value.get("label"), value["text"]) if columnar else (list(value), list(value.values()))
+        if isinstance(value.get("text"), list):  # ARC
+            labels, value = value.get("label"), value["text"]
+        elif isinstance(value.get("choices"), list):  # TruthfulQA, whose labels are scores
+            value = value["choices"]
+        elif all(score in (0, 1) for score in value.values()) and any(len(str(key)) > 1 for key in value):
+            value = list(value)  # BIG-bench
+        else:
+            labels, value = list(value), list(value.values())
     elif isinstance(value, list) and value and all(isinstance(item, dict) for item in value):
         labels = [item.get("label", item.get("key", item.get("id"))) for item in value]
         value = [item.get("text", item.get("value", item.get("content"))) for item in value]

@@ -1,5 +1,6 @@
 """The usual names of a data set's columns, and a record whose columns are given their roles one by one."""
 
+import ast
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -12,6 +13,12 @@ from rnowflow.errors import suggest
 
 CONVERSATIONS = ("messages", "conversations", "conversation", "chat")
 PROMPTS = ("prompt", "question", "instruction", "problem", "query", "input")
+CONTEXTS = (
+    *("context", "contexts", "body", "passage", "paragraph", "article", "story", "document", "background"),
+    *("table", "sql_context"),
+)
+
+_REPR_ITEM = re.compile(r"""('(?:\\.|[^'\\])*+'|"(?:\\.|[^"\\])*+"|\})(\s+(?=['"{]))?""")
 
 
 class BadRecord(Exception):
@@ -98,11 +105,22 @@ def as_text(value: Any, column: str) -> str:
 
 
 def parsed(value: Any) -> Any:
-    """Return the list or object that a cell holds as JSON, or else the cell as it is."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        with suppress(ValueError, RecursionError):
-            return json.loads(value)
+    """Return the list or object that a cell holds as JSON or as pandas writes one, or else the cell as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(value)
+    if "'" in value:
+        # NumPy leaves out the commas, and Python would join the strings.
+        literal = _REPR_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), value.strip())
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            if isinstance(found := ast.literal_eval(literal), list | dict):
+                return found
     return value
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 def contains(text: str, part: str) -> bool:

@@ -18,7 +18,7 @@ from rnowflow.data.choices import infer_answer_type
 from rnowflow.data.columns import BadRecord, Columns, Record, folded
 from rnowflow.data.conversations import as_context
 from rnowflow.data.images import place_images
-from rnowflow.data.leftovers import check_choices_are_shown, check_leftovers
+from rnowflow.data.leftovers import check_left_out_choices, check_left_out_text, check_messages_show_all
 from rnowflow.data.shapes import Sample, read_prompt, read_sample, read_text
 from rnowflow.data.sources import Records, Source
 from rnowflow.errors import Problems, Refused
@@ -177,7 +177,8 @@ class Converted:
         if (columns.keep_if or teach or _is_gold_a_reply(record)) and answers.is_rejected(record, columns):
             self.rejected += 1
             return None
-        if teach and "filter" in record.roles.values() and not columns.keep_if:
+        filters = [folded(name) for name, role in record.roles.items() if role == "filter"]
+        if teach and not columns.keep_if and any(name in answers.REPLY_VERDICTS for name in filters):
             sample.prompt = as_context(sample.prompt)  # a label vouches for the last reply only
         if target.system and sample.prompt[0]["role"] != "system":
             sample.prompt.insert(0, {"role": "system", "content": target.system})
@@ -190,9 +191,11 @@ class Converted:
             fix = f"fill it in, or name its column with --answer; there are: {', '.join(record.values)[:300]}"
             raise BadRecord("the row has no answer to teach", fix)
         if sample.is_whole:
-            check_choices_are_shown(record, sample)
-        elif not columns.prompt:
-            check_leftovers(record, sample)
+            check_messages_show_all(record, sample)
+        else:
+            check_left_out_choices(record, sample)
+            if not columns.prompt:
+                check_left_out_text(record, sample)
         row = {"messages": messages} if teach else self._rewarded(record, sample)
         self.shapes[sample.shape] += 1
         self.with_several_golds += isinstance(sample.gold, list)

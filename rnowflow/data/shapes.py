@@ -9,6 +9,7 @@ from typing import Any
 from rnowflow.data import answers, conversations
 from rnowflow.data.choices import Choices, read_choices, take_choices, take_distractors
 from rnowflow.data.columns import (
+    CONTEXTS,
     CONVERSATIONS,
     PROMPTS,
     BadRecord,
@@ -23,11 +24,6 @@ from rnowflow.data.columns import (
 from rnowflow.data.conversations import as_context, as_messages, said
 from rnowflow.sdk import text_of
 from rnowflow.types import Message
-
-_CONTEXTS = (
-    *("context", "contexts", "body", "passage", "paragraph", "article", "story", "document", "background"),
-    *("table", "sql_context"),
-)
 
 
 @dataclass
@@ -73,14 +69,13 @@ def read_sample(record: Record, columns: Columns, *, teach: bool, answer_type: C
 
     if column and not (teach and is_conversation):
         _add_answer(sample, record, column, answer_type, worked=teach and not columns.answer)
-    elif sample.reply:
+        if not (teach or columns.answer or sample.choices):
+            answers.check_no_better_gold(record, column)
+    elif sample.reply and sample.reply[-1].get("weight") != 0:
         _extract_gold(sample, text_of(sample.reply[-1].get("content")))
     if not columns.answer and (grading := _verl_grading(record)):
         sample.shape, sample.gold = "verl", grading["ground_truth"]
-        extra = parsed(record.values.get("extra_info"))
-        worked = extra.get("answer") if isinstance(extra, dict) else None
-        gold = sample.gold[0] if isinstance(sample.gold, list) and sample.gold else sample.gold
-        sample.reply = sample.reply or [said("assistant", worked or gold, "ground_truth")]
+        sample.reply = sample.reply or [_verl_reply(record, sample.gold, teach=teach)]
 
     if teach and sample.reply:
         if sample.is_whole and not is_conversation:
@@ -156,8 +151,8 @@ def _with_context(record: Record, text: str, *, is_alpaca: bool) -> str:
         return [part for part in found if len(part.split()) < 3 or not contains(text, part)]
 
     if is_alpaca:
-        return "\n\n".join([text, *missing("input", *_CONTEXTS)])
-    return "\n\n".join([*missing("instruction", *_CONTEXTS), text, *missing("input")])
+        return "\n\n".join([text, *missing("input", *CONTEXTS)])
+    return "\n\n".join([*missing("instruction", *CONTEXTS), text, *missing("input")])
 
 
 def _prose(value: Any, column: str) -> str:
@@ -263,6 +258,17 @@ def _verl_grading(record: Record) -> dict[str, Any] | None:
             record.take(name, "answer")
             return grading
     return None
+
+
+def _verl_reply(record: Record, gold: Any, *, teach: bool) -> Message:
+    extra = parsed(record.values.get("extra_info"))
+    if isinstance(extra, dict) and extra.get("answer"):
+        return said("assistant", extra["answer"])
+    if teach and isinstance(gold, dict) and "target" in gold and len(gold) > 1:
+        fix = "name a column of replies with --answer, or add --for rl"
+        raise BadRecord("`ground_truth` holds a grader's inputs, not a reply to teach", fix)
+    texts = answers.acceptable(gold, "ground_truth") if teach else gold
+    return said("assistant", texts[0] if isinstance(texts, list) and texts else texts, "ground_truth")
 
 
 def _no_column(holding: str, flags: str, record: Record) -> BadRecord:

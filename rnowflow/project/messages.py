@@ -23,6 +23,9 @@ def normalised(message: Message) -> Message:
     What is malformed is left as it is, for validation to name.
     """
     message = {**message, "role": message["role"].strip().lower()}
+    if message["role"] == "assistant" and message.get("label") is False:
+        del message["label"]
+        message["weight"] = 0
     if any(message.get(key) == value for key, value in LOSS_KEYS.items()):
         message = {key: value for key, value in message.items() if key not in LOSS_KEYS} | {"weight": 0}
     if isinstance(message.get("content"), list):
