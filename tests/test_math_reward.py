@@ -53,12 +53,36 @@ NOTATIONS = [
         [r"\sqrt{9}", r"3 \text{ apples}"],
         [r"3\sqrt{5}", r"3\pi", "3x", "3n", "3i", "3^2", r"\frac{1}{3}", "1 3"],
     ),
-    ("18", [r"\$18", "18 dollars", r"18\text{ cm}^2", "18cm", "18 m/s", r"18^\circ", "18°"], ["18 million"]),
+    (
+        "18",
+        [r"\$18", "18 dollars", r"18\text{ cm}^2", "18cm", r"18 \text{ cm squared}", "18 m/s", r"18^\circ", "18°"],
+        ["18 million"],
+    ),
     (
         r"5 \text{ cm}",
-        ["5", "5 centimeters", r"5\,\mathrm{cm}"],
+        ["5", "5 centimeters", "5 cm each", r"5\,\mathrm{cm}"],
         [r"5 \text{ km}", "5 m", r"5\text{ cm}^2", "6 cm"],
     ),
+    (r"25^\circ C", ["25", "25°C", r"25^\circ", "25 degrees Celsius"], [r"25^\circ F", r"25^{\circ}\text{F}"]),
+    ("5 mW", ["5", r"5\text{ mW}"], ["5 MW", "5 W"]),
+    ("5 kPa", ["5 kpa"], ["5 MPa"]),
+    (r"10 \text{ N m}", ["10", r"10 \text{ N}\cdot\text{m}", "10 N·m"], ["10 N"]),
+    ("6.626e-34", [r"6.626\times10^{-34}\text{ J}\cdot\text{s}"], [r"6.626\times10^{-33}\text{ J}\cdot\text{s}"]),
+    (
+        r"3e8 \text{ m/s}",
+        [r"3\times10^{8}\,\mathrm{m\,s^{-1}}", r"3e8 \, \frac{\text{m}}{\text{s}}"],
+        [r"3\times10^{8}\,\mathrm{m\,s^{-2}}"],
+    ),
+    (
+        "2",
+        [r"2 \text{ (apples)}", r"2\,\Omega", r"2\text{ A}", r"2 \text{ J/(mol K)}", "2nd", r"\color{red}{2}"],
+        ["2 xy", "2 m n", "2M", r"2\mathrm{i}", r"2 \text{ (or more)}", r"2 \text{ hundred}", "> 2"],
+    ),
+    ("$5", ["5", "5 dollars", r"\$5 \text{ per day}"], ["€5", "£5", "5 cents"]),
+    ("10-20", ["10 - 20", "10\u201320"], ["30-40", "-10", "10/20"]),
+    ("2020-01-31", ["2020-1-31"], ["2020-02-30", "1988"]),
+    ("1e-1000", ["1.0e-1000"], ["0", "2e-1000"]),
+    (r"\{1, 2\}", ["2, 1"], ["(1, 2)"]),
     ("2ab", ["2ba", "2 a b"], ["2", "2a"]),
     ("2m", ["2m", "m + m"], ["2"]),
     (r"\frac{1}{3} \pi r^2 h", [r"\frac{\pi h r^2}{3}"], [r"\frac{1}{3} \pi r^2"]),
@@ -128,6 +152,13 @@ REPLIES = [
             "- 42",
             "She makes 6 * 7 = $<<6*7=42>>42 a day.",
             "The answer is 42 minutes, or 0.7 hours.",
+            '{"answer": 42}',
+            '{"answer": 42, "confidence": 0.9}',
+            "A: 42",
+            "Answer - 42",
+            "The answer is *42*.",
+            "_42_",
+            "<b>42</b>",
             "答案是42个。",
             "所以一共有42个",
         ],
@@ -157,6 +188,17 @@ REPLIES = [
             "40\n41\n42",
             "6 7",
             "The answer is not 42.",
+            "The answer is negative 42.",
+            "The answer is the square root of 42.",
+            "The answer is more than 42.",
+            "The answer is at least 42.",
+            "The answer is 42 or more.",
+            "The answer is 42 and a half.",
+            "The answer is 42 squared.",
+            "The answer is 42 hundred.",
+            "The answer is 42 millions.",
+            "It is 42 xy in all.",
+            "Answer: -42",
             "It is -42.",
             "It is 0.42.",
             "It is 1/42.",
@@ -164,6 +206,12 @@ REPLIES = [
             r"It is 42\sqrt{2} long.",
         ],
     ),
+    (-5, ["The answer is negative 5."], ["It is 3 minus 5."]),
+    (3.5, ["3 and a half"], ["3 and a third"]),
+    (12, ["The answer is 12th", r"\boxed{12^{\text{th}}}"], ["The answer is 12 tenths."]),
+    (500, ["It is 5 hundred."], ["It is 5 hundred thousand."]),
+    ("25°C", ["It is 25 degrees outside."], ["It is 25 degrees Fahrenheit.", "It is 25°F outside."]),
+    ("$5", ["It costs 5 dollars."], ["It costs €5 in all."]),
     (0, ["It is 0."], ["I don't know."]),
     (r"3\sqrt{5}", [r"The side is 3\sqrt{5} units long.", r"The answer is 3\sqrt{5}."], ["The side is 3."]),
     ("1250.5", ["It costs $1,250.50 in all.", "#### $1,250.50"], ["It costs $250.50."]),
@@ -179,12 +227,14 @@ REPLIES = [
             "Answer: B, and C is a stone.",
             "The answer is option B because C is a stone.",
             "A is wrong, and B is correct.",
+            "The answer is Vitamin C, option B.",
             "#### B",
         ],
         [
             "The answer is C.",
             "The answer is B or C.",
             "The answer is B) pear or C) plum.",
+            "The answer is Option C, Option B.",
             "The answer is not B.",
             "A B C D",
             "B\nC\nD",
@@ -210,6 +260,11 @@ def test_boxed_counts_only_boxes():
 
 def test_the_question_may_name_the_scale():
     assert score("18", "18 million", "How many million people?") == score("0.4", "0.4%", "What percent?") == 1
+
+
+def test_a_bound_answers_only_a_question_about_that_bound():
+    questions = ["What is the minimum?", "What is the maximum?"]
+    assert [score(5, "It takes at least 5 buses.", question) for question in questions] == [1, 0]
 
 
 def test_a_given_that_the_last_sentence_repeats_is_not_the_answer():

@@ -30,7 +30,7 @@ class Math(Reward):
     def score(self, args: RewardArgs, messages: list[Message]) -> float:
         golds = [self._read_gold(gold) for gold in gold_answers(args, self.field)]
         question = " ".join(str(message.get("content")) for message in messages if message["role"] == "user")
-        reply = _CALCULATOR_NOTE.sub("", get_response(messages))
+        reply = extraction.without_italics(_CALCULATOR_NOTE.sub("", get_response(messages)))
         return float(any(self._matches(gold, reply, question) for gold in golds))
 
     def _read_gold(self, gold: Any) -> str:

@@ -9,13 +9,23 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import Any
 
-from rnowflow_plugins.rewards.math_notation import NUMBER, SCALES, Quantity, normalised, quantity, without_wrappers
+from rnowflow_plugins.rewards.math_notation import (
+    NUMBER,
+    SCALES,
+    Quantity,
+    currencies,
+    normalised,
+    quantity,
+    without_wrappers,
+)
 
 _MAX_CHARACTERS = 1000
 _SECONDS = 5
 _ROUNDED_DIGITS = 5
 _FLOAT_NOISE = Fraction(5, 10**7)
 _SIGNED = re.compile(rf"(?P<sign>[-+]?) ?{NUMBER.pattern}\.?")
+_DATE = re.compile(r"\d{4}-\d\d?-\d\d?|\d+/\d+/\d+")
+_RANGE = re.compile(r"\d+(?:-\d+)+")
 _CLOCK = re.compile(r"\d{1,2}:\d{1,2}")
 
 
@@ -23,15 +33,19 @@ def are_equal(gold: str, answer: str, question: str = "") -> bool:
     """Compare an answer with the gold. `question` tells whether a bare number is meant in millions or percent."""
     if len(answer) > max(_MAX_CHARACTERS, 2 * len(gold)):
         return False
-    has_text = without_wrappers(gold) != gold.strip()
+    if currencies(gold) and currencies(answer) and currencies(gold).isdisjoint(currencies(answer)):
+        return False
+    has_text, answer_has_text = (without_wrappers(side) != side.strip() for side in (gold, answer))
     gold, answer = normalised(gold), normalised(answer)
     if gold.replace(" ", "") == answer.replace(" ", ""):
         return True
-    expected = quantity(gold, expect_unit=has_text)
+    if re.fullmatch(r"\\\{[^(\[]*", gold) and re.fullmatch(r"[(\[][^()]*,[^()]*[)\]]", answer):
+        return False  # a set is neither a pair nor an interval
+    expected = quantity(gold, expect_unit=has_text, has_text=has_text)
     answer = _side_that_answers(answer, expected.latex)
     if "=" not in answer and re.fullmatch(r"\\?[a-zA-Z]+(?:_\S+)? ?=[^=,]+", gold):
-        expected = quantity(gold.partition("=")[2].strip(), expect_unit=has_text)
-    given = quantity(answer, expect_unit=True)
+        expected = quantity(gold.partition("=")[2].strip(), expect_unit=has_text, has_text=has_text)
+    given = quantity(answer, expect_unit=True, has_text=answer_has_text)
     if _equal_quantities(expected, given, question):
         return True
     # What looked like a unit may be a variable, as in 2m.
@@ -50,7 +64,7 @@ def _side_that_answers(answer: str, gold: str) -> str:
 
 
 def _equal_quantities(gold: Quantity, answer: Quantity, question: str) -> bool:
-    if gold.unit and answer.unit and gold.unit != answer.unit:
+    if not gold.may_share_unit(answer):
         return False
     if gold.scale == answer.scale:
         return _equal_values(gold.latex, answer.latex)
@@ -71,6 +85,8 @@ def _equal_values(gold: str, answer: str, factor: Fraction = Fraction(1)) -> boo
     """Tell whether `gold` equals `answer` times `factor`."""
     if factor == 1 and (gold == answer or (_CLOCK.fullmatch(gold) and _CLOCK.fullmatch(answer))):
         return gold == answer
+    if _RANGE.fullmatch(gold) or _DATE.fullmatch(gold) or _DATE.fullmatch(answer):  # these are not arithmetic
+        return factor == 1 and gold == re.sub(r" ?(?:-+|to) ?", "-", answer)
     if re.fullmatch(r"-?\d+,\d+ -?\d+\.\d+|-?\d+\.\d+ -?\d+,\d+", f"{gold} {answer}"):
         gold, answer = gold.replace(",", "."), answer.replace(",", ".")  # a decimal comma
     gold_number, answer_number = _number(gold), _number(answer)

@@ -27,7 +27,7 @@ _HASHES = re.compile(r"(?<!#)####(?!#)[ \t]*+(?![*\s]*(?:\d+[.):][*\s]+)?[^\W\d_
 _PHRASE = re.compile(
     r"(?:\b(?P<final>final )?(?:answer|(?:correct|right|best) (?:option|choice))\b"
     r"(?:(?: (?:to|for|of|in) [^.:\n]{1,60}?)?[* ]{1,4}(?:is|would be|should be|must be)\b"
-    r"|[* ]{0,3}[:=\uff1a]|\*{0,2}\n)"
+    r"|[*\"' ]{0,3}[:=\uff1a]|[* ]{1,3}[-\u2013\u2014] |\*{0,2}\n)"
     r"|答案[是为為:\uff1a])[*:\uff1a\s]*+(?=(?P<rest>.{1,300}))",
     re.IGNORECASE | re.DOTALL,
 )
@@ -35,13 +35,13 @@ _PHRASE = re.compile(
 _OPENS_WORKING = re.compile(r"\W*answer[*:\n][*:\s]*(?:(?!the answer)[a-z]{2,} [a-z]{2}|\n1[.)] )", re.IGNORECASE)
 _SENTENCE_END = re.compile(r"(?<!\b[ap]\.m)[.!?]\**(?:\s|$)|\n|。")
 
-_TEXT_COMMAND = r"\\(?:text\w*|math\w+|mbox|operatorname|begin|end)\s*\{[^{}]*\}"
-_MATH_WORD = r"(?:sqrt|pi|sin|cos|tan|log|ln|percent|per cent|thousand|million|billion|trillion)(?![a-z])"
+_TEXT_COMMAND = r"\\(?:text\w*|math\w+|mbox|color|operatorname|begin|end)\s*\{[^{}]*\}"
+_MATH_WORD = r"(?:sqrt|pi|sin|cos|tan|log|ln|percent|per cent|hundred|thousand|million|billion|trillion)(?![a-z])"
 # A piece of a formula outside math delimiters: a command, a number, a lone letter, a tuple or a symbol.
 _ATOM = (
     rf"{_TEXT_COMMAND}|\\[a-zA-Z]+|\\[^a-zA-Z()\[\]]|{_MATH_WORD}|\d+(?:(?:[.:]|,(?:\\!)?|\{{,\}})\d+)*|\.\d+"
     r"|(?<![a-zA-Z'])[a-zA-Z](?![a-zA-Z'])|[(\[][^()\[\]\na-zA-Z]*,[^()\[\]\na-zA-Z]*[)\]]"
-    r"|(?<=\d)\*\*(?=-?\d)|(?<!\*)\*(?!\*)|\$(?=\d)"
+    r"|(?<=\d)\*\*(?=-?\d)|(?<!\*)\*(?!\*)|[$€£¥₹](?=\d)"
     r"|[-+/^=<>(){}\[\]%_&°±·\xd7÷√π∞≈≤≥\u2212\u2070-\u207b¹²³¼-¾\u2153-\u215e]"
 )
 # A formula in delimiters, a word to pass over, or a run of atoms.
@@ -55,7 +55,9 @@ _VALUE = re.compile(
 _PROSE = re.compile(
     rf"(?<![a-z\\])(?!{_MATH_WORD})(?:[a-z]{{3,}}|(?:i[stnf]|o[frn]|[tsn]o|[bwh]e|a[st])\b)", re.IGNORECASE
 )
-_UNIT_AFTER = re.compile(r"[*$ ]*([a-zA-Z]{2,}(?:/[a-z]+)?(?:\^\d|[²³])?)")
+_UNIT_AFTER = re.compile(
+    r"[*$ ]*((?:degrees? (?=[CF]))?(?:[a-zA-Z]{2,}|(?<=[se] )[CF]\b)(?:/[a-z]+)?(?:\^\d|[²³])?)"
+)
 _CONNECTIVES = {"or", "and", "to", "maybe", "perhaps", "possibly", "alternatively", "either", "also"}
 _FILLERS = {"it", "the", "answer", "be", "could", "might", "may", "else", "even", "text", "quad", "qquad"}
 _LEAD_IN = re.compile(
@@ -66,6 +68,25 @@ _PARENTHESIS = re.compile(r"\((?!or\b)[^()]*\)")
 _CLAUSE_GOES_ON = re.compile(r"\)? (?:of|is|are|was|were|more|fewer|less|times)\b")
 _PREPOSITION = re.compile(r"\b(?:in|for|after|over|during|of|with|from|on|at)(?: the| all| those)? \$?$")
 _DENIAL = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?[\s*$(]*$", re.IGNORECASE)
+_NEGATIVE = re.compile(r"(?:^|\b(?:is|be|equals) )(?:negative|minus)[\s*$]+$", re.IGNORECASE)
+# After these, a number is not itself the answer.
+_QUALIFIER = re.compile(
+    r"(?:\b(?:root of|(?:more|less|greater|fewer|larger|smaller) than|(?P<least>at least)|(?P<most>at most)|is >)"
+    r"|(?:^|\bis )(?:over|under|above|below))[\s*$]+$",
+    re.IGNORECASE,
+)
+_ASKS_FOR_BOUND = {
+    "least": re.compile(r"\b(?:least|minim|fewest|smallest|lowest|need)", re.IGNORECASE),
+    "most": re.compile(r"\b(?:most|maxim|greatest|largest|highest)", re.IGNORECASE),
+}
+_VALUE_GOES_ON = re.compile(
+    r"[*$ ]*(and (?:a|one|two|three)[ -](?:half|third|quarter|fourth)s?|or (?:more|less|fewer|greater)"
+    r"|(?!by)[a-cx-z]{2})\b"
+)
+_HTML_EMPHASIS = re.compile(r"<(b|strong|i|em|u|code)>([^<>]{1,300})</\1>")
+_ITALICS = re.compile(r"(?<!\S)([*_])(?!\s)([^*_\n]{1,80})(?<!\s)\1(?![\w*({])")
+# What may stand around a bare formula: a label, an arrow, a heading's mark, a smiley or an emoji.
+_DECORATION = re.compile(r"^(?:[a-zA-Z]:|[#→]+) +| (?::\)|[\u2600-\u27bf\ufe0f\U0001f300-\U0001faff]+)$")
 # A capital on its own, unless it is the word "I" or "A".
 _OPTION = re.compile(
     r"(?<![\w\\'^+/=-])(?!I(?:'| [a-z])|A (?!(?:or|and|is|because|since|as)\b)[a-z])[A-Z](?![\w'^+/=-]|\.\w)"
@@ -76,6 +97,11 @@ class _Span(NamedTuple):
     start: int
     end: int
     text: str
+
+
+def without_italics(reply: str) -> str:
+    """Remove emphasis that would be read as arithmetic, as in `*42*` and `<b>42</b>`."""
+    return _ITALICS.sub(r"\2", _HTML_EMPHASIS.sub(r"\2", reply))
 
 
 def marked_answers(solution: str) -> list[str]:
@@ -173,11 +199,13 @@ def _are_alternatives(text: str, earlier: _Span, later: _Span, *, adjacent_count
 def values(text: str, setting: Setting, question: str = "") -> list[str]:
     """Read numbers and expressions: the first of an announcement that opens with one, and otherwise the last."""
     text = text.strip()
+    if text.count("}") > text.count("{"):  # the answer was the last value of a JSON object
+        text = text.removesuffix("}")
     if setting == "enclosed" and not _PROSE.search(without_wrappers(text).partition(" ")[0]):
         return [text] if plain(text) else []
     is_formula = not (_has_prose(text) or _SENTENCE_END.search(text.rstrip(".")) or re.search(r"^- |\d \(", text))
     if is_formula:
-        return [text] if plain(text) else []
+        return [_DECORATION.sub("", text)] if plain(text) else []
     return _values_in_prose(without_wrappers(text) if setting == "enclosed" else text, setting, question)
 
 
@@ -185,13 +213,13 @@ def _values_in_prose(text: str, setting: Setting, question: str) -> list[str]:
     spans = list(_value_spans(text))
     if setting != "unmarked" and spans:
         if _LEAD_IN.fullmatch(text[: spans[0].start]):
-            return _stated(text, _first_group(text, spans))
+            return _stated(text, _first_group(text, spans), question)
         spans = [span for span in spans if span.start < len(_first_sentence(text))]
     asides = [aside.span() for aside in _PARENTHESIS.finditer(text) if _has_prose(aside[0])]
     spans = [span for span in spans if not any(start < span.end <= end for start, end in asides)] or spans
     spans = [span for span in spans if not span.text.strip().isalpha()] or spans
     group = _last_group(text, spans)
-    return _stated(text, [_result_of_last_sentence(text, spans, question)] if len(group) == 1 else group)
+    return _stated(text, [_result_of_last_sentence(text, spans, question)] if len(group) == 1 else group, question)
 
 
 def _first_group(text: str, spans: list[_Span]) -> list[_Span]:
@@ -224,13 +252,28 @@ def _result_of_last_sentence(text: str, spans: list[_Span], question: str) -> _S
     return spans[-1]
 
 
-def _stated(text: str, group: list[_Span]) -> list[str]:
+def _stated(text: str, group: list[_Span], question: str) -> list[str]:
     """Return each value with the word after it, which may be its unit, unless the text denies the value."""
-    if group and _DENIAL.search(text[max(0, group[0].start - 30) : group[0].start]):
+    if not group:
+        return []
+    before = text[max(0, group[0].start - 30) : group[0].start]
+    if _DENIAL.search(before) or _is_qualified(before, question):
         return ["not " + group[0].text]
-    if len(group) == 1 and (unit := _UNIT_AFTER.match(text, group[0].end)) and unit[1] not in _CONNECTIVES:
-        return [f"{group[0].text} \\text{{{unit[1]}}}"]
-    return [span.text for span in group]
+    if len(group) > 1:
+        return [span.text for span in group]
+    value = ("-" if _NEGATIVE.search(before) else "") + group[0].text
+    if rest := _VALUE_GOES_ON.match(text, group[0].end):
+        return [f"{value} {rest[1]}"]
+    if (unit := _UNIT_AFTER.match(text, group[0].end)) and unit[1] not in _CONNECTIVES:
+        return [f"{value} \\text{{{unit[1]}}}"]
+    return [value]
+
+
+def _is_qualified(before: str, question: str) -> bool:
+    """Tell whether the words before a value change it. "At least 5" does answer a question about a minimum."""
+    if not (qualifier := _QUALIFIER.search(before)):
+        return False
+    return not (qualifier.lastgroup and _ASKS_FOR_BOUND[qualifier.lastgroup].search(question))
 
 
 def _value_spans(text: str, position: int = 0) -> Iterator[_Span]:
@@ -268,6 +311,9 @@ def options(text: str, setting: Setting) -> list[str]:
         return re.findall(r"^\(?([A-Z])[.)]", text.upper())
     if _DENIAL.search(text[: spans[0].start]):
         return [""]
+    is_in_name = re.fullmatch(r"(?!Option|Choice|Either|Both|Maybe)[A-Z][a-z]+ ", text[: spans[0].start])
+    if is_in_name and len(spans) > 1 and re.fullmatch(r"\W*[oO]ption \(?", text[spans[0].end : spans[1].start]):
+        spans = spans[1:]  # the first letter is part of a name, as in "Vitamin C, option B"
     group = spans[:1]
     for earlier, later in pairwise(spans):
         is_offered = re.search(r"\bor\W*(?:option\W*)?$", text[earlier.end : later.start])
