@@ -7,7 +7,7 @@ from email.utils import formatdate
 import pytest
 
 from endpoints import HANG_UP, Answer, FakeEndpoint, chat, error
-from rnowflow.api import ChatRequest, Refused, Reply, SettingError, Unavailable
+from rnowflow.api import ChatRequest, EpisodeFailed, Refused, Reply, SettingError, Unavailable
 from rnowflow_plugins.engines.openai import OpenAIEngine, endpoint
 
 KEY = "sk-very-secret-key"
@@ -159,6 +159,18 @@ def test_each_failure_has_its_kind(answer, kind, text, requests):
 def test_a_silent_endpoint_times_out():
     with FakeEndpoint(Answer(delay=30)) as api, pytest.raises(Unavailable, match=r"request_timeout, 0.05 s"):
         ask(api, {"request_timeout": 0.05})
+
+
+@pytest.mark.parametrize(("then", "kind"), [(chat("h"), EpisodeFailed), (HANG_UP, Unavailable)])
+def test_a_slow_reply_is_the_episodes_failure_only_if_the_host_is_still_up(then, kind):
+    with FakeEndpoint(chat("hi"), Answer(delay=30), then) as api, pytest.raises(kind, match="request_timeout"):
+        ask(api, {"request_timeout": 0.3}, times=2)
+    assert [sent.body.get("max_tokens") for sent in api.requests] == [None, None, 1]
+
+
+def test_our_queue_and_backoff_are_not_on_the_episodes_clock():
+    with FakeEndpoint(error(429, retry_after=0.5), Answer(chat("hi"), delay=0.02)) as api:
+        assert 0.02 <= ask(api, {"max_requests": 1}, times=2, time_limit=0.4).seconds < 0.4
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from agents import results, scripted, write_agent
-from endpoints import FakeEndpoint, chat, error
+from endpoints import Answer, FakeEndpoint, chat, error
 from projects import metrics, rollouts, row, write_project
 from rnowflow.api import Unavailable
 from rnowflow.rollouts.turns import for_rewards
@@ -118,6 +118,17 @@ def test_an_outage_is_never_a_reward_of_zero(play):
     overrides = "rollout.request_timeout=0.2", "rollout.outage_timeout=0"
     (episode,) = play(ECHO, model=[error(503, retry_after=0)], overrides=overrides, status=1)
     assert (episode["ended"], episode["total"], episode["rewards"]) == ("unavailable", None, {})
+
+
+@pytest.mark.parametrize("delays", [[30], [0.3, 0.3]])
+def test_an_endpoints_time_counts_against_the_episode(play, delays):
+    *first, last = delays
+    model = [
+        *(Answer(chat(calls=[("nothing", {})]), delay=delay) for delay in first),
+        Answer(chat("ab"), delay=last),
+    ]
+    (episode,) = play(ECHO, model=model, overrides=["rollout.rollout_timeout=0.5"], status=1)
+    assert (episode["ended"], episode["failure"], episode["passed"]) == ("timeout", "rollout_timeout", False)
 
 
 def test_test_shows_the_turns_and_saves_them(rnowflow, tmp_path):

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Literal, Self
 
@@ -122,6 +123,8 @@ class ChatRequest:
     temperature: float = 1.0
     seed: int = 0
     reasoning_mode: str | None = None
+    time_limit: float = math.inf
+    """The seconds that the episode has left. Only what `Reply.seconds` counts is held to it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +136,8 @@ class Reply:
     """The prompt and the reply together, if the endpoint counts them."""
     thinking: str = ""
     """The text before the content, as the model wrote it, tags included. `rollout.include_thinking` shows it."""
+    seconds: float = field(default=0.0, compare=False)
+    """How long the endpoint took, without the time in our queue or spent on outages."""
 
 
 class Endpoint(ABC):
@@ -141,7 +146,8 @@ class Endpoint(ABC):
     @abstractmethod
     async def respond(self, request: ChatRequest) -> Reply:
         """Raises Unavailable for an outage, ValueError for messages that it rejects (too many tokens, say),
-        and Refused for what no request can get past, such as a wrong key.
+        and Refused for what no request can get past, such as a wrong key. It raises TimeoutError once the
+        request passes its `time_limit`, and EpisodeFailed for another fault that the model could have caused.
 
         If the last message is the assistant's, the model continues it, and the reply holds the whole turn.
         """

@@ -194,11 +194,15 @@ class _RemoteDialogue(Dialogue):
             seed=seed,
             # No value means "least" to every endpoint, and some refuse the field.
             reasoning_mode=None if config.reasoning_mode == "least" else config.reasoning_mode,
+            time_limit=clock.left,
         )
-        try:  # not on the episode's clock: the endpoint queues requests, and has a time limit of its own
+        try:
             reply = await self.speaker.endpoint.respond(request)
+        except TimeoutError:
+            raise OutOfTime from None
         except ValueError as fault:
             raise (NoRoom if _TOO_LONG.search(str(fault)) else Rejected)(str(fault)) from fault
+        clock.left -= reply.seconds
         return reply, replace(self, tokens=reply.context_tokens)
 
     def after(self, history: Sequence[Message], added: Sequence[Message]) -> Dialogue:

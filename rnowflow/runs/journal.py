@@ -75,7 +75,8 @@ class RememberingEndpoint(Endpoint):
     endpoint: Endpoint
 
     async def respond(self, request: ChatRequest) -> Reply:
-        key = key_of(self.identity, asdict(request))
+        asked = {name: value for name, value in asdict(request).items() if name != "time_limit"}
+        key = key_of(self.identity, asked)
         # A reply that was stored without its secret is asked for again. Filling placeholders in would let a model
         # obtain any secret by writing its placeholder.
         if key in self.journal and not is_redacted(json.dumps(stored := self.journal[key])):

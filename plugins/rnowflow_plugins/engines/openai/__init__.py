@@ -23,7 +23,7 @@ class OpenAIEngine(RemoteEngine):
     max_requests: int = 16
     """How many are in flight at once."""
     request_timeout: float = 600
-    """Seconds for one reply, retries included."""
+    """Seconds for one try at a reply, and for how long a request is tried again."""
     request_fields: dict[str, Any] = dataclasses.field(default_factory=dict)
     """Added to every request. A null leaves that field out."""
 

@@ -6,13 +6,14 @@ import logging
 import random
 import re
 import time
+from dataclasses import replace
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 import httpx2
 
-from rnowflow.api import ChatRequest, Endpoint, Refused, Reply, Unavailable
+from rnowflow.api import ChatRequest, Endpoint, EpisodeFailed, Refused, Reply, Unavailable
 from rnowflow_plugins.engines.openai import OpenAIEngine
 from rnowflow_plugins.engines.openai.messages import from_wire, prefill_of, to_wire
 
@@ -21,6 +22,7 @@ logging.getLogger("httpx2").setLevel(logging.WARNING)  # below that it logs URLs
 
 MAX_OUTAGES = 6
 FIRST_BACKOFF = 0.5
+PROBE_SECONDS = 60
 
 _CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
 _UNKNOWN = re.compile(
@@ -41,6 +43,7 @@ class ChatEndpoint(Endpoint):
         self._label = f"the endpoint {settings.url.partition('?')[0]}"
         self._keys = list(filter(None, [key, *(value for _, value in parse_qsl(url.query) if len(value) >= 8)]))
         self._slots = asyncio.Semaphore(settings.max_requests)
+        self._last_answered: ChatRequest | None = None
         self._refused_fields = {"max_tokens", "reasoning_content"} if settings.is_openai else set()
         self._http = httpx2.AsyncClient(
             headers={"Content-Type": "application/json"} | ({"Authorization": f"Bearer {key}"} if key else {}),
@@ -53,32 +56,53 @@ class ChatEndpoint(Endpoint):
     async def respond(self, request: ChatRequest) -> Reply:
         # A request keeps its slot while it backs off, which is what eases the load on the server.
         async with self._slots:
-            try:
-                async with asyncio.timeout(self._settings.request_timeout) as limit:
-                    return await self._persist(request, limit.when() or 0)
-            except TimeoutError:
-                seconds = self._settings.request_timeout
-                raise Unavailable(
-                    f"{self._label} gave no reply within rollout.request_timeout, {seconds:g} s"
-                ) from None
+            return await self._persist(request)
 
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def _persist(self, request: ChatRequest, deadline: float) -> Reply:
+    async def _persist(self, request: ChatRequest) -> Reply:
         """A server that asks for patience gets it until the deadline. One that is just down gets a few tries."""
+        deadline = time.monotonic() + self._settings.request_timeout
         outages, backoff = 0, FIRST_BACKOFF
         while True:
             try:
-                return await self._ask(request)
+                return await self._attempt(request)
             except _Outage as outage:
                 outages += outage.retry_after is None
                 wait = (outage.retry_after or 0) + backoff * random.SystemRandom().uniform(0.5, 1)
-                if outages == MAX_OUTAGES or asyncio.get_running_loop().time() + wait >= deadline:
+                if outages == MAX_OUTAGES or time.monotonic() + wait >= deadline:
                     raise Unavailable(f"{self._label} {outage}") from None
                 log.debug("Trying again in %.1f s: %s %s", wait, self._label, outage)
             await asyncio.sleep(wait)
             backoff = min(2 * backoff, 16)
+
+    async def _attempt(self, request: ChatRequest) -> Reply:
+        """Ask once. A reply that takes too long is the model's doing, unless the host answers nothing at all."""
+        started, seconds = time.monotonic(), self._settings.request_timeout
+        try:
+            async with asyncio.timeout(min(seconds, request.time_limit)):
+                reply = await self._ask(request)
+        except TimeoutError:
+            if request.time_limit <= seconds:
+                raise
+            fault = f"gave no reply within rollout.request_timeout, {seconds:g} s"
+            if await self._is_answering(self._last_answered or request):
+                raise EpisodeFailed("request_timeout", f"{self._label} is up, but {fault}") from None
+            raise _Outage(fault) from None
+        self._last_answered = request
+        return replace(reply, seconds=time.monotonic() - started)
+
+    async def _is_answering(self, request: ChatRequest) -> bool:
+        """Whether the host gives one token now. It may have gone down since it answered others."""
+        try:
+            async with asyncio.timeout(min(self._settings.request_timeout, PROBE_SECONDS)):
+                await self._ask(replace(request, max_tokens=1))
+        except (TimeoutError, _Outage):
+            return False
+        except ValueError:  # a rejection is an answer too: some models can't stop after one token
+            pass
+        return True
 
     async def _ask(self, request: ChatRequest) -> Reply:
         refused = frozenset(self._refused_fields)
