@@ -95,7 +95,13 @@ def test_a_weight_for_no_reward_is_refused(override, rnowflow, tmp_path):
         ("score = 0.0\nfor word in text:\n    score -= 0.1\nreturn score", True),
         ("score = 0\nscore = score - len(text)\nreturn round(score, 2)", True),
         ("score = 1.0\nscore -= 0.1\nreturn score", False),
-        ("return 1 - len(text) / 100", False),
+        ("return sum(-0.1 for word in text)", True),
+        ("if n <= 400:\n    return 0.0\nif n <= 500:\n    return (400 - n) / 100\nreturn -1.0", True),
+        ("return (LIMIT - n) * 0.01 if n > LIMIT else 0", True),
+        ("return (LIMIT - n) * 0.01 if n < LIMIT else 0", None),
+        ("return 1 - len(text) / 100", None),
+        ("return 2 * similarity(text) - 1", False),
+        ("return {'7': 1.0}.get(text, -0.5)", False),
         ("return 1.0 if text else -1.0", False),
         ("return float(text == '7') - 0.01 * len(text)", False),
         ("if not text:\n    return -0.5\nreturn text == '7'", False),
@@ -111,5 +117,6 @@ def test_a_penalty_is_told_by_what_its_code_can_return(body, expected):
     assert is_penalty("f", {"rewards": Source(Path("rewards.py"), text, ast.parse(text))}) is expected
 
 
-def test_a_penalty_whose_code_does_not_show_it_is_told_by_its_name():
-    assert is_penalty("Length_Penalty", {}) is True
+@pytest.mark.parametrize("name", ["Length_Penalty", "overlong"])
+def test_a_penalty_whose_code_does_not_show_it_is_told_by_its_name(name):
+    assert is_penalty(name, {}) is True

@@ -133,6 +133,33 @@ def test_compare_grades_both_sides_with_one_version_of_the_rewards(evaluate, rno
     assert "the tools differ (tools.py)" in rnowflow("compare", strict["id"], loose["id"], status=2).err
 
 
+def test_a_reward_is_a_penalty_for_all_of_an_eval_or_for_none(evaluate, rnowflow, tmp_path):
+    """The reply is the second reward's score, so its code shows nothing."""
+    rewards = (
+        "from rnowflow import get_response, reward\n@reward\ndef first(args, messages): return 1.0\n"
+        "@reward\ndef second(args, messages): return float(get_response(messages))\n"
+    )
+    write_project(tmp_path, rows=[row(str(n), rewards=["first", "second"]) for n in range(10)], rewards=rewards)
+    grader = evaluate(["-0.5"] * 8 + ["1"] * 2, "--json").json
+    assert grader["pass@1"] == 0.2
+    shown = rnowflow("episodes", grader["id"], "--json").json
+    assert [(episode["outcome"], episode["passed"]) for episode in shown] == [("wrong", False)] * 8 + [
+        ("passed", True)
+    ] * 2
+
+    with FakeEndpoint(
+        lambda request: chat("1" if request.body["messages"][0]["content"] == "0" else "-0.5")
+    ) as api:
+        rnowflow("generate", "-m", "hosted", "--api-url", api.url, "-o", "kept.jsonl", ONE_WORKER)
+    assert len(Path("kept.jsonl").read_text().splitlines()) == 1
+
+    penalty = evaluate(["-0.03"] * 8 + ["0", "-1"], "--json")
+    assert penalty.json["pass@1"] == 1
+    assert "second never scored above 0" in penalty.err
+    compared = rnowflow("compare", penalty.json["id"], grader["id"], "--json").json["measures"]["pass@1"]
+    assert (compared["a"], compared["b"]) == (0, 0.2)
+
+
 def test_provenance_notices_whatever_changes_a_score(tmp_path, monkeypatch):
     """Its functions run in sandboxes, so loading the project starts no worker."""
     rewards = (

@@ -23,6 +23,7 @@ from rnowflow.runs.journal import Journal, RememberingEndpoint, key_of, open_jou
 from rnowflow.tasks import for_each
 from rnowflow.textfiles import shown
 from rnowflow.types import Entry, Episode
+from rnowflow.usercode.rubric import Rubric
 
 log = logging.getLogger(__name__)
 
@@ -143,6 +144,10 @@ class _Job:
 
     def kept(self, threshold: float, tally: Counter[str]) -> Iterator[dict[str, Any]]:
         """In the prompts' order. An episode that didn't end on a whole reply would teach a model not to finish."""
+        rubric = Rubric(self.project)
+        keys = (self._key(label) for _, labels in self._attempts() for label in labels)
+        penalties = rubric.penalties(self.journal[key]["scores"] for key in keys if key in self.journal)
+        rubric.warn_of_guesses(penalties)
         for _, labels in self._attempts():
             seen = set()
             for key in map(self._key, labels):
@@ -151,7 +156,10 @@ class _Job:
                     tally["failed" if key in self._failed else "errors"] += 1
                 elif done["ended"] != "stop":
                     tally["unfinished"] += 1
-                elif any(done["scores"][name] < threshold for name in done.get("deciders") or done["scores"]):
+                elif any(
+                    done["scores"][name] < threshold
+                    for name in rubric.deciders(done["scores"], penalties) or done["scores"]
+                ):
                     tally["below_threshold"] += 1
                 elif (said := _wording(done["row"])) in seen:
                     tally["duplicates"] += 1
@@ -169,7 +177,6 @@ class _Job:
             self.journal[self._key(label)] = {
                 "ended": episode.ended,
                 "scores": episode.scores,
-                "deciders": episode.deciders,
                 "row": _row(entry, episode),
             }
             return

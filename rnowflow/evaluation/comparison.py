@@ -12,7 +12,7 @@ from rnowflow.evaluation.plan import Plan
 from rnowflow.evaluation.provenance import GRADING, differences, provenance_of
 from rnowflow.evaluation.results import Result, has_score, keyed
 from rnowflow.evaluation.saved import SavedEval
-from rnowflow.evaluation.scoring import measure
+from rnowflow.evaluation.scoring import measure, with_passes
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
 from rnowflow.redaction import is_redacted
@@ -21,6 +21,7 @@ from rnowflow.rollouts.rescoring import can_rescore, start_rescoring
 from rnowflow.seeds import derive_seed
 from rnowflow.tasks import for_each
 from rnowflow.textfiles import shown
+from rnowflow.usercode.rubric import Rubric
 
 log = logging.getLogger(__name__)
 
@@ -77,20 +78,35 @@ def _rescored(a: StoredScore, b: StoredScore, why: str) -> tuple[Result, Result]
     standard = _plan_of(b)
     present = {"provenance": provenance_of(project, data, standard)}
 
-    results = []
+    sides = []
     for name, score in zip("AB", (a, b), strict=True):
-        if GRADING.isdisjoint(differences(score.result, present)):
-            results.append(score.result)
-            continue
         if not score.episodes_file.is_file():
             raise _CannotRescore(f"{shown(score.episodes_file)} is missing")
-        records = [record for record in read_episodes(score.episodes_file) if record["key"] in shared]
+        records = read_episodes(score.episodes_file)
+        if regraded := not GRADING.isdisjoint(differences(score.result, present)):
+            records = [record for record in records if record["key"] in shared]
+            _check_rescorable(project, data, records)
+            message = (
+                "Since %s, the %d stored replies of %s are scored again, with the rewards that are now in %s."
+            )
+            log.warning(message, why, len(records), name, project.folder)
+            records = asyncio.run(_regrade(project, data, records, standard.threshold))
+        sides.append((score, records, regraded))
+
+    # A reward that is no penalty in one eval is none in the other.
+    rubric = Rubric(project)
+    penalties = rubric.penalties(record["rewards"] for _, records, _ in sides for record in records)
+    rubric.warn_of_guesses(penalties)
+    results = []
+    for score, records, regraded in sides:
+        decided = with_passes(records, rubric, penalties, standard.threshold)
+        if decided == records and not regraded:
+            results.append(score.result)
+            continue
+        if not regraded:
+            log.warning("Since %s, the passes of %s are decided again, by the scores of both.", why, score.label)
         plan = replace(_plan_of(score), threshold=standard.threshold, answer_pattern=standard.answer_pattern)
-        _check_rescorable(project, data, records)
-        message = "Since %s, the %d stored replies of %s are scored again, with the rewards that are now in %s."
-        log.warning(message, why, len(records), name, project.folder)
-        regraded = asyncio.run(_regrade(project, data, records, plan.threshold))
-        results.append(measure(regraded, plan) | {"provenance": score.result["provenance"], "rescored": True})
+        results.append(measure(decided, plan) | {"provenance": score.result["provenance"], "rescored": True})
     return results[0], results[1]
 
 

@@ -149,6 +149,9 @@ def differences(a: Result, b: Result) -> dict[str, str]:
             if aspect in ("passing", "sampling"):
                 names = [f"{name} is {before.get(name)} and {after.get(name)}" for name in names]
             found[aspect] = f"{summary} ({', '.join(names)})"
+    taken_a, taken_b = a.get("penalties", {}), b.get("penalties", {})
+    if names := [name for name, taken in taken_a.items() if taken_b.get(name, taken) != taken]:
+        found.setdefault("passing", f"only one of them took {', '.join(names)} for a penalty")
     return found
 
 

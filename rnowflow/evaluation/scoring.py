@@ -4,7 +4,7 @@ import logging
 import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
@@ -24,6 +24,7 @@ from rnowflow.runtime.workers import Episodes
 from rnowflow.sdk import get_response, text_of
 from rnowflow.tasks import for_each, gather
 from rnowflow.types import Entry, Episode, Failure
+from rnowflow.usercode.rubric import Rubric
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +82,25 @@ async def evaluate(
     if not played:
         raise Failed(f"No entry of {data.file} could be scored. The budget ran out first.")
     records = [record for position in sorted(played) for record in played[position]]
-    return Evaluation(measure(records, plan) | circumstances(project, data, plan, len(entries), started), records)
+    rubric = Rubric(project)
+    penalties = rubric.penalties(record["rewards"] for record in records)
+    rubric.warn_of_guesses(penalties)
+    records = with_passes(records, rubric, penalties, plan.threshold)
+    result = measure(records, plan) | circumstances(project, data, plan, len(entries), started)
+    return Evaluation(result | {"penalties": penalties}, records)
+
+
+def with_passes(
+    records: Sequence[Record], rubric: Rubric, penalties: Mapping[str, bool], threshold: float
+) -> list[Record]:
+    """Decide each scored episode's pass again, with the same rewards taken for penalties in all of them."""
+
+    def decided(record: Record) -> Record:
+        scores = [record["rewards"][name] for name in rubric.deciders(record["rewards"], penalties)]
+        passed = bool(scores) and min(scores) >= threshold
+        return record | {"outcome": "passed" if passed else "wrong", "passed": passed}
+
+    return [decided(record) if record["outcome"] in ("passed", "wrong") else record for record in records]
 
 
 def circumstances(project: Project, data: Dataset, plan: Plan, planned: int, started: float) -> Result:

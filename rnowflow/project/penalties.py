@@ -1,10 +1,11 @@
 """Tells from a reward's source whether it is a pure penalty: one that can subtract, but never add.
 
-Scores can't tell. A penalty of 0 beside a right answer looks the same as a wrong answer beside a format reward.
-Judging by a run's history would make the pass rate depend on which other episodes were seen.
+Scores alone can't tell: a penalty of 0 beside a right answer looks like a wrong answer beside a format reward.
+They can show that this reading is wrong, so a `Rubric` weighs both.
 """
 
 import ast
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Flag, auto
 from functools import reduce
@@ -13,6 +14,10 @@ from operator import or_
 from rnowflow.project.sources import Source
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
+_Orders = frozenset[tuple[str, str]]
+"""Pairs of expressions, of which the first is no more than the second."""
+
+_PENALTY_NAME = re.compile("penal|punish|overlong", re.IGNORECASE)
 
 
 class _Sign(Flag):
@@ -30,7 +35,7 @@ def is_penalty(name: str, sources: Mapping[str, Source]) -> bool | None:
     sign = _Reader(modules).returned_by(name)
     if _Sign.POSITIVE in sign:
         return False
-    return True if sign == _Sign.NEGATIVE or "penal" in name.lower() else None
+    return True if sign == _Sign.NEGATIVE or _PENALTY_NAME.search(name) else None
 
 
 class _Reader:
@@ -39,6 +44,7 @@ class _Reader:
     def __init__(self, modules: list[ast.Module]) -> None:
         self._globals = [node for module in modules for node in _own_nodes(module)]
         self._following: set[ast.AST] = set()
+        self._shortfalls = set(_shortfalls(modules))
 
     def returned_by(self, name: str) -> _Sign:
         functions = [node for node in self._globals if isinstance(node, _Function) and node.name == name]
@@ -70,6 +76,18 @@ class _Reader:
                 return self._follow(value, scope)
             case ast.IfExp(body=left, orelse=right) | ast.BinOp(left, ast.Add(), right):
                 return self._any_of([left, right], scope)
+            case ast.BinOp(
+                ast.BinOp(ast.Constant(2), ast.Mult()) | ast.BinOp(_, ast.Mult(), ast.Constant(2)),
+                ast.Sub(),
+                ast.Constant(1),
+            ):
+                return _Sign.POSITIVE | _Sign.NEGATIVE  # a share, stretched to run from -1 to 1
+            case ast.BinOp() if node in self._shortfalls:
+                return _Sign.NEGATIVE
+            case ast.BinOp(ast.Constant(value=size), ast.Sub()) if (
+                size
+            ):  # `1 - length / limit` may never be above 0
+                return _Sign.UNKNOWN | _Sign.NEGATIVE
             case ast.BinOp(left, ast.Sub()):
                 return self._follow(left, scope) | _Sign.NEGATIVE
             case ast.BinOp(left, ast.Mult() | ast.Div(), right):
@@ -84,6 +102,10 @@ class _Reader:
             case ast.Call(ast.Name("min"), [_, _, *_] as values):
                 signs = {self._follow(value, scope) for value in values}
                 return _Sign.NEGATIVE if signs & {_Sign.ZERO, _Sign.NEGATIVE} else reduce(or_, signs)
+            case ast.Call(ast.Name("sum"), [ast.GeneratorExp(value) | ast.ListComp(value)]):
+                return self._follow(value, scope)
+            case ast.Call(ast.Attribute(ast.Dict(values=values), "get"), [_, *default]):
+                return self._any_of([*values, *default], scope)
             case ast.Call(ast.Name(name)):
                 return self.returned_by(name)
             case ast.Name(name):
@@ -91,6 +113,32 @@ class _Reader:
                     if assigned := list(_assigned(name, nodes)):
                         return self._any_of(assigned, nodes)
         return _Sign.UNKNOWN
+
+
+def _shortfalls(nodes: Iterable[ast.AST], known: _Orders = frozenset()) -> Iterator[ast.AST]:
+    """Each `a - b` that is reached only where a test has shown that `a` is no more than `b`."""
+    for node in nodes:
+        match node:
+            case ast.BinOp(left, ast.Sub(), right) if (ast.unparse(left), ast.unparse(right)) in known:
+                yield node
+            case ast.IfExp(test, value, other):
+                yield from _shortfalls([value], known | _orders(test, holds=True))
+                yield from _shortfalls([other], known | _orders(test, holds=False))
+            case ast.If(test, body, orelse):
+                yield from _shortfalls(body, known | _orders(test, holds=True))
+                yield from _shortfalls(orelse, known | _orders(test, holds=False))
+                if isinstance(body[-1], ast.Return):
+                    known |= _orders(test, holds=False)
+            case _:
+                yield from _shortfalls(ast.iter_child_nodes(node), known)
+
+
+def _orders(test: ast.expr, *, holds: bool) -> _Orders:
+    match test:
+        case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as operator], [right]):
+            a, b = ast.unparse(left), ast.unparse(right)
+            return frozenset([(a, b) if isinstance(operator, ast.Lt | ast.LtE) == holds else (b, a)])
+    return frozenset()
 
 
 def _own_nodes(parent: ast.AST) -> Iterator[ast.AST]:

@@ -126,7 +126,7 @@ class Scorer:
                 message = f"the reward {name} failed: {error}".rstrip()
                 return Verdict(scores, failure=Failure(f"reward {name}: {error.kind}", message, name))
             if criterion.function.precondition and scores[name] == 0:
-                return Verdict(scores, 0.0, (name,))
+                return Verdict(scores, 0.0, self._rubric.deciders(scores))
         return Verdict(scores, self._rubric.total(scores), self._rubric.deciders(scores))
 
     async def _ask(
