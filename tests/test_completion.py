@@ -11,7 +11,7 @@ import pytest
     ("line", "expected"),
     [
         ("dow", "download"),
-        ("data ", "convert stats"),
+        ("data ", "convert stats show"),
         ("data convert x --for s", "sft"),
         ("eval --pass1", "--pass1 --pass1-temp"),
         ("init -t tutorial", "tutorial-reward tutorial-tool"),

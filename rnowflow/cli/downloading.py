@@ -17,6 +17,8 @@ from rnowflow.textfiles import shown
 
 log = logging.getLogger(__name__)
 
+_BASE_FLAG = "--base FOLDER"
+
 
 def download(
     name: str, output: Path, step: int | None, *, merge: bool, dtype: str | None, base: Path | None
@@ -35,7 +37,8 @@ def download(
         elif merge:
             from rnowflow.modeling.merging import merge_in_place
 
-            source, quantized = find_base(source, near, base), settings.config.model.tuning == "qlora"
+            source = find_base(source, near, base, _BASE_FLAG)
+            quantized = settings.config.model.tuning == "qlora"
             merge_in_place(settings.model, source.weights_path(), folder, dtype or "float32", quantized=quantized)
         elif base or source.is_local:
             source = _point_to_base(source, near, base)
@@ -58,7 +61,7 @@ def vacant(output: Path) -> Path:
 def _point_to_base(source: ModelSource, near: list[Path], given: Path | None) -> ModelSource:
     """Have the adapter name the folder where its base is now. Without a base, it is still worth writing."""
     try:
-        source = find_base(source, near, given)
+        source = find_base(source, near, given, _BASE_FLAG)
     except Refused as refusal:
         if given:
             raise

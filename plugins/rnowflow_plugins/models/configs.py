@@ -82,5 +82,5 @@ def _config_from(path: str, fields: dict[str, Any]) -> Any:
     stored_type = fields.pop("model_type")
     model_type = _SAME_ARCHITECTURE.get(stored_type, stored_type)
     config = AutoConfig.for_model(model_type, **fields)
-    config.model_type = model_type  # vLLM renames the class to the stored type, whose layout transformers lacks
+    vars(config)["model_type"] = model_type  # vLLM renames the class to a type whose layout transformers lacks
     return config

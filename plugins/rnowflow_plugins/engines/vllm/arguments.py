@@ -54,7 +54,7 @@ def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
     elif not on_gpu:  # prefilling a seeded prompt in two steps rewinds its generator, which a CPU's can't do
         arguments |= {
             "enable_chunked_prefill": False,
-            "enable_prefix_caching": not model.skeleton._is_stateful,  # a recurrent state is cached by chunks
+            "enable_prefix_caching": not _is_recurrent(model),  # a recurrent state is cached by chunks
             "max_num_batched_tokens": max(model.context, engine.max_sequences),
         }
     return arguments
@@ -66,6 +66,11 @@ def sleeps(model: ServedModel) -> bool:
 
 def adapter_config(model: ServedModel) -> Any:
     return getattr(model.skeleton, "peft_config", {}).get("default")
+
+
+def _is_recurrent(model: ServedModel) -> bool:
+    """Mamba's and the gated delta rule's layers all begin with a short convolution."""
+    return any(isinstance(module, torch.nn.Conv1d) for module in model.skeleton.modules())
 
 
 def _adapter_arguments(model: ServedModel) -> dict[str, Any]:
