@@ -81,8 +81,9 @@ def hold_at(step, gate, run):
     assert run.poll() is None, run.stdout.read()
 
 
+@pytest.mark.parametrize("loses_node", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_every_step_is_taken_once_though_each_kind_of_worker_dies_and_then_their_node(
-    cluster, join, gate, project, rnowflow, tmp_path
+    loses_node, cluster, join, gate, project, rnowflow, tmp_path
 ):
     settings = "algo=distill", "teacher.path=teacher", "trainer.learning_rate=1e-4", "trainer.save_step=4"
     rnowflow("-d", project, *settings, "data.shuffle=false", "run.dir=unbroken")
@@ -105,19 +106,22 @@ def test_every_step_is_taken_once_though_each_kind_of_worker_dies_and_then_their
         time.sleep(1)
         victim.kill()
     hold_at(11, gate, run)
-    kill_family(node)
+    if loses_node:
+        kill_family(node)
     gate.unlink()
 
     said = run.communicate(timeout=300)[0]
+    if not loses_node:
+        kill_family(node)
     assert run.returncode == 0, said
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     assert [step["step"] for step in metrics(tmp_path / "run")] == list(range(1, 13))
-    assert ["Resuming after step 4" in said, "Resuming after step 8" in said] == [True, True], said
+    assert ["Resuming after step 4" in said, "Resuming after step 8" in said] == [True, loses_node], said
     replaced = [
         name.rpartition(" ")[0] for name in json.loads((tmp_path / "run/run.json").read_text())["replaced"]
     ]
     assert replaced[:4] == ["rollout worker", "sampler", "teacher", "learner"]
-    assert sorted(replaced[4:]) == sorted(replaced[:4])
+    assert sorted(replaced[4:]) == sorted(replaced[:4] if loses_node else [])
     adapter = json.loads((tmp_path / "run/model/adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == str(tmp_path / "student")
     assert "the-value" not in said
@@ -163,8 +167,12 @@ def test_a_run_over_both_nodes_that_gives_up_resumes_on_one_rank_and_ctrl_c_save
     )
 
 
-def test_each_worker_sees_the_gpus_of_its_seat(cluster, tmp_path):
-    """They are only numbers to Ray, so none need exist."""
+def test_each_worker_sees_the_gpus_of_its_seat(cluster, tmp_path, tmp_path_factory, monkeypatch):
+    """They are only numbers to Ray, so none need exist. The planner reads their memory on their node."""
+    program = tmp_path_factory.mktemp("bin") / "nvidia-smi"
+    program.write_text("#!/bin/sh\nfor i in 0 1 2 3 4 5; do echo $i, GPU-$i, 81920, 500, 9.0; done\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", f"{program.parent}{os.pathsep}{os.environ['PATH']}")
     node = cluster.start_node({"TPU": 0}, hidden=tmp_path, gpus=5)
     write_project(tmp_path / "plain")
     script = """
@@ -176,7 +184,8 @@ overrides = "rollout=vllm rollout.tensor_parallel=2 algo=distill teacher.path=a/
 project, joined = load_project(pathlib.Path("plain").resolve(), overrides.split()), connection.Cluster("", False)
 
 async def main():
-    own, seen = crew.Crew(joined, layout.plan(project.settings, joined.hardware()), project), {}
+    seen = {"memory": [[(gpu.memory >> 30, gpu.taken) for gpu in node.gpus] for node in joined.gpu_machines(60)]}
+    own = crew.Crew(joined, layout.plan(project.settings, joined.hardware()), project)
     for seat in own.layout.seats[:-1]:
         actor = await own.greet(seat, own.spawn(seat))
         seen[str(seat)] = await actor.handle.run.remote(os.getenv, "CUDA_VISIBLE_DEVICES")
@@ -186,6 +195,7 @@ asyncio.run(main())
 """
     seen = json.loads(cluster.python(script, stdout=subprocess.PIPE).communicate(timeout=120)[0])
     kill_family(node)
+    assert seen["memory"] == [[[80, 0]] * 5]
     learners = [seen[f"learner {rank}"] for rank in range(4)]
     assert sorted([*learners, seen["teacher 0"]]) == list("01234")
     assert [seen["sampler 0"], seen["sampler 1"]] == [",".join(learners[:2]), ",".join(learners[2:])]

@@ -16,6 +16,7 @@ from rnowflow.cluster import layout
 from rnowflow.config import implied
 from rnowflow.machine import Gpu, this_machine
 from rnowflow.planning import Gpus, Planner, planner, workload
+from rnowflow.planning.advice import advice, notes
 from rnowflow.project.load import load_project, load_settings
 from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime import fitting
@@ -135,7 +136,7 @@ def test_what_is_stored_holds_the_engine_and_the_window_but_nothing_that_depends
     stored = small.settings.resolved()["rollout"]
     assert (stored["engine"], stored["max_context_window"]) == ("torch", small.workload.context)
     assert 4096 <= small.workload.context < 32768
-    engine, window = job("~rollout.max_tokens").notes(small)
+    engine, window = notes(job("~rollout.max_tokens"), small)
     assert re.match(r"The torch engine samples, since vllm doesn't fit: \w+", engine)
     assert f"is {small.workload.context:,}" in window
 
@@ -160,12 +161,12 @@ def test_what_is_stored_holds_the_engine_and_the_window_but_nothing_that_depends
 def test_only_what_would_work_is_advised(gpus, overrides, advised, job):
     assert not plan(job, gpus, overrides).fits
     with implied.on_rented_gpus(True):
-        assert job(overrides).advice(Gpus.parse(gpus)) == advised
-    for advice in advised:
+        assert advice(job(overrides), Gpus.parse(gpus)) == advised
+    for change in advised:
         kept = [
-            override for override in overrides.split() if override.split("=")[0] != advice.strip("~").split("=")[0]
+            override for override in overrides.split() if override.split("=")[0] != change.strip("~").split("=")[0]
         ]
-        retry = (advice.split()[0], overrides) if "GPUs" in advice else (gpus, " ".join([*kept, advice]))
+        retry = (change.split()[0], overrides) if "GPUs" in change else (gpus, " ".join([*kept, change]))
         assert plan(job, *retry).fits
 
 

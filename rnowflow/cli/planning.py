@@ -13,7 +13,7 @@ from rnowflow.config.implied import on_rented_gpus
 from rnowflow.errors import Refused
 from rnowflow.machine import this_machine
 from rnowflow.parts import GIB, RemoteEngine
-from rnowflow.planning import Gpus, Plan, Planner
+from rnowflow.planning import Gpus, Plan, Planner, advice
 from rnowflow.planning.usage import Usage
 from rnowflow.project.load import DEMO, Project, load_project, project_or_demo
 from rnowflow.project.thinking import check_room_to_answer
@@ -31,8 +31,8 @@ def show_plan(
     with on_rented_gpus(bool(spellings)):
         planner = _planner(_load(folder, overrides))
         plan = planner.plan(gpus)
-        refusal = None if plan.fits else planner.refusal(plan)
-        notes = planner.notes(plan) if plan.fits else []
+        refusal = None if plan.fits else advice.refusal(planner, plan)
+        notes = advice.notes(planner, plan) if plan.fits else []
     if as_json:
         problem = refusal.problems.found[0] if refusal else None
         terminal.say_json(plan.summary() | {"notes": notes, "problem": problem and vars(problem)})
@@ -65,7 +65,7 @@ def _row(project: Project, hardware: list[Gpus]) -> dict[str, Any]:
         with suppress(Refused):
             if (plan := planner.plan(gpus)).fits:
                 cells[str(gpus)] = _in_brief(plan, project)
-    return cells | {"smallest": str(planner.smallest_hardware() or "none")}
+    return cells | {"smallest": str(advice.smallest_hardware(planner) or "none")}
 
 
 def _in_brief(plan: Plan, project: Project) -> str:

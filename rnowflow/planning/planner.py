@@ -1,7 +1,6 @@
-"""Chooses among the arrangements of a run, and says what would work if none fits."""
+"""Chooses the engine, the context and the arrangement of a run's workers."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,16 +12,16 @@ from rnowflow.errors import Refused
 from rnowflow.parts import GIB, ChatFormat, ModelSize, StandaloneEngine
 from rnowflow.planning import arrangements
 from rnowflow.planning.accounting import Job, Ledger, can_offload
-from rnowflow.planning.gpus import RENTABLE, Gpus
+from rnowflow.planning.gpus import Gpus
 from rnowflow.planning.plan import Plan
 from rnowflow.planning.sizes import measure_model
 from rnowflow.planning.workload import RowLengths, measure_rows, workload_of
 from rnowflow.project.load import Project
 from rnowflow.runtime.choice import choose_runtime
 
-_WINDOWS = (24576, 16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024)
+WINDOWS = (24576, 16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024)
 SHORTEST_CHOSEN_WINDOW = 4096
-_ROOM_TO_REPLY = 512
+ROOM_TO_REPLY = 512
 _CACHE_WORTH_OFFLOADING = 4 * GIB
 _AMPLE_SEQUENCES, _AMPLE_LENGTH = 32, 4096  # a cache that holds this much keeps a GPU busy
 
@@ -34,7 +33,7 @@ class Planner:
         self, project: Project, chat: ChatFormat | None = None, *, training: bool = True, with_teacher: bool = True
     ) -> None:
         """Without the chat format, the rows' lengths are estimated and the model is taken to think."""
-        self._project, self._chat, self._training = project, chat, training
+        self.project, self._chat, self._training = project, chat, training
         self._has_teacher = with_teacher and "teacher" in project.settings.algorithm.needs
         self._sizes: dict[object, ModelSize] = {}
         self._fallbacks: dict[tuple[str, ...], Settings | None] = {}
@@ -44,7 +43,7 @@ class Planner:
 
         A whole context matters more than the engine. So the fallback engine is tried before a shorter window.
         """
-        settings = settings or self._project.settings
+        settings = settings or self.project.settings
         closest: list[Plan] = []
         refusals: list[Refused] = []
         for window in self._windows(settings):
@@ -52,7 +51,7 @@ class Planner:
             for engine in self._engines(settings):
                 chosen = engine.updated("rollout", max_context_window=window)
                 try:
-                    plan = self._best(chosen, gpus)
+                    plan = self.best(chosen, gpus)
                 except Refused as refusal:
                     refusals.append(refusal)
                     continue
@@ -66,68 +65,20 @@ class Planner:
             raise refusals[0]
         return min(closest, key=_distance)
 
-    def notes(self, plan: Plan) -> list[str]:
-        """What the plan has changed that a user might not expect, with the reasons."""
-        given, notes = self._project.settings, []
-        planned = plan.settings.config.rollout
-        if plan.engine not in (None, given.config.rollout.engine):
-            try:
-                usual = self._best(given, plan.gpus)
-                reason = (
-                    "even with the learner offloaded, its cache would be small" if usual.fits else usual.problem
-                )
-            except Refused as refusal:
-                reason = refusal.problems.found[0].cause
-            notes.append(
-                f"The {plan.engine} engine samples, since {given.config.rollout.engine} doesn't fit: {reason}."
-            )
-        if planned.max_context_window < given.config.rollout.max_context_window:
-            notes.append(
-                f"rollout.max_context_window is {planned.max_context_window:,}, since longer episodes wouldn't "
-                f"fit {plan.gpus}. Episodes that reach it are cut off."
-            )
-        return notes
-
-    def advice(self, gpus: Gpus) -> list[str]:
-        """Changes of which each, made alone, has been planned and fits."""
-        advice = []
-        for alternatives in self._alternatives(bfloat16=gpus.bfloat16):
-            for override in alternatives:
-                with suppress(Refused):
-                    if self.plan(gpus, self._project.settings.overridden(*override.split())).fits:
-                        advice.append(override)
-                        break
-        if larger := self.smallest_hardware(beyond=gpus):
-            advice.append(f"{larger} of GPUs")
-        return advice
-
-    def smallest_hardware(self, beyond: Gpus | None = None) -> Gpus | None:
-        for gpus in map(Gpus.parse, RENTABLE):
-            with suppress(Refused):
-                is_larger = beyond is None or gpus.count * gpus.memory > beyond.count * beyond.usable
-                if is_larger and self.plan(gpus).fits:
-                    return gpus
-        return None
-
-    def refusal(self, plan: Plan) -> Refused:
-        advice = self.advice(plan.gpus) or ["a smaller model (`rnowflow --help` lists presets)"]
-        cause = f"{self._project.model.base} doesn't fit {plan.gpus}: {plan.problem}"
-        return Refused(cause, f"use {', or '.join(advice)}")
-
     def policy_size(self, settings: Settings, *, bfloat16: bool) -> ModelSize:
         model, dtype = settings.config.model, _dtype(settings, bfloat16)
         if (key := (dtype, model.tuning, model.qlora_rank)) not in self._sizes:
-            self._sizes[key] = measure_model(settings, self._project.model, dtype, training=self._training)
+            self._sizes[key] = measure_model(settings, self.project.model, dtype, training=self._training)
         return self._sizes[key]
 
     def _teacher_size(self, settings: Settings, *, bfloat16: bool) -> ModelSize | None:
-        if not (self._has_teacher and self._project.teacher):
+        if not (self._has_teacher and self.project.teacher):
             return None
         if (dtype := _dtype(settings, bfloat16)) not in self._sizes:
-            self._sizes[dtype] = measure_model(settings, self._project.teacher, dtype, training=False)
+            self._sizes[dtype] = measure_model(settings, self.project.teacher, dtype, training=False)
         return self._sizes[dtype]
 
-    def _best(self, settings: Settings, gpus: Gpus) -> Plan:
+    def best(self, settings: Settings, gpus: Gpus) -> Plan:
         """Take the first division of the GPUs that fits, and in it the least spread that has an ample cache."""
         job, closest = self._job(settings, gpus), []
         for division in self._divisions(settings, job):
@@ -147,18 +98,16 @@ class Planner:
         config, policy = settings.config, self.policy_size(settings, bfloat16=gpus.bfloat16)
         if config.model.tuning == "qlora" and policy.quantization:
             raise Refused(
-                f"{self._project.model.base} is stored in {policy.quantization} already", "use model.tuning=lora"
+                f"{self.project.model.base} is stored in {policy.quantization} already", "use model.tuning=lora"
             )
         if config.samples and isinstance(settings.engine, StandaloneEngine):
             settings.engine.check_model(policy)
         limit = getattr(policy.config, "max_position_embeddings", None)
-        workload = workload_of(config, self._rows, self._thinks, limit)
+        workload = workload_of(config, self.rows, self.thinks, limit)
         if not self._training and not isinstance(settings.engine, StandaloneEngine):
             # Its cache grows as it is needed and no learner follows, so the worst case need not fit.
-            known = (
-                self._rows.longest + (config.rollout.turn_tokens(self._thinks) or _ROOM_TO_REPLY) * config.samples
-            )
-            prompt, context = min(workload.prompt, self._rows.longest), min(workload.context, known)
+            known = self.rows.longest + (config.rollout.turn_tokens(self.thinks) or ROOM_TO_REPLY) * config.samples
+            prompt, context = min(workload.prompt, self.rows.longest), min(workload.context, known)
             workload = replace(workload, prompt=prompt, context=context)
         return Job(
             gpus=gpus,
@@ -204,40 +153,18 @@ class Planner:
         rollout = settings.config.rollout
         if not self._training or "rollout.max_context_window" not in settings.left_open:
             return [rollout.max_context_window]
-        reply = (rollout.turn_tokens(self._thinks) or _ROOM_TO_REPLY) * settings.config.samples
-        row = 0 if settings.config.dataset_type == "midtrain" else self._rows.longest
+        reply = (rollout.turn_tokens(self.thinks) or ROOM_TO_REPLY) * settings.config.samples
+        row = 0 if settings.config.dataset_type == "midtrain" else self.rows.longest
         shortest = max(SHORTEST_CHOSEN_WINDOW, row + reply)
-        needed = workload_of(settings.config, self._rows, self._thinks, None).context
-        return [rollout.max_context_window, *(window for window in _WINDOWS if shortest <= window < needed)]
-
-    def _alternatives(self, *, bfloat16: bool) -> Iterator[list[str]]:
-        """Kinds of change, each with its mildest first."""
-        settings = self._project.settings
-        config, engine = settings.config, settings.engine
-        if config.samples and config.rollout.engine != FALLBACK_ENGINE:
-            yield [f"rollout={FALLBACK_ENGINE}"]
-        keys = ("tensor_parallel", "gpu_share", "cache_gib")
-        yield [f"~rollout.{key}" for key in keys if getattr(engine, key, None)]
-        yield ["~runtime.offload"] * (config.runtime.offload is not None)
-        yield ["model.dtype=bfloat16"] * (config.model.dtype == "float32")
-        yield ["rollout.max_staleness=0"] * (config.rollout.max_staleness > 0)
-        shortest = self._rows.longest + _ROOM_TO_REPLY
-        yield [
-            f"rollout.max_context_window={window}"
-            for window in _WINDOWS
-            if shortest <= window < workload_of(config, self._rows, self._thinks, None).context
-        ]
-        if config.model.tuning == "full":
-            yield ["model.tuning=lora"]
-        elif config.model.tuning == "lora" and self.policy_size(settings, bfloat16=bfloat16).suits_qlora:
-            yield ["model.tuning=qlora"]
+        needed = workload_of(settings.config, self.rows, self.thinks, None).context
+        return [rollout.max_context_window, *(window for window in WINDOWS if shortest <= window < needed)]
 
     @cached_property
-    def _rows(self) -> RowLengths:
-        return measure_rows(self._project, self._chat)
+    def rows(self) -> RowLengths:
+        return measure_rows(self.project, self._chat)
 
     @property
-    def _thinks(self) -> bool:
+    def thinks(self) -> bool:
         return self._chat is None or self._chat.thinks
 
 

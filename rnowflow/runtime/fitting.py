@@ -39,7 +39,7 @@ def fitted(
     project: Project, now: datetime, machines: Sequence[Machine], *, training: bool, with_teacher: bool = True
 ) -> Project:
     """Return the project with the settings of its plan. Raises Refused, with advice, if no plan fits."""
-    from rnowflow.planning import Gpus, Planner
+    from rnowflow.planning import Gpus, Planner, advice
     from rnowflow.planning.planner import SHORTEST_CHOSEN_WINDOW
 
     config, chat = project.settings.config, project.load_format(now)
@@ -51,11 +51,11 @@ def fitted(
         resumes = training and config.run.dir and is_run(Path(config.run.dir))
         shortened = project.settings.updated("rollout", max_context_window=SHORTEST_CHOSEN_WINDOW)
         if not (resumes and planner.plan(plan.gpus, shortened).fits):
-            raise planner.refusal(plan)
+            raise advice.refusal(planner, plan)
         # A run can't change its window, and its episodes so far may have been much shorter than that.
         log.warning("The run goes on without a plan, and its longest episodes may not fit: %s.", plan.problem)
         return project
-    for note in planner.notes(plan):
+    for note in advice.notes(planner, plan):
         log.warning("%s", note)
     log.info("Planned for %s: %s.", plan.gpus, plan)
     return replace(project, settings=plan.settings)
