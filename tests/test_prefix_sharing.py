@@ -84,7 +84,7 @@ def test_a_rotary_embedding_that_depends_on_length_is_not_shared():
 
 @pytest.mark.parametrize("kind", ["llama", "mistral", "granite"])
 def test_small_chunks_and_recomputed_activations_change_nothing(kind, monkeypatch):
-    monkeypatch.setitem(head._CHUNK_ROWS, "cpu", 7)
+    monkeypatch.setitem(head.CHUNK_ROWS, "cpu", 7)
     monkeypatch.setattr(head, "_STREAMED", (7, 64))
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 3)
     policy, plain = make_policy(kind)

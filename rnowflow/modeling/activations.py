@@ -30,7 +30,7 @@ def measure_activations(model: PreTrainedModel, forward: Callable[[int], object]
     return _fitted(lengths[0], totals)
 
 
-def trace_activations(skeleton: PreTrainedModel, *, fused_lora: bool, fused_norms: bool) -> list[Activations]:
+def trace_activations(skeleton: PreTrainedModel, *, fused_lora: bool) -> list[Activations]:
     """What each decoder layer of a model on the meta device would save. One layer of each kind is traced.
 
     A GPU fuses norms, and LoRA layers on weights that are not quantised, which then save less.
@@ -47,8 +47,7 @@ def trace_activations(skeleton: PreTrainedModel, *, fused_lora: bool, fused_norm
             totals[kind].append(saved())
         return outputs[kind]
 
-    if fused_norms:
-        fuse_norms(skeleton)
+    fuse_norms(skeleton)
     with ExitStack() as stack:
         for layer, kind in zip(layers, kinds, strict=True):
             stack.enter_context(forward_replaced(layer, partial(run_once, kind, layer.forward)))

@@ -8,7 +8,7 @@ from torch.utils.checkpoint import checkpoint
 
 from rnowflow.modeling.products import product
 
-_CHUNK_ROWS = {"cpu": 128, "cuda": 512}
+CHUNK_ROWS = {"cpu": 128, "cuda": 512}
 _STREAMED = 768, 1536  # rows, and tokens of the vocabulary: logits that stay in a CPU's cache
 
 
@@ -25,7 +25,7 @@ def token_logprobs(
     it while the chunk's logits exist means that the backward pass neither keeps nor recomputes them.
     Given the `weight` of a linear head, the softmax is written straight in its precision, without autograd.
     """
-    rows = _CHUNK_ROWS[hidden.device.type]
+    rows = CHUNK_ROWS[hidden.device.type]
     values, slopes = [], []
     for chunk, chosen in zip(hidden.detach().split(rows), targets[:, None].split(rows), strict=True):
         if not hidden.requires_grad:
@@ -87,7 +87,7 @@ def token_logprobs_and_entropy(
         finite = logprobs.clamp(min=torch.finfo(logprobs.dtype).min)  # 0 times -inf would be NaN
         return logprobs.gather(1, chosen)[:, 0], -(logprobs.exp() * finite).sum(-1)
 
-    rows = _CHUNK_ROWS[hidden.device.type]
+    rows = CHUNK_ROWS[hidden.device.type]
     chunks = zip(hidden.split(rows), targets[:, None].split(rows), strict=True)
     logprobs, entropies = zip(*(checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
     return torch.cat(logprobs), torch.cat(entropies)

@@ -6,10 +6,10 @@ import torch
 
 from rnowflow.errors import Refused
 from rnowflow.modeling.device import free_memory
+from rnowflow.parts import GIB
 
-_GIB = 2**30
 _OVERHEAD = 1.15  # the adapter, its optimizer, the cache and the smallest useful micro-batch
-_FLOOR = _GIB // 2
+_FLOOR = GIB // 2
 _QUANTIZED_BYTES = 0.75  # 4 bits and their scales, and embeddings that stay as they are
 _OPTIMIZED_BYTES = 16  # a float32 copy, its gradient and Adam's two moments
 
@@ -57,9 +57,9 @@ def check_fit(
     options += [f"model.tuning={name}" for name in lighter[:1] if name == "lora" or suits_qlora()]
     options.append("GPUs, for which `rnowflow plan --gpus 1x80` shows what fits")
     raise Refused(
-        f"{name} has {parameters / 1e9:.1f} B parameters and needs about {needed(dtype.itemsize) / _GIB:.1f} GiB "
+        f"{name} has {parameters / 1e9:.1f} B parameters and needs about {needed(dtype.itemsize) / GIB:.1f} GiB "
         f"of memory{f' on each of {devices} devices' * (devices > 1)} in {dtype_name(dtype)}, "
-        f"but {free / _GIB:.1f} GiB is free on {device}",
+        f"but {free / GIB:.1f} GiB is free on {device}",
         f"try {', or '.join(options)}",
     )
 

@@ -1,7 +1,6 @@
 """Adds up one arrangement of workers, and divides what is left between the sampler's cache and activations."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass, replace
 
 from rnowflow.config.validate import Allocation, Settings
@@ -45,12 +44,7 @@ class Ledger:
         self._sampler = self._settings.engine.footprint(job.policy, job.workload, job.gpus.memory)
         self._teacher_engine = self._settings.teacher_engine(alone=frozenset({"teacher"}) in arrangement.roles)
         self._overlaps = job.training and config.rollout.max_staleness > 0
-        self._sleeps = (
-            job.training
-            and self._sampler.asleep is not None
-            and not self._overlaps
-            and any({"learner", "sampler"} <= roles for roles in arrangement.roles)
-        )
+        self._sleeps = job.training and self._sampler.asleep is not None and arrangement.takes_turns
 
     def plan(self) -> Plan:
         job, arrangement, sampler = self._job, self._arrangement, self._sampler
@@ -87,7 +81,7 @@ class Ledger:
         rooms = []
         for roles in (roles for roles in self._arrangement.roles if "sampler" in roles):
             group = self._group(roles, 1, 0, self._learner.fewest_activations)
-            room = usable - (group.sampling if self._sleeps else max(group.sampling, group.training))
+            room = usable - (group.sampling if self._sleeps else group.peak)
             competes = "learner" in roles and self._job.training and not self._sleeps
             rooms.append(int(_RESIDENT_CACHE_SHARE * room) if competes else room)
         return max(sampler.smallest_cache, min(rooms, default=0))
@@ -166,7 +160,7 @@ class Ledger:
 
     def _host_bytes(self) -> int:
         gpus, arrangement, policy = self._job.gpus, self._arrangement, self._job.policy
-        on_node = Counter({role: min(gpus.per_node, arrangement.gpus_of(role)) for role in ("learner", "sampler")})
+        on_node = {role: min(gpus.per_node, arrangement.gpus_of(role)) for role in ("learner", "sampler")}
         parked = self._sleeps * on_node["sampler"] * self._sampler.weights
         parked += arrangement.offloads * on_node["learner"] * self._learner.frozen_bytes
         if arrangement.samplers and not arrangement.in_one_process and not policy.adapter_parameters:

@@ -12,7 +12,7 @@ from rnowflow.errors import Refused
 from rnowflow.parts import ModelSize, StandaloneEngine
 from rnowflow.planning.gpus import Gpus
 
-_SPREADS = (1, 2, 4, 8, 16)
+_TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +29,12 @@ class Arrangement:
 
     def gpus_of(self, role: str) -> int:
         return sum(count for roles, count in self.roles.items() if role in roles)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether samplers share GPUs with the learner, and work only between its updates."""
+        shared = any({"learner", "sampler"} <= roles for roles in self.roles)
+        return shared and not self.settings.config.rollout.max_staleness
 
 
 def in_this_process(
@@ -58,7 +64,7 @@ def in_this_process(
 def on_ray(
     settings: Settings, gpus: Gpus, policy: ModelSize, teacher: ModelSize | None
 ) -> Iterator[list[Arrangement]]:
-    """Each list holds the spreads of the sampler for one division of the GPUs."""
+    """Yield a list for each division of the GPUs, with an arrangement for each tensor-parallel size."""
     for divided, teacher_shared in product(_divisions(settings, gpus), _teacher_places(settings, teacher)):
         for taught in _teacher_spreads(divided.updated("runtime.teacher", shared=teacher_shared), teacher, gpus):
             arrangements = []
@@ -85,7 +91,7 @@ def laid_out(settings: Settings, gpus: Gpus) -> Arrangement:
 
 
 def _divisions(settings: Settings, gpus: Gpus) -> Iterator[Settings]:
-    """The usual one, then samplers on GPUs of their own, of which they get half or as few as may do."""
+    """Yield the default division of the GPUs, then those that give the samplers half of them, or fewer."""
     yield settings
     runtime = settings.config.runtime
     if not settings.config.samples or runtime.sampler.shared:
@@ -93,7 +99,7 @@ def _divisions(settings: Settings, gpus: Gpus) -> Iterator[Settings]:
     apart = settings.updated("runtime.sampler", shared=False)
     yield apart
     if runtime.learner.replicas is None:
-        for sampler_gpus in reversed([count for count in _SPREADS if count < gpus.count]):
+        for sampler_gpus in reversed([count for count in _TENSOR_PARALLEL_SIZES if count < gpus.count]):
             yield apart.updated("runtime.learner", replicas=gpus.count - sampler_gpus)
     if runtime.sampler.shared is None and settings.config.rollout.max_staleness:
         yield settings.updated("runtime.sampler", shared=True)
@@ -109,7 +115,7 @@ def _teacher_spreads(settings: Settings, teacher: ModelSize | None, gpus: Gpus) 
     yield settings
     may_spread = config.teacher.tensor_parallel is None and config.teacher.engine != "torch"
     if teacher and may_spread and isinstance(engine, StandaloneEngine) and config.rollout.temperature == 1:
-        for count in _SPREADS[1:]:
+        for count in _TENSOR_PARALLEL_SIZES[1:]:
             if count <= min(gpus.count, gpus.per_node) and engine.for_teacher(count).spread_over(count, teacher):
                 yield settings.updated("teacher", tensor_parallel=count)
 
@@ -119,7 +125,7 @@ def _sampler_spreads(settings: Settings, policy: ModelSize, gpus: Gpus) -> Itera
     if not (settings.config.samples and isinstance(engine, StandaloneEngine)):
         yield settings
         return
-    for count in sorted({*_SPREADS, engine.gpus}):
+    for count in sorted({*_TENSOR_PARALLEL_SIZES, engine.gpus}):
         if count <= min(gpus.count, gpus.per_node) and (spread := engine.spread_over(count, policy)):
             yield replace(settings, engine=spread)
 

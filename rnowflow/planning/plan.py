@@ -33,6 +33,10 @@ class GpuGroup:
     def training(self) -> int:
         return sum(tenant.training.total for tenant in self.tenants.values())
 
+    @property
+    def peak(self) -> int:
+        return max(self.sampling, self.training)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -54,7 +58,7 @@ class Plan:
 
     @property
     def peak(self) -> int:
-        return max(max(group.sampling, group.training) for group in self.groups)
+        return max(group.peak for group in self.groups)
 
     @property
     def fits(self) -> bool:
@@ -81,7 +85,7 @@ class Plan:
         """Why it doesn't fit."""
         if self.obstacle and self.peak <= self.gpus.usable:
             return self.obstacle
-        group = max(self.groups, key=lambda group: max(group.sampling, group.training))
+        group = max(self.groups, key=lambda group: group.peak)
         phase = "sampling" if group.sampling >= group.training and self.samplers else "training"
         parts = [
             f"{getattr(usage, phase).total / GIB:.1f} for the {role}" for role, usage in group.tenants.items()

@@ -79,7 +79,7 @@ class Planner:
         return self._sizes[dtype]
 
     def best(self, settings: Settings, gpus: Gpus) -> Plan:
-        """Take the first division of the GPUs that fits, and in it the least spread that has an ample cache."""
+        """Take the first division that fits, with the least tensor parallelism whose cache is ample."""
         job, closest = self._job(settings, gpus), []
         for division in self._divisions(settings, job):
             plans = [Ledger(job, arrangement).plan() for arrangement in self._with_offloading(division, job)]
@@ -129,15 +129,11 @@ class Planner:
     def _with_offloading(
         self, division: list[arrangements.Arrangement], job: Job
     ) -> Iterator[arrangements.Arrangement]:
-        """Offloading costs a copy of the model each step, so every spread is tried without it first."""
+        """Offloading costs a copy of the model each step, so all arrangements are tried without it first."""
         for offloads in (False, True):
             for arrangement in division:
-                config = arrangement.settings.config
-                takes_turns = not config.rollout.max_staleness and any(
-                    {"learner", "sampler"} <= roles for roles in arrangement.roles
-                )
-                possible = not offloads or (takes_turns and can_offload(arrangement.settings, job))
-                if possible and config.runtime.offload in (None, offloads):
+                possible = not offloads or (arrangement.takes_turns and can_offload(arrangement.settings, job))
+                if possible and arrangement.settings.config.runtime.offload in (None, offloads):
                     yield replace(arrangement, offloads=offloads)
 
     def _engines(self, settings: Settings) -> Iterator[Settings]:

@@ -48,7 +48,7 @@ def measure_model(settings: Settings, source: ModelSource, dtype: torch.dtype, *
 
 def _activations(skeleton: PreTrainedModel, *, fused_lora: bool) -> tuple[Activations, ...]:
     try:
-        if layers := tuple(trace_activations(skeleton, fused_lora=fused_lora, fused_norms=True)):
+        if layers := tuple(trace_activations(skeleton, fused_lora=fused_lora)):
             return layers
     except (RuntimeError, NotImplementedError, ValueError, TypeError):
         log.debug("The model's layers depend on their inputs' values, so they can't be traced.", exc_info=True)

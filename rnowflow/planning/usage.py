@@ -3,6 +3,7 @@
 import math
 from dataclasses import astuple, dataclass
 
+from rnowflow.modeling.head import CHUNK_ROWS
 from rnowflow.parts import GIB, ModelSize, Workload
 from rnowflow.training.capacity import TARGET_TOKENS
 
@@ -10,7 +11,6 @@ PROCESS_BYTES = 3 * GIB // 4
 """A process's CUDA context, kernels and cuBLAS workspaces."""
 _NCCL_BYTES = GIB
 _NF4_BYTES = 0.516  # four bits, and scales that are quantised themselves
-_HEAD_ROWS = 512
 _GRADIENT_SHARE = 0.5  # of a layer's activations, at the peak of its backward pass
 _GATHERED_LAYERS = 3  # FSDP holds a layer, the buffer that it arrived in, and the next layer's buffer
 
@@ -130,4 +130,4 @@ def teacher_usage(size: ModelSize, workload: Workload) -> Usage:
 
 def _head_bytes(size: ModelSize, *, trained: bool) -> int:
     """One chunk's logits, their log-softmax and its gradient. A head that is trained goes through autograd."""
-    return _HEAD_ROWS * int(size.config.vocab_size) * (20 if trained else 12)
+    return CHUNK_ROWS["cuda"] * int(size.config.vocab_size) * (20 if trained else 12)

@@ -12,8 +12,7 @@ from rnowflow.project.images import with_images
 from rnowflow.project.load import Project
 from rnowflow.rollouts.conversation import Conversation
 from rnowflow.rollouts.dialogue import Dialogue, Rejected, Speaker, split_prefill
-from rnowflow.rollouts.failures import BAD_PROMPT as BAD_PROMPT
-from rnowflow.rollouts.failures import with_failure_totals
+from rnowflow.rollouts.failures import BAD_PROMPT, with_failure_totals
 from rnowflow.rollouts.turns import Turns
 from rnowflow.sandboxing.boxes import Boxes
 from rnowflow.sandboxing.pool import Lease
