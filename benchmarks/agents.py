@@ -16,13 +16,13 @@ import psutil
 
 from benchmarks.measuring import ONE_THREAD, Results, held_out, max_gap, train
 from rnowflow.api import ChatRequest, Endpoint, Entry, Message, Reply
-from rnowflow.clock import Clock
 from rnowflow.project.load import Project, load_project
-from rnowflow.rollouts.dialogue import RemoteSpeaker
+from rnowflow.rollouts.dialogue import EndpointGenerator
 from rnowflow.rollouts.start import start_environment
-from rnowflow.sandboxing.boxes import start_boxes
-from rnowflow.tasks import for_each, gather
-from rnowflow.tools.toolbox import Caller, carry_out, start_toolbox
+from rnowflow.sandboxing.boxes import start_sandboxes
+from rnowflow.tools.toolbox import Caller, execute_call, start_toolbox
+from rnowflow.utils.clock import Clock
+from rnowflow.utils.tasks import for_each, gather
 
 _EXAMPLE = Path(__file__).parent.parent / "examples/calculator"
 _BASE_IMAGE = [f"sandbox.base_image={image}" for image in [os.environ.get("RNOWFLOW_TEST_IMAGE")] if image]
@@ -57,13 +57,13 @@ def call(scratch: Path) -> Results:
     project = _project(scratch / "call", 1)
 
     async def milliseconds() -> list[float]:
-        async with start_boxes(project) as boxes, start_toolbox(project, boxes) as toolbox:
+        async with start_sandboxes(project) as boxes, start_toolbox(project, boxes) as toolbox:
             assert boxes is not None
             async with boxes.lease(entry := project.train[0]) as sandbox:
                 tools, caller, times = await toolbox.offered(entry), Caller(entry, Clock(), sandbox), []
                 for _ in range(1001):
                     started = time.perf_counter()
-                    _, record = await carry_out(_call("pass"), tools, caller, 0)
+                    _, record = await execute_call(_call("pass"), tools, caller, 0)
                     times.append(1000 * (time.perf_counter() - started))
                     assert record.outcome == "ok"
         return times[1:]
@@ -133,7 +133,7 @@ def soak(scratch: Path) -> Results:
 
     async def run() -> None:
         async with start_environment(project) as rollouts_of:
-            rollouts = rollouts_of(RemoteSpeaker(config, model, config.max_context_window))
+            rollouts = rollouts_of(EndpointGenerator(config, model, config.max_context_window))
 
             async def play(entry: Entry) -> None:
                 (episode,) = (await rollouts.group(entry, 1, 1, 1.0)).episodes

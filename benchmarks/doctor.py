@@ -18,12 +18,12 @@ from benchmarks import toy
 from benchmarks.measuring import ONE_THREAD, Results, measure
 from rnowflow import cli
 from rnowflow.api import Request
-from rnowflow.config.layer import read_layer
 from rnowflow.doctor.diagnosis import Finding, diagnose, rules
 from rnowflow.doctor.reading import open_chart
-from rnowflow.doctor.watch import Watch
+from rnowflow.doctor.watch import LiveMonitor
 from rnowflow.project.load import load_settings
 from rnowflow.runs.folder import RunFolder
+from rnowflow.utils.yamlfiles import read_yaml
 from rnowflow_plugins.engines.torch.sampler import TorchSampler
 
 SEEDS = (10, 11, 12)
@@ -197,7 +197,7 @@ def speed(scratch: Path) -> Results:
     long.create(source.config_file.read_text(), id="long", state="finished", warned={})
 
     config = load_settings(source.path.parent, []).config.doctor
-    watch, started = Watch(config, read_layer(long.config_file).values, long, Mock()), time.perf_counter()
+    watch, started = LiveMonitor(config, read_yaml(long.config_file).values, long, Mock()), time.perf_counter()
     for row in rows:
         watch.after_step(row)
     live = (time.perf_counter() - started) / len(rows)

@@ -23,8 +23,8 @@ from torch import Tensor
 from benchmarks import gpu_baseline
 from benchmarks.gpu_workloads import SHAPES, Groups, make_model, segment
 from rnowflow.api import Completion, Request, Sampler, Segment
+from rnowflow.learner.learner import Learner
 from rnowflow.modeling import Policy
-from rnowflow.training.learner import Learner
 from rnowflow_plugins.algorithms.grpo import GRPO
 from rnowflow_plugins.engines.torch import TorchEngine
 

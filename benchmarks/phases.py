@@ -49,10 +49,10 @@ async def _profiled(phase: str, work: Awaitable[Any]) -> Any:
 
 
 async def _step(folder: Path) -> None:
+    from rnowflow.learner.batch import make_batch
     from rnowflow.project.load import load_project
     from rnowflow.runtime.local import start_here
-    from rnowflow.tasks import gather
-    from rnowflow.training.batch import make_batch
+    from rnowflow.utils.tasks import gather
 
     project = await asyncio.to_thread(load_project, folder)
     data = project.settings.config.data

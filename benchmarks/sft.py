@@ -13,7 +13,7 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.measuring import Results, held_out, measure, train
-from rnowflow.seeds import derive_seed
+from rnowflow.utils.seeds import derive_seed
 
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODULES = ("os.path", "shutil", "inspect", "statistics", "functools", "heapq", "math", "re", "operator", "base64")

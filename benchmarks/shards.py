@@ -15,12 +15,12 @@ import torch
 from safetensors.torch import save_file
 from torch.multiprocessing import spawn  # type: ignore[attr-defined]
 
+from rnowflow.learner.optimizer import Optimizer
 from rnowflow.modeling.deferred import load_deferred
 from rnowflow.modeling.full import FullWeights
 from rnowflow.modeling.ranks import Ranks, local
 from rnowflow.modeling.sharded import shard
-from rnowflow.privacy import LOOPBACK_INTERFACE
-from rnowflow.training.optimizer import Optimizer
+from rnowflow.utils.privacy import LOOPBACK_INTERFACE
 from rnowflow_plugins.models.causal_lm import CausalLM
 from rnowflow_plugins.models.presets import PRESETS
 

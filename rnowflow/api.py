@@ -1,12 +1,7 @@
 """The public interface for plugins. It imports no torch; the part that does is `rnowflow.modeling`."""
 
-from rnowflow.advantages import centered, gae, standardized, token_rewards, whitened
-from rnowflow.doctor.chart import Chart
-from rnowflow.doctor.series import Series
 from rnowflow.errors import EpisodeFailed, Failed, Refused, SettingError, Unavailable
-from rnowflow.indexes import uv_environment
-from rnowflow.objectives import PolicyGradient, per_sequence, per_token
-from rnowflow.parts import (
+from rnowflow.interfaces import (
     GIB,
     Activations,
     Algorithm,
@@ -41,6 +36,10 @@ from rnowflow.parts import (
     TrackerRun,
     Workload,
 )
+from rnowflow.interfaces.chart import Chart
+from rnowflow.interfaces.series import Series
+from rnowflow.losses.advantages import centered, gae, standardized, token_rewards, whitened
+from rnowflow.losses.objectives import PolicyGradient, per_sequence, per_token
 from rnowflow.types import (
     Call,
     Completion,
@@ -55,6 +54,7 @@ from rnowflow.types import (
     Segment,
     ToolSchema,
 )
+from rnowflow.utils.indexes import uv_environment
 
 __all__ = [
     "GIB",

@@ -11,9 +11,9 @@ from typing import Any
 
 import pluggy
 
-from rnowflow import parts
+from rnowflow import interfaces as parts
 from rnowflow.errors import Failed, suggest
-from rnowflow.hookspecs import Hooks
+from rnowflow.interfaces.hookspecs import Hooks
 
 
 @dataclass(frozen=True)

@@ -223,3 +223,18 @@ class LossInputs:
     advantages: Tensor
     reference_logprobs: Tensor | None = None
     entropy: Tensor | None = None
+
+
+MAX_IMAGES = 16
+"""The most images that one tool result may hold."""
+
+
+@dataclass(frozen=True)
+class ToolResult:
+    """What a tool call returns to the model."""
+
+    text: str
+    images: tuple[str, ...] = ()
+    """Data URLs."""
+    failed: bool = False
+    """The tool raised, crashed or ran out of time, and `text` says so."""

@@ -9,11 +9,12 @@ import pytest
 
 os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_MODEL_CATALOG_URI="", HF_HUB_DISABLE_TELEMETRY="1")
 
-from agents import play  # noqa: F401
-from clusters import cluster  # noqa: F401
-from projects import write_project
-from rnowflow import cli, redaction
-from sandboxes import browser_settings, bubblewrap, docker_image  # noqa: F401
+from rnowflow import cli
+from rnowflow.utils import redaction
+from tests.support.agents import play  # noqa: F401
+from tests.support.clusters import cluster  # noqa: F401
+from tests.support.projects import write_project
+from tests.support.sandboxes import browser_settings, bubblewrap, docker_image  # noqa: F401
 
 gc.set_threshold(50_000)  # as the command does
 
@@ -34,7 +35,7 @@ def isolated(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
-    from tiny import make_model, make_tokenizer
+    from tests.support.tiny import make_model, make_tokenizer
 
     folder = tmp_path_factory.mktemp("model")
     make_model().save_pretrained(folder)

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchmarks.gpu_check.job import RESULTS, Job
-from rnowflow import privacy
-from rnowflow.machine import visible_gpus
-from rnowflow.processes import running
+from rnowflow.utils import privacy
+from rnowflow.utils.machine import visible_gpus
+from rnowflow.utils.processes import running
 
 _ROOT = Path(__file__).resolve().parents[2]
 _ENVIRONMENT = privacy.ENVIRONMENT | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}

@@ -12,7 +12,7 @@ import torch
 from benchmarks.gpu_check.job import Job
 from benchmarks.gpu_check.projects import train, write_model, write_rows
 from benchmarks.measuring import held_out
-from rnowflow.config.layer import read_layer
+from rnowflow.utils.yamlfiles import read_yaml
 
 # Its heads have Qwen3's size, so it runs on the same attention kernels.
 _SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 320}
@@ -53,7 +53,7 @@ def main(job: Job) -> None:
     rewards = {"first_reward": steps[0]["reward/mean"], "last_reward": steps[-1]["reward/mean"]}
     gains = scores["after"] - scores["before"], rewards["last_reward"] - rewards["first_reward"]
     passed = min(gains) > _LEAST_GAIN and gap < _MOST_GAP
-    engine = read_layer(project / "run/config.yaml").values["rollout"]["engine"]
+    engine = read_yaml(project / "run/config.yaml").values["rollout"]["engine"]
     job.report(engine=engine, steps=len(steps), **rewards, **scores, logprob_gap=gap, passed=passed)
     sys.exit(not passed)
 

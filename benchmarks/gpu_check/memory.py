@@ -18,7 +18,7 @@ from benchmarks.gpu_check.job import Job
 from benchmarks.gpu_check.projects import NOISY_REWARDS, train, write_model, write_rows
 from benchmarks.gpu_workloads import qwen3_shape
 from rnowflow import cli
-from rnowflow.training.learner import Learner
+from rnowflow.learner.learner import Learner
 
 _GIB = 2**30
 _TOLERANCE = 0.15

@@ -23,7 +23,7 @@ class Reporter:
 
 def main(job: Job) -> None:
     options = ["-m", "gpu and not cluster", "--tb=short", "--basetemp", f"{job.scratch}/tests"]
-    sys.exit(pytest.main(["tests/test_gpu.py", "tests/test_gpu_runs.py", *options], [Reporter(job)]))
+    sys.exit(pytest.main(["tests/gpu/test_gpu.py", "tests/gpu/test_gpu_runs.py", *options], [Reporter(job)]))
 
 
 if __name__ == "__main__":

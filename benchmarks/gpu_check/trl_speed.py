@@ -16,7 +16,7 @@ import torch
 from benchmarks import trl_baseline
 from benchmarks.gpu_check.job import Job
 from benchmarks.gpu_check.speed import peak_gib, write_project
-from rnowflow.privacy import LOOPBACK_INTERFACE
+from rnowflow.utils.privacy import LOOPBACK_INTERFACE
 
 _GIB_FOR_A_ROW = 4.5  # of the GPU's memory, for each sequence of a micro-batch
 

@@ -9,9 +9,9 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from rnowflow import privacy
 from rnowflow.cli.streams import outlive_terminal
 from rnowflow.errors import Failed, Refused
+from rnowflow.utils import privacy
 
 
 def main() -> NoReturn:
@@ -32,7 +32,7 @@ def run(arguments: list[str]) -> int:
     """Carry out a command line, and return its exit status."""
     from rnowflow.cli import terminal
     from rnowflow.cli.app import dispatch
-    from rnowflow.logs import handled_by
+    from rnowflow.utils.logs import handled_by
 
     with handled_by(terminal.LogHandler()):
         try:
@@ -59,7 +59,7 @@ def _where_to_make_room(failure: BaseException) -> str:
     import shutil
     import tempfile
 
-    from rnowflow.home import home
+    from rnowflow.utils.home import home
 
     folders = {"TMPDIR": tempfile.tempdir, "RNOWFLOW_HOME": home(), "this folder": os.getcwd()}  # noqa: PTH109
     lines = ["\nMake room, or choose other folders:"]

@@ -11,9 +11,9 @@ from urllib.request import urlopen
 from rnowflow import __version__
 from rnowflow.cli import terminal
 from rnowflow.errors import Refused
-from rnowflow.machine import is_loopback
 from rnowflow.remote.accounts import Account, Accounts
 from rnowflow.remote.jobs import Jobs, Unreachable
+from rnowflow.utils.machine import is_loopback
 
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,16 @@ from itertools import islice, takewhile
 from pathlib import Path
 from typing import Any
 
-from rnowflow.cli import terminal, trying
+from rnowflow.cli import terminal
 from rnowflow.cli.transcript import say_message
 from rnowflow.errors import EpisodeFailed, Problems, Refused, Unavailable
 from rnowflow.project.load import DEMO, Project, load_project, load_settings
 from rnowflow.project.rows import read_rows
 from rnowflow.rollouts.conversation import Conversation
-from rnowflow.rollouts.start import start_rollouts
-from rnowflow.seeds import derive_seed
+from rnowflow.runtime.inference import start_rollouts
 from rnowflow.usercode.client import as_text
+from rnowflow.utils.seeds import derive_seed
+from rnowflow.workflows import loading
 
 _MAX_TOKENS = 1024
 _MIN_TURNS = 8
@@ -40,13 +41,13 @@ def chat(
 
 def _load(model: str, named_folder: Path | None, overrides: list[str], entry: int) -> Project:
     """With one row in place of its data, which may be large, or gone."""
-    folder, stored = trying.project_for(named_folder, model)
+    folder, stored = loading.project_for(named_folder, model)
     if stored and not folder.is_dir():
         terminal.note(
             f"note: the project {folder} is gone, so there are no tools. -d finds one that has moved.", "yellow"
         )
         folder = DEMO
-    chosen = trying.choosing(model, None)
+    chosen = loading.choosing(model, None)
     config = load_settings(folder, chosen, stored).config
     limits = [
         "rollout.termination_policy=last_tool",

@@ -14,10 +14,10 @@ from rnowflow.evaluation.provenance import unlike
 from rnowflow.evaluation.results import Result, caveat, compare, has_score
 from rnowflow.project.load import Project
 from rnowflow.runs.folder import RunFolder
+from rnowflow.runs.tracking import flatten
 from rnowflow.sdk import get_response
-from rnowflow.textfiles import shown
-from rnowflow.tracking import flatten
 from rnowflow.training.session import Outcome
+from rnowflow.utils.textfiles import display_path
 
 _HEADLINES = {
     "pass@1": ("accuracy", "greedy pass@1", ".1%"),
@@ -27,7 +27,7 @@ _HEADLINES = {
 
 
 def resume_command(run: RunFolder) -> str:
-    return f"{_program()} resume {shlex.quote(shown(run.path))}"
+    return f"{_program()} resume {shlex.quote(display_path(run.path))}"
 
 
 def say_outcome(project: Project, run: RunFolder, outcome: Outcome) -> int:
@@ -111,4 +111,4 @@ def _excerpt(text: str) -> str:
 def _program() -> str:
     """A command that works in the user's shell, whether or not this environment is on its PATH."""
     script = Path(sys.executable).with_name("rnowflow")
-    return "rnowflow" if shutil.which("rnowflow") or not script.exists() else shlex.quote(shown(script))
+    return "rnowflow" if shutil.which("rnowflow") or not script.exists() else shlex.quote(display_path(script))

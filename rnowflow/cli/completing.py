@@ -72,7 +72,7 @@ def _values(command: Any, parameter: str) -> Iterable[str]:
     if parameter in ("run", "runs", "model", "a", "b"):
         values += [*known_runs(), LAST]
     if parameter in ("eval_id", "a", "b"):
-        from rnowflow.home import known_evals
+        from rnowflow.utils.home import known_evals
 
         values += known_evals()
     if parameter == "model":
@@ -80,7 +80,7 @@ def _values(command: Any, parameter: str) -> Iterable[str]:
 
         values += config_groups()["model"]
     if parameter == "template":
-        from rnowflow.templating import templates
+        from rnowflow.workflows.templating import templates
 
         values += templates()
     return values

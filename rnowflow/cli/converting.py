@@ -10,7 +10,6 @@ from typing import Any
 
 from rnowflow.cli import terminal, transcript
 from rnowflow.cli.progress import TerminalDisplay
-from rnowflow.config.layer import read_layer
 from rnowflow.data.columns import Columns, folded
 from rnowflow.data.convert import Converted, Target
 from rnowflow.data.sources import Source
@@ -19,8 +18,9 @@ from rnowflow.project.functions import names_as_written
 from rnowflow.project.secrets import load_secrets
 from rnowflow.runs import atomic
 from rnowflow.runs.sources import CONFIG_NAMES
-from rnowflow.templating import is_sample_data
-from rnowflow.textfiles import shown
+from rnowflow.utils.textfiles import display_path
+from rnowflow.utils.yamlfiles import read_yaml
+from rnowflow.workflows.templating import is_sample_data
 
 log = logging.getLogger(__name__)
 
@@ -34,7 +34,7 @@ def target_in(
     folder: Path, purpose: str | None, system: str | None, rewards: list[str] | None, image_folder: Path | None
 ) -> Target:
     """Describe the rows to write. What is not given is taken from the project in `folder`, if there is one."""
-    config = next((read_layer(folder / name).values for name in CONFIG_NAMES if (folder / name).is_file()), {})
+    config = next((read_yaml(folder / name).values for name in CONFIG_NAMES if (folder / name).is_file()), {})
     purpose = purpose or str(config.get("dataset_type") or ("rl" if rewards else "sft")).strip().lower()
     if rewards and purpose in ("sft", "midtrain"):
         raise Refused(f"--reward has no effect on {purpose} rows", "add --for rl, or remove it")
@@ -67,9 +67,11 @@ def convert(
     files = [target.folder / name for name in (target.train_file, target.eval_file) if name]
     for file in filter(Path.exists, files):
         if file.resolve() == source.path.resolve():
-            raise Refused("is the source too", "choose another --output", shown(file))
+            raise Refused("is the source too", "choose another --output", display_path(file))
         if not (force or is_sample_data(file)):
-            raise Refused("exists already", "choose another --output, or add --force to replace it", shown(file))
+            raise Refused(
+                "exists already", "choose another --output, or add --force to replace it", display_path(file)
+            )
     load_secrets(target.folder, Problems())  # for its HF_TOKEN
 
     with tempfile.TemporaryFile("w+", encoding="utf-8", newline="\n") as spool:
@@ -106,8 +108,8 @@ def convert(
             role, ", ".join(name for name in converted.roles if converted.roles[name] == role), 300
         )
     terminal.say(
-        f"Wrote {counts[0]:,} rows to {shown(files[0])}"
-        + (f" and {counts[1]:,} to {shown(files[1])}." if counts[1] else ".")
+        f"Wrote {counts[0]:,} rows to {display_path(files[0])}"
+        + (f" and {counts[1]:,} to {display_path(files[1])}." if counts[1] else ".")
     )
     _say_example(example, target.dataset_type)
     return 0

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import TextIO
 
 from rnowflow.cli import terminal
-from rnowflow.home import home
 from rnowflow.runs.folder import RunFolder
+from rnowflow.utils.home import home
 
 _CHANNEL = "RNOWFLOW_ANNOUNCE_TO"
 # Taken out of the environment, since in a child of this process the number would mean another file.

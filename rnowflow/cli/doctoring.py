@@ -14,7 +14,7 @@ from rnowflow.doctor.reading import open_chart
 from rnowflow.doctor.report import MARK, report_page
 from rnowflow.errors import Refused
 from rnowflow.runs import atomic
-from rnowflow.textfiles import shown
+from rnowflow.utils.textfiles import display_path
 
 _WIDTH = 100
 _EXAMPLE_MESSAGES, _EXAMPLE_CHARACTERS = 4, 300
@@ -60,11 +60,11 @@ def explain(description: str, as_json: bool) -> int:
 
 def report(names: list[str], output: Path) -> int:
     if output.exists() and not (output.is_file() and MARK.encode() in output.read_bytes()[:300]):
-        raise Refused("exists, and is not a report", "choose another --output", shown(output))
+        raise Refused("exists, and is not a report", "choose another --output", display_path(output))
     page = report_page(list(map(open_chart, names)))
     output.parent.mkdir(parents=True, exist_ok=True)
     atomic.write_text(output, page)
-    terminal.say(f"Wrote {shown(output.resolve())}")
+    terminal.say(f"Wrote {display_path(output.resolve())}")
     return 0
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from rnowflow.cli import terminal
 from rnowflow.errors import Refused
 from rnowflow.project.load import load_settings
-from rnowflow.redaction import redact
 from rnowflow.runs import atomic
-from rnowflow.runs.card import model_card
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.ollama import write_modelfile
 from rnowflow.runs.sources import ModelSource, find_base, project_of, read_adapter
-from rnowflow.textfiles import shown
+from rnowflow.utils.redaction import redact
+from rnowflow.utils.textfiles import display_path
+from rnowflow.workflows.model_card import model_card
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,9 @@ def download(
             write_modelfile(folder, list(run.tools().values()))
         card = model_card(run, settings.config, step, source.base if source else None, folder)
         atomic.write_text(folder / "README.md", redact(card))
-    terminal.say(f"Wrote the {'adapter' if source and not merge else 'model'} of step {step} to {shown(output)}")
+    terminal.say(
+        f"Wrote the {'adapter' if source and not merge else 'model'} of step {step} to {display_path(output)}"
+    )
     return 0
 
 
@@ -54,7 +56,7 @@ def vacant(output: Path) -> Path:
     if output.exists() and (
         not output.is_dir() or any(entry.name != atomic.STAGING for entry in output.iterdir())
     ):
-        raise Refused("is not an empty folder", "choose another --output", shown(output))
+        raise Refused("is not an empty folder", "choose another --output", display_path(output))
     return output.resolve()
 
 
@@ -93,6 +95,6 @@ def _copy_weights(run: RunFolder, step: int | None, folder: Path) -> int:
             if steps
             else "let it train on"
         )
-        raise Refused(cause, fix, shown(run.path))
+        raise Refused(cause, fix, display_path(run.path))
     checkpoint.copy_model(folder)
     return checkpoint.progress.step

@@ -8,7 +8,7 @@ from rnowflow.cli.transcript import say_message, say_part
 from rnowflow.errors import Refused, suggest
 from rnowflow.evaluation.episodes import OUTCOMES, Record, read_episodes
 from rnowflow.evaluation.lookup import find_score
-from rnowflow.textfiles import shown
+from rnowflow.utils.textfiles import display_path
 
 _SHOWN_EPISODES = 10
 _SHOWN_CHARACTERS = 1500
@@ -28,7 +28,7 @@ def show_episodes(
             raise Refused(
                 f"{score.label} is from a release that kept no episodes", "repeat it with `rnowflow eval`"
             )
-        raise Refused("is missing", "restore it from a backup", shown(score.episodes_file))
+        raise Refused("is missing", "restore it from a backup", display_path(score.episodes_file))
 
     records = sorted(read_episodes(score.episodes_file), key=lambda record: OUTCOMES.index(record["outcome"]))
     matching = [record for record in records if not outcomes or record["outcome"] in outcomes]

@@ -17,13 +17,13 @@ from rnowflow.errors import Failed, Refused
 from rnowflow.evaluation.results import keyed
 from rnowflow.project.load import Project
 from rnowflow.rollouts.failures import FailureTally
-from rnowflow.rollouts.start import start_rollouts
+from rnowflow.rollouts.rubric import Rubric
 from rnowflow.runs import atomic
-from rnowflow.runs.journal import Journal, RememberingEndpoint, key_of, open_journal
-from rnowflow.tasks import for_each
-from rnowflow.textfiles import shown
+from rnowflow.runs.journal import CachingEndpoint, Journal, key_of, open_journal
+from rnowflow.runtime.inference import start_rollouts
 from rnowflow.types import Entry, Episode
-from rnowflow.usercode.rubric import Rubric
+from rnowflow.utils.tasks import for_each
+from rnowflow.utils.textfiles import display_path
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +53,9 @@ def with_teacher(project: Project) -> Project:
 
 def generate(project: Project, output: Path, rollouts: int, threshold: float, as_json: bool) -> int:
     journal_file = output.with_name(f"{output.name}.journal")
-    foreign = Refused("exists, and was not written by this command", "choose another --output", shown(output))
+    foreign = Refused(
+        "exists, and was not written by this command", "choose another --output", display_path(output)
+    )
     if output.exists() and not journal_file.exists():
         raise foreign
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -85,7 +87,7 @@ def generate(project: Project, output: Path, rollouts: int, threshold: float, as
         )
         terminal.say(
             f"Kept {tally['kept']:,} of {tally.total():,} episodes"
-            + (f" in {shown(output)}" if tally["kept"] else ", so nothing was written")
+            + (f" in {display_path(output)}" if tally["kept"] else ", so nothing was written")
             + f" ({dropped})" * bool(dropped)
         )
     if tally["failed"] or tally["errors"]:
@@ -129,9 +131,7 @@ class _Job:
         if not count:
             return
         temperature = self.project.settings.config.rollout.temperature
-        async with start_rollouts(
-            self.project, partial(RememberingEndpoint, self.journal, self._teacher)
-        ) as rollouts:
+        async with start_rollouts(self.project, partial(CachingEndpoint, self.journal, self._teacher)) as rollouts:
             with TerminalDisplay().counting("Generating", total, done=total - count) as advance:
 
                 async def play(task: tuple[Entry, str]) -> None:

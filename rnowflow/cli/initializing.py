@@ -7,9 +7,9 @@ from pathlib import Path
 from rnowflow.cli import terminal
 from rnowflow.errors import Refused
 from rnowflow.runs.sources import CONFIG_NAMES
-from rnowflow.skill import skill_files
-from rnowflow.templating import first_commands, project_files, templates
-from rnowflow.textfiles import shown
+from rnowflow.utils.textfiles import display_path
+from rnowflow.workflows.skill import skill_files
+from rnowflow.workflows.templating import first_commands, project_files, templates
 
 _DEFAULT = "start"
 _COURTESIES = ("README.md", ".gitignore")
@@ -28,7 +28,7 @@ def init(folder: Path, template: str | None, name: str | None, skills: Path | No
         raise Refused(
             "is a project's already, and is never replaced",
             "name a new folder: rnowflow init DIR",
-            shown(configs[0]),
+            display_path(configs[0]),
         )
     files: dict[Path, bytes] = {}
     if not only_skill:
@@ -43,7 +43,9 @@ def init(folder: Path, template: str | None, name: str | None, skills: Path | No
     if clashes := [path for path in taken if str(path) not in _COURTESIES]:
         fix = "remove what you don't need, or name a new folder: rnowflow init DIR"
         raise Refused(
-            f"these exist already, and are never replaced: {', '.join(map(str, clashes[:5]))}", fix, shown(folder)
+            f"these exist already, and are never replaced: {', '.join(map(str, clashes[:5]))}",
+            fix,
+            display_path(folder),
         )
     for path in taken:
         terminal.note(f"note: your {path} is kept, so the template's is not written.", "yellow")
@@ -54,7 +56,7 @@ def init(folder: Path, template: str | None, name: str | None, skills: Path | No
             file.write(content)
 
     if skills:
-        terminal.say(f"Wrote the skill to {shown(folder / skills / 'rnowflow')}")
+        terminal.say(f"Wrote the skill to {display_path(folder / skills / 'rnowflow')}")
     if template:
         own = dict.fromkeys(path.parts[0] for path in files if not (skills and path.is_relative_to(skills)))
         terminal.say(

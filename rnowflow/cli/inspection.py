@@ -45,7 +45,7 @@ def check(folder: Path, overrides: list[str], *, rollouts: bool, as_json: bool) 
 
 def stats(project: Project, as_json: bool) -> int:
     from rnowflow.cli.progress import TerminalDisplay
-    from rnowflow.data.stats import data_stats
+    from rnowflow.workflows.data_stats import data_stats
 
     report = data_stats(project, TerminalDisplay().counting)
     if as_json:

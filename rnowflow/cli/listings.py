@@ -4,8 +4,8 @@ import logging
 
 from rnowflow.cli import terminal
 from rnowflow.errors import Refused
-from rnowflow.home import known_evals
 from rnowflow.registry import registry
+from rnowflow.utils.home import known_evals
 
 log = logging.getLogger(__name__)
 

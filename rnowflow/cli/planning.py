@@ -11,13 +11,13 @@ from rnowflow.cli import terminal
 from rnowflow.config.groups import config_groups
 from rnowflow.config.implied import on_rented_gpus
 from rnowflow.errors import Refused
-from rnowflow.machine import this_machine
-from rnowflow.parts import GIB, RemoteEngine
-from rnowflow.planning import Gpus, Plan, Planner, advice
-from rnowflow.planning.usage import Usage
+from rnowflow.interfaces import GIB, RemoteEngine
 from rnowflow.project.load import DEMO, Project, load_project, project_or_demo
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.runs.sources import ModelSource
+from rnowflow.runtime.planning import Gpus, Plan, Planner, advice
+from rnowflow.runtime.planning.usage import Usage
+from rnowflow.utils.machine import this_machine
 
 log = logging.getLogger(__name__)
 

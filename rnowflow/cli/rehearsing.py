@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rnowflow.cli import terminal
-from rnowflow.parts import RemoteEngine
+from rnowflow.interfaces import RemoteEngine
 from rnowflow.project.load import Project
 
 Report = dict[str, Any]
@@ -15,7 +15,7 @@ def rehearsal(project: Project) -> Report:
     if isinstance(project.settings.engine, RemoteEngine):
         raise project.settings.engine.training_refusal()
     terminal.note("Rehearsing a step ...")
-    from rnowflow.training.rehearsal import rehearse
+    from rnowflow.workflows.rehearsal import rehearse
 
     report = asyncio.run(rehearse(project))
     metrics = report.pop("metrics")

@@ -16,12 +16,12 @@ from typing import Any, Self
 
 from rnowflow.cli import terminal
 from rnowflow.errors import Failed, Refused
-from rnowflow.home import home
 from rnowflow.remote.accounts import Account, Accounts, selected_account
 from rnowflow.remote.jobs import ENDED, Jobs, Unreachable
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import LAST, RunFolder, new_run_id
-from rnowflow.textfiles import shown
+from rnowflow.utils.home import home
+from rnowflow.utils.textfiles import display_path
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,9 @@ def submit(
 
     project, jobs = project_or_demo(folder), Jobs(account)
     if not project.is_dir():
-        raise Refused("there is no such folder", "point -d at the folder that holds config.yml", shown(project))
+        raise Refused(
+            "there is no such folder", "point -d at the folder that holds config.yml", display_path(project)
+        )
     run = new_run_id(project.name if project != DEMO else "demo")
     with tempfile.TemporaryFile() as archive:
         _zip(project, archive)
@@ -115,7 +117,7 @@ class RemoteRun:
             archive.seek(0)
             with tarfile.open(fileobj=archive) as tar:
                 tar.extractall(folder, filter="data")
-        return _show(answer | {"out": f"{answer['out']} to {shown(output)}"})
+        return _show(answer | {"out": f"{answer['out']} to {display_path(output)}"})
 
     def watch(self, job: str, *, detach: bool) -> int:
         """Until it ends, or with `detach` until it has started, so that a refusal is seen."""
@@ -176,8 +178,8 @@ class RemoteRun:
 
 
 def _zip(project: Path, archive: Any) -> None:
-    from rnowflow.cluster.files import files_in
     from rnowflow.project.travel import belongs_to_project
+    from rnowflow.runtime.ray.files import files_in
 
     files = list(files_in(project, lambda path: path == project / ".env" or belongs_to_project(path)))
     with zipfile.ZipFile(archive, "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as zipped:
@@ -185,9 +187,13 @@ def _zip(project: Path, archive: Any) -> None:
             zipped.write(file, file.relative_to(project))
             if archive.tell() > _MOST_BYTES:
                 largest = max(files, key=lambda one: one.stat().st_size)
-                cause = f"is over Ray's limit of {_MOST_BYTES >> 20} MiB; its largest file is {shown(largest)}"
+                cause = (
+                    f"is over Ray's limit of {_MOST_BYTES >> 20} MiB; its largest file is {display_path(largest)}"
+                )
                 raise Refused(
-                    cause, "put large files on the cluster's disk, and name their paths there", shown(project)
+                    cause,
+                    "put large files on the cluster's disk, and name their paths there",
+                    display_path(project),
                 )
 
 

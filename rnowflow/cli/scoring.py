@@ -10,22 +10,23 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rnowflow.cli import terminal, trying
+from rnowflow.cli import terminal
 from rnowflow.cli.progress import TerminalDisplay
 from rnowflow.errors import Refused
-from rnowflow.evaluation.plan import Plan, usual_temperature
+from rnowflow.evaluation.plan import EvalPlan, usual_temperature
 from rnowflow.evaluation.results import Evaluation, Result, caveat, has_score, measures
 from rnowflow.evaluation.saved import SavedEval
 from rnowflow.evaluation.scoring import evaluate, has_rewards
-from rnowflow.parts import RemoteEngine
+from rnowflow.interfaces import RemoteEngine
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
-from rnowflow.rollouts.start import start_rollouts
-from rnowflow.runs.meter import Meter
+from rnowflow.runs.meter import UsageMeter
+from rnowflow.runtime.inference import start_rollouts
+from rnowflow.workflows import loading
 
 log = logging.getLogger(__name__)
 
-_USUAL_PLAN = Plan({1: usual_temperature(1)})
+_USUAL_PLAN = EvalPlan({1: usual_temperature(1)})
 _COUNTS = {
     "truncated": "Cut off",
     "errors": "Left out, since they could not be scored",
@@ -40,23 +41,23 @@ def load(
     api_url: str | None,
     file: Path | None,
     eval_id: str | None,
-) -> tuple[Project, Plan]:
+) -> tuple[Project, EvalPlan]:
     if eval_id is None:
-        return trying.load_with_model(folder, overrides, model, api_url, file), _USUAL_PLAN
+        return loading.load_with_model(folder, overrides, model, api_url, file), _USUAL_PLAN
     if file:
         raise Refused("--eval-id and --file both choose the rows", "keep one of them")
     saved = SavedEval.find(eval_id)
     local = ["rollout=torch"] if model and not api_url else []
-    return saved.load_project(folder, [*local, *trying.choosing(model, api_url), *overrides]), saved.plan
+    return saved.load_project(folder, [*local, *loading.choosing(model, api_url), *overrides]), saved.plan
 
 
 def amended(
-    plan: Plan,
+    plan: EvalPlan,
     wanted: Mapping[int, bool],
     given: Mapping[int, float | None],
     for_all: float | None,
     **changes: Any,
-) -> Plan:
+) -> EvalPlan:
     """Whatever is None stays as the plan has it."""
     temperatures = {k: one if for_all is None else for_all for k, one in plan.sampling(wanted, given).items()}
     plan = replace(
@@ -75,7 +76,7 @@ def amended(
     return plan
 
 
-def evaluate_model(project: Project, plan: Plan, most: int | None, budget: float | None, as_json: bool) -> int:
+def evaluate_model(project: Project, plan: EvalPlan, most: int | None, budget: float | None, as_json: bool) -> int:
     """Return the exit status, which is 1 if outages left no score."""
     project = project.pinned()
     config, data = project.settings.config, project.held_out or project.train
@@ -85,7 +86,7 @@ def evaluate_model(project: Project, plan: Plan, most: int | None, budget: float
         log.warning("--max-billing is ignored, since runtime.price_per_hour is not set.")
     if plan != _USUAL_PLAN and (project.supervised or not has_rewards(project, data)):
         log.warning("No rewards are scored here, so the k's, temperatures and threshold have no effect.")
-    data, meter = data.at_most(most or len(data), config.seed), Meter(config.runtime.price_per_hour)
+    data, meter = data.at_most(most or len(data), config.seed), UsageMeter(config.runtime.price_per_hour)
 
     evaluation = asyncio.run(_score(project, data, plan, lambda: meter.seconds_until(budget)))
     result: Result = {"model": project.model.path, "file": data.file} | evaluation.result | meter.reading()
@@ -110,7 +111,7 @@ def evaluate_model(project: Project, plan: Plan, most: int | None, budget: float
     return 1
 
 
-async def _score(project: Project, data: Dataset, plan: Plan, seconds_left: Callable[[], float]) -> Evaluation:
+async def _score(project: Project, data: Dataset, plan: EvalPlan, seconds_left: Callable[[], float]) -> Evaluation:
     counting = TerminalDisplay().counting("Evaluating", len(data))
     if isinstance(project.settings.engine, RemoteEngine):
         if project.supervised or not has_rewards(project, data):
@@ -121,8 +122,8 @@ async def _score(project: Project, data: Dataset, plan: Plan, seconds_left: Call
             with counting as advance:
                 return await evaluate(project, rollouts, data, plan, advance, seconds_left())
 
+    from rnowflow.evaluation.held_out import measure_held_out
     from rnowflow.runtime import start_workers
-    from rnowflow.training.held_out import measure_held_out
 
     async with start_workers(project, datetime.now().astimezone(), training=False) as workers:
         with counting as advance:

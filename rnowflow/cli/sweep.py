@@ -12,13 +12,13 @@ from rnowflow.errors import Problems, Refused
 from rnowflow.evaluation.history import load_score
 from rnowflow.evaluation.provenance import differences
 from rnowflow.evaluation.results import Result, count_episodes, has_score, headline
-from rnowflow.home import home
-from rnowflow.parts import RunInfo
+from rnowflow.interfaces import RunInfo
 from rnowflow.project.load import DEMO, Project, load_settings
-from rnowflow.redaction import redact
 from rnowflow.runs.folder import LAST, RunFolder, ensure_vacant, is_run, new_run_id, run_folder_for
-from rnowflow.textfiles import shown
-from rnowflow.tracking import State, Tracking
+from rnowflow.runs.tracking import State, Tracking
+from rnowflow.utils.home import home
+from rnowflow.utils.redaction import redact
+from rnowflow.utils.textfiles import display_path
 
 
 def sweep(project: Project, jobs: list[list[str]]) -> int:
@@ -101,7 +101,7 @@ def say_results(labels: list[str], folder: Path) -> None:
             held_out = noted(headline(result)["value"], headline(result)["note"])
             if has_score(result):
                 scores[label] = result
-        rows.append([label, run.state(), noted(last.get("reward/mean"), counts), held_out, shown(path)])
+        rows.append([label, run.state(), noted(last.get("reward/mean"), counts), held_out, display_path(path)])
     terminal.say_table(rows)
     for (first, a), (label, b) in pairwise(scores.items()):
         if reasons := [reason for aspect, reason in differences(a, b).items() if aspect != "sampling"]:

@@ -14,13 +14,13 @@ from pathlib import Path
 
 from rnowflow.cli import terminal
 from rnowflow.cli.detaching import announce
-from rnowflow.cluster.connection import connected
-from rnowflow.cluster.layout import Hardware, plan
 from rnowflow.config.validate import Settings
-from rnowflow.processes import running
 from rnowflow.runs.folder import is_run
 from rnowflow.runtime.choice import choose_runtime
+from rnowflow.runtime.ray.connection import connected
+from rnowflow.runtime.ray.layout import Hardware, plan
 from rnowflow.training.stopping import stop_signals
+from rnowflow.utils.processes import running
 
 log = logging.getLogger(__name__)
 

@@ -3,16 +3,16 @@
 import math
 
 from rnowflow.cli import terminal
-from rnowflow.config.layer import read_layer, to_yaml
 from rnowflow.config.overrides import COMMAND_LINE
 from rnowflow.errors import Failed, Refused
 from rnowflow.project.load import load_settings
-from rnowflow.redaction import is_redacted, redact
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.sources import project_of
-from rnowflow.textfiles import shown
 from rnowflow.training.tracked import RunTracking
+from rnowflow.utils.redaction import is_redacted, redact
+from rnowflow.utils.textfiles import display_path
+from rnowflow.utils.yamlfiles import read_yaml, to_yaml
 
 
 def sync(name: str, overrides: list[str]) -> int:
@@ -23,7 +23,9 @@ def sync(name: str, overrides: list[str]) -> int:
             raise Refused(f"{override.partition('=')[0]} is no key of the tracker", "remove it", COMMAND_LINE)
     record, state = run.record(), run.state()
     if state == "running":
-        raise Refused("is being trained, and feeds its tracker by itself", "wait until it ends", shown(run.path))
+        raise Refused(
+            "is being trained, and feeds its tracker by itself", "wait until it ends", display_path(run.path)
+        )
     project = project_of(run)
     settings = load_settings(project, overrides, run.config_file)
     tracker = settings.resolved()["tracker"]
@@ -32,7 +34,7 @@ def sync(name: str, overrides: list[str]) -> int:
             raise Refused(f"tracker.{key} held a secret, which was not stored", f"add tracker.{key}=... again")
 
     with run.writing():
-        resolved = read_layer(run.config_file).values | {"tracker": redact(tracker)}
+        resolved = read_yaml(run.config_file).values | {"tracker": redact(tracker)}
         if overrides:  # as `resume` does, so that the recorded id belongs to the recorded tracker
             atomic.write_text(run.config_file, to_yaml(resolved))
         tracking = RunTracking(run, settings, settings.config.project_name or project.name, resolved)

@@ -10,7 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from rnowflow.errors import Refused
-from rnowflow.redaction import redact
+from rnowflow.utils.redaction import redact
 
 if TYPE_CHECKING:
     from rich.console import Console

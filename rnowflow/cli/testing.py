@@ -14,15 +14,15 @@ from rnowflow.cli import terminal
 from rnowflow.cli.progress import TerminalDisplay
 from rnowflow.cli.transcript import say_message, say_part
 from rnowflow.errors import Refused
-from rnowflow.parts import RemoteEngine
+from rnowflow.interfaces import RemoteEngine
 from rnowflow.project.load import DEMO, Project
-from rnowflow.redaction import redact
 from rnowflow.rollouts.records import outcome_of
-from rnowflow.rollouts.start import start_rollouts
 from rnowflow.runs.sources import ModelSource
-from rnowflow.tasks import for_each
-from rnowflow.textfiles import shown
+from rnowflow.runtime.inference import start_rollouts
 from rnowflow.types import Entry, Episode, Group
+from rnowflow.utils.redaction import redact
+from rnowflow.utils.tasks import for_each
+from rnowflow.utils.textfiles import display_path
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ def try_project(project: Project, listed: Sequence[str], every: bool, rollouts: 
             _show(rows.file, entry, episode)
     _save(folder, episodes)
 
-    terminal.note(f"\n{_summary([episode for _, episode in episodes])} They are saved in {shown(folder)}.")
+    terminal.note(f"\n{_summary([episode for _, episode in episodes])} They are saved in {display_path(folder)}.")
     return 0 if any(episode.scored for _, episode in episodes) else 1
 
 

@@ -10,18 +10,18 @@ from typing import Any
 
 from rnowflow.cli import terminal
 from rnowflow.cli.watching import usage
-from rnowflow.config.layer import to_yaml
 from rnowflow.config.overrides import COMMAND_LINE, assignment, expand_sweep
 from rnowflow.errors import Failed, Refused, suggest
 from rnowflow.evaluation.periodic import load_periodic
 from rnowflow.evaluation.results import has_score
-from rnowflow.parts import RemoteEngine
+from rnowflow.interfaces import RemoteEngine
 from rnowflow.project.load import DEMO, Project, load_project, load_settings, project_or_demo
-from rnowflow.redaction import is_redacted, redact
 from rnowflow.runs.folder import RunFolder, ensure_vacant, is_run, new_run_id, run_folder_for
-from rnowflow.runs.meter import Meter
+from rnowflow.runs.meter import UsageMeter
 from rnowflow.runs.sources import ModelSource, find_base, project_of
-from rnowflow.textfiles import shown
+from rnowflow.utils.redaction import is_redacted, redact
+from rnowflow.utils.textfiles import display_path
+from rnowflow.utils.yamlfiles import to_yaml
 
 log = logging.getLogger(__name__)
 
@@ -117,22 +117,22 @@ def resume(name: str, folder: Path | None, overrides: list[str]) -> int:
             raise _unchangeable(run, override)
     record, state = run.record(), run.state()
     if state == "running":
-        raise Refused("is still being trained by another process", "stop that one first", shown(run.path))
+        raise Refused("is still being trained by another process", "stop that one first", display_path(run.path))
     if state == "finished" and not overrides and not _lacks_a_score(run):
         if record.get("tracker_behind"):
             from rnowflow.cli.syncing import sync
 
             sync(name, [])
-        terminal.say(f"That run has finished; its model is in {shown(run.model_folder)}.")
+        terminal.say(f"That run has finished; its model is in {display_path(run.model_folder)}.")
         terminal.say("To train it further, add a larger trainer.num_epochs or trainer.max_steps.")
         return 0
 
     project = _load_resumed(run, (folder or project_of(run)).resolve(), overrides)
     if project.train.fingerprint != record["data"]:
-        fix = f"restore it, or start a new run from this one: rnowflow run --model {shown(run.path)}"
+        fix = f"restore it, or start a new run from this one: rnowflow run --model {display_path(run.path)}"
         raise Refused("has changed since the run began, so its place in the data is lost", fix, project.train.file)
     config = project.settings.config
-    if Meter(config.runtime.price_per_hour, record).seconds_until(config.trainer.max_billing) <= 0:
+    if UsageMeter(config.runtime.price_per_hour, record).seconds_until(config.trainer.max_billing) <= 0:
         raise Refused(
             f"the run has spent its trainer.max_billing. {usage(record)}", "add a larger trainer.max_billing"
         )
@@ -152,7 +152,7 @@ def _lacks_a_score(run: RunFolder) -> bool:
 
 def _unchangeable(run: RunFolder, override: str) -> Refused:
     key, _, value = override.partition("=")
-    name = shlex.quote(shown(run.path))
+    name = shlex.quote(display_path(run.path))
     if key.lstrip("+") in ("model", "model.path", "model.revision"):  # a new run on these would lack the adapter
         place = shlex.quote(f"model.base={value if key.endswith('path') else 'FOLDER'}")
         fix = f"leave it out, or if the base model has moved: rnowflow resume {name} {place}"

@@ -3,8 +3,8 @@
 import textwrap
 
 from rnowflow.cli import terminal
-from rnowflow.redaction import redact
 from rnowflow.types import Message
+from rnowflow.utils.redaction import redact
 
 
 def say_message(message: Message, most: int | None = None) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 from rnowflow.cli import terminal
 from rnowflow.errors import Failed, Refused
-from rnowflow.home import home
-from rnowflow.processes import running
 from rnowflow.project.load import load_settings, project_or_demo
+from rnowflow.utils.home import home
+from rnowflow.utils.processes import running
 
 _HOST = "127.0.0.1"
 _USUAL_PORTS = range(5000, 5100)

@@ -14,7 +14,7 @@ from rnowflow.evaluation.results import count_episodes, headline
 from rnowflow.remote.accounts import selected_account
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import RunFolder, known_runs
-from rnowflow.textfiles import shown
+from rnowflow.utils.textfiles import display_path
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,7 @@ def describe(name: str, as_json: bool) -> int:
     if as_json:
         terminal.say_json(facts | more | {"metrics": run.last_metrics() if facts["step"] is not None else {}})
     else:
-        lines = _readable(facts) | {"created": facts["created"], "dir": shown(run.path)} | more
+        lines = _readable(facts) | {"created": facts["created"], "dir": display_path(run.path)} | more
         terminal.say_table([[key.replace("_", " "), terminal.cell(value)] for key, value in lines.items()])
     return 0
 
@@ -109,7 +109,9 @@ def _save_model(run: RunFolder) -> None:
         if run.record()["state"] == "finished":
             return
         if (checkpoint := run.checkpoints.latest()) is None:
-            raise Refused("the run has saved no step, so there is no model", "resume it first", shown(run.path))
+            raise Refused(
+                "the run has saved no step, so there is no model", "resume it first", display_path(run.path)
+            )
         with atomic.folder(run.model_folder) as folder:
             checkpoint.copy_model(folder)
         run.update_record(model_step=checkpoint.progress.step)

@@ -14,11 +14,11 @@ from omegaconf.errors import OmegaConfBaseException
 
 from rnowflow.config.groups import BUILT_IN, config_groups
 from rnowflow.config.implied import fill_in
-from rnowflow.config.layer import Layer
 from rnowflow.config.overrides import COMMAND_LINE, assignment, parse, quoted
 from rnowflow.config.schema import SECTIONS, Config
 from rnowflow.errors import Problems, Refused, closest, suggest
 from rnowflow.registry import KINDS, registry
+from rnowflow.utils.yamlfiles import YamlFile
 
 # A project's text must stay text, but OmegaConf reads `${...}` and `???`. What a resolver returns, it doesn't.
 OmegaConf.register_new_resolver("verbatim", lambda encoded: bytes.fromhex(encoded[1:]).decode(), replace=True)
@@ -27,7 +27,7 @@ OmegaConf.register_new_resolver("verbatim", lambda encoded: bytes.fromhex(encode
 @dataclass
 class Composed:
     values: dict[str, Any]
-    layer: Layer
+    layer: YamlFile
     overridden: set[str]
     """The dotted keys that the command line set."""
     arguments: Sequence[str] = ()
@@ -60,7 +60,7 @@ class Composed:
         return {key: one for key, one in values.items() if key not in known} if isinstance(values, dict) else {}
 
 
-def compose(layer: Layer, arguments: Sequence[str], problems: Problems) -> Composed:
+def compose(layer: YamlFile, arguments: Sequence[str], problems: Problems) -> Composed:
     overrides = []
     for argument in arguments:
         with problems.collecting():
@@ -140,7 +140,7 @@ def unknown_key_fix(key: str, siblings: Iterable[str] = ()) -> str:
     return f"remove it; {section or 'the top level'} takes {', '.join(own)}"
 
 
-def _usable_values(layer: Layer, problems: Problems) -> dict[str, Any]:
+def _usable_values(layer: YamlFile, problems: Problems) -> dict[str, Any]:
     """The project's values, less those that Hydra would misread. A key left blank keeps its default."""
     usable: dict[str, Any] = {}
     for key, value in layer.values.items():

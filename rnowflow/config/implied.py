@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING
 
 from rnowflow.config.overrides import COMMAND_LINE
 from rnowflow.config.schema import SUPERVISED
-from rnowflow.machine import cluster_address, is_loopback, visible_gpus
-from rnowflow.parts import StandaloneEngine
+from rnowflow.interfaces import StandaloneEngine
 from rnowflow.registry import registry
+from rnowflow.utils.machine import cluster_address, is_loopback, visible_gpus
 
 if TYPE_CHECKING:
     from rnowflow.config.compose import Composed

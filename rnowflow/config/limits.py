@@ -6,7 +6,7 @@ from rnowflow.config.compose import Composed
 from rnowflow.config.implied import is_installed
 from rnowflow.config.schema import SUPERVISED, Config, Doctor, Runtime
 from rnowflow.errors import suggest
-from rnowflow.parts import Algorithm, Engine, StandaloneEngine
+from rnowflow.interfaces import Algorithm, Engine, StandaloneEngine
 from rnowflow.registry import registry
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self
 from pydantic import TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
-from rnowflow import parts
+from rnowflow import interfaces as parts
 from rnowflow.config.compose import Composed, compose, unknown_key_fix
 from rnowflow.config.limits import doctor_refusals, refusals, runtime_refusals
 from rnowflow.config.notices import Notices, cautions, idle_in_training

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import TextIO
 
 from rnowflow.errors import Refused
-from rnowflow.textfiles import UNDECODABLE
+from rnowflow.utils.textfiles import UNDECODABLE
 
 ROW_CHARACTERS = 16_000
 

@@ -20,7 +20,7 @@ from rnowflow.data.workbooks import read_workbook
 from rnowflow.errors import Problems, Refused, closest
 from rnowflow.project.rows import read_rows
 from rnowflow.runs.atomic import naming
-from rnowflow.textfiles import open_text, shown
+from rnowflow.utils.textfiles import display_path, open_text
 
 Records = Iterator[tuple[int, Any]]
 IsHeader = Callable[[Sequence[str]], bool]
@@ -65,14 +65,14 @@ class Source:
         if text and (documents := _documents_in(self.path)):
             self._check_flags("document")
             for path in documents:
-                with open_encoded(path, shown(path), self.encoding) as file:
-                    yield from read_document(file, shown(path))
+                with open_encoded(path, display_path(path), self.encoding) as file:
+                    yield from read_document(file, display_path(path))
             return
         if not self.path.is_file():
             self._check_flags("set")
             yield from enumerate(map(_without_nulls, self._set()), 1)
             return
-        name = shown(self.path)
+        name = display_path(self.path)
         with _decompressed(self.path) as path:
             kind = _kind_of(path, name, is_header, text)
             self._check_flags(kind)
@@ -133,7 +133,7 @@ def _decompressed(path: Path) -> Iterator[Path]:
             try:
                 chunk = content.read(2**20)
             except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-                raise Refused(f"can't be decompressed: {error}", "copy it again", shown(path)) from error
+                raise Refused(f"can't be decompressed: {error}", "copy it again", display_path(path)) from error
             if not chunk:
                 break
             with naming(tempfile.gettempdir()):

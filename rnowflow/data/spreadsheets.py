@@ -11,7 +11,7 @@ from typing import TextIO
 
 from rnowflow.errors import Problems, Refused
 from rnowflow.project.rows import MAX_ROW_CHARACTERS
-from rnowflow.textfiles import UNDECODABLE, open_text
+from rnowflow.utils.textfiles import UNDECODABLE, open_text
 
 log = logging.getLogger(__name__)
 

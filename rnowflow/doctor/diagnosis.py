@@ -5,8 +5,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from rnowflow.doctor.chart import Chart
-from rnowflow.parts import Rule, Symptom
+from rnowflow.interfaces import Rule, Symptom
+from rnowflow.interfaces.chart import Chart
 from rnowflow.registry import registry
 
 log = logging.getLogger(__name__)

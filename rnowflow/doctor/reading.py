@@ -6,12 +6,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from rnowflow.config.layer import read_layer
-from rnowflow.doctor.chart import Chart, Row
 from rnowflow.errors import Refused
 from rnowflow.evaluation.history import comparable_scores
+from rnowflow.interfaces.chart import Chart, Row
 from rnowflow.runs.folder import RunFolder, is_run
-from rnowflow.textfiles import read_text, shown
+from rnowflow.utils.textfiles import display_path, read_text
+from rnowflow.utils.yamlfiles import read_yaml
 
 _TRL_FILE = "trainer_state.json"
 _MAX_CHARACTERS = 2**30
@@ -40,9 +40,9 @@ def open_chart(name: str) -> tuple[str, Chart, RunFolder | None]:
         checkpoints = sorted(path.glob(f"checkpoint-*/{_TRL_FILE}"), key=lambda one: (len(str(one)), one))
         for file in (path, path / _TRL_FILE, *checkpoints[-1:]):
             if file.is_file():
-                return shown(file), _of_trl(file), None
+                return display_path(file), _of_trl(file), None
     run = RunFolder.find(name)
-    return run.record()["id"], chart_of(run, run.metrics(), read_layer(run.config_file).values), run
+    return run.record()["id"], chart_of(run, run.metrics(), read_yaml(run.config_file).values), run
 
 
 def chart_of(run: RunFolder, rows: Sequence[Row], config: Mapping[str, Any]) -> Chart:
@@ -70,7 +70,7 @@ def _of_trl(file: Path) -> Chart:
         ]
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise Refused(
-            f"is not a {_TRL_FILE}: {error}", "name a run, or that file of a checkpoint", shown(file)
+            f"is not a {_TRL_FILE}: {error}", "name a run, or that file of a checkpoint", display_path(file)
         ) from error
     return Chart(rows, held_out=held_out)
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from rnowflow.doctor.chart import Chart, Row
 from rnowflow.doctor.diagnosis import diagnose, rules
-from rnowflow.doctor.series import Series
 from rnowflow.evaluation.provenance import unlike
 from rnowflow.evaluation.results import HEADLINES, caveat
-from rnowflow.redaction import redact
+from rnowflow.interfaces.chart import Chart, Row
+from rnowflow.interfaces.series import Series
 from rnowflow.runs.folder import RunFolder
 from rnowflow.sdk import text_of
+from rnowflow.utils.redaction import redact
 
 MARK = '<meta name="generator" content="rnowflow report">'
 

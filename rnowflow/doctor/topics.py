@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rnowflow.parts import Source
+from rnowflow.interfaces import Source
 
 _HANDBOOK = "https://github.com/thinkwee/AgentsMeetRL/blob/HEAD/skills/agents-meet-rl/problems"
 

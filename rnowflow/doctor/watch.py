@@ -5,18 +5,18 @@ from collections.abc import Mapping
 from typing import Any
 
 from rnowflow.config.schema import Doctor
-from rnowflow.doctor.chart import Row
 from rnowflow.doctor.diagnosis import Finding, diagnose, rules
 from rnowflow.doctor.reading import chart_of
+from rnowflow.interfaces.chart import Row
 from rnowflow.runs.folder import RunFolder
-from rnowflow.tracking import Tracking
+from rnowflow.runs.tracking import Tracking
 
 log = logging.getLogger(__name__)
 
 _CHECKS_A_DOUBLING = 16
 
 
-class Tripped(Exception):
+class GuardTriggered(Exception):
     """A guard's rule has found something."""
 
     def __init__(self, finding: Finding) -> None:
@@ -24,7 +24,7 @@ class Tripped(Exception):
         self.finding = finding
 
 
-class Watch:
+class LiveMonitor:
     def __init__(self, config: Doctor, resolved: Mapping[str, Any], run: RunFolder, tracking: Tracking) -> None:
         self._resolved, self._run, self._tracking = resolved, run, tracking
         self._guards = {*config.stop_on, *config.rollback_on}
@@ -52,7 +52,7 @@ class Watch:
                 self._warn(step, finding)
         for finding in findings:
             if finding["id"] in self._guards:
-                raise Tripped(finding)
+                raise GuardTriggered(finding)
 
     def _warn(self, step: int, finding: Finding) -> None:
         text = f"{finding['summary']} {finding['evidence']}"

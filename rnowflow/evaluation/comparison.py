@@ -8,20 +8,20 @@ from dataclasses import replace
 from rnowflow.errors import Failed, Refused
 from rnowflow.evaluation.episodes import Record, grade_of, read_episodes
 from rnowflow.evaluation.lookup import StoredScore
-from rnowflow.evaluation.plan import Plan
+from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.provenance import GRADING, differences, provenance_of
 from rnowflow.evaluation.results import Result, has_score, keyed
 from rnowflow.evaluation.saved import SavedEval
 from rnowflow.evaluation.scoring import measure, with_passes
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
-from rnowflow.redaction import is_redacted
 from rnowflow.rollouts.failures import FailureTally
 from rnowflow.rollouts.rescoring import can_rescore, start_rescoring
-from rnowflow.seeds import derive_seed
-from rnowflow.tasks import for_each
-from rnowflow.textfiles import shown
-from rnowflow.usercode.rubric import Rubric
+from rnowflow.rollouts.rubric import Rubric
+from rnowflow.utils.redaction import is_redacted
+from rnowflow.utils.seeds import derive_seed
+from rnowflow.utils.tasks import for_each
+from rnowflow.utils.textfiles import display_path
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ def _rescored(a: StoredScore, b: StoredScore, why: str) -> tuple[Result, Result]
     sides = []
     for name, score in zip("AB", (a, b), strict=True):
         if not score.episodes_file.is_file():
-            raise _CannotRescore(f"{shown(score.episodes_file)} is missing")
+            raise _CannotRescore(f"{display_path(score.episodes_file)} is missing")
         records = read_episodes(score.episodes_file)
         if regraded := not GRADING.isdisjoint(differences(score.result, present)):
             records = [record for record in records if record["key"] in shared]
@@ -141,13 +141,13 @@ async def _regrade(project: Project, data: Dataset, records: list[Record], thres
     return regraded
 
 
-def _plan_of(score: StoredScore) -> Plan:
-    return score.owner.plan if isinstance(score.owner, SavedEval) else Plan()
+def _plan_of(score: StoredScore) -> EvalPlan:
+    return score.owner.plan if isinstance(score.owner, SavedEval) else EvalPlan()
 
 
 def _how_to_repeat(a: StoredScore, b: StoredScore) -> str:
     if saved := next((score.owner for score in (b, a) if isinstance(score.owner, SavedEval)), None):
-        command = f"rnowflow eval --eval-id {shlex.quote(shown(saved.path))} --model MODEL"
+        command = f"rnowflow eval --eval-id {shlex.quote(display_path(saved.path))} --model MODEL"
     else:
         command = "rnowflow eval --model MODEL"
     return f"evaluate both models again in one project, each with `{command}`, and compare those"

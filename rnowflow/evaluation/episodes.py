@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.errors import Refused
-from rnowflow.redaction import redact
 from rnowflow.rollouts.records import outcome_of, storable
 from rnowflow.runs import atomic
-from rnowflow.textfiles import shown
 from rnowflow.types import Entry, Episode
+from rnowflow.utils.redaction import redact
+from rnowflow.utils.textfiles import display_path
 
 Record = dict[str, Any]
 
@@ -73,6 +73,6 @@ def read_episodes(file: Path) -> list[Record]:
                 OUTCOMES.index(record["outcome"])
             except (ValueError, KeyError, TypeError) as error:
                 raise Refused(
-                    "is not an episode", "restore the file from a backup", shown(file), number
+                    "is not an episode", "restore the file from a backup", display_path(file), number
                 ) from error
     return records

@@ -8,11 +8,11 @@ from rnowflow.errors import Refused, suggest
 from rnowflow.evaluation import history
 from rnowflow.evaluation.results import Result
 from rnowflow.evaluation.saved import SavedEval
-from rnowflow.home import eval_folder
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project, load_project
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.sources import project_of
+from rnowflow.utils.home import eval_folder
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from rnowflow.config.overrides import assignment
 from rnowflow.config.schema import Eval
 from rnowflow.errors import Problems, Refused
-from rnowflow.evaluation.plan import Plan
+from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.saved import SavedEval
 from rnowflow.evaluation.scoring import has_rewards
 from rnowflow.project.load import Project, model_overrides
@@ -15,17 +15,17 @@ from rnowflow.runs.journal import key_of
 
 
 @dataclass(frozen=True)
-class Periodic:
+class PeriodicEval:
     """A saved eval that a run repeats `every` so many steps."""
 
     name: str
     every: int
     project: Project
-    plan: Plan
+    plan: EvalPlan
 
 
-def load_periodic(project: Project) -> list[Periodic]:
-    problems, loaded = Problems(), dict[str, Periodic]()
+def load_periodic(project: Project) -> list[PeriodicEval]:
+    problems, loaded = Problems(), dict[str, PeriodicEval]()
     for wanted in project.settings.config.evals:
         with problems.collecting():
             one = _load(project, wanted)
@@ -35,7 +35,7 @@ def load_periodic(project: Project) -> list[Periodic]:
     return list(loaded.values())
 
 
-def _load(project: Project, wanted: Eval) -> Periodic:
+def _load(project: Project, wanted: Eval) -> PeriodicEval:
     saved = SavedEval.find(wanted.eval_id, project.folder)
     own_model = [*model_overrides(project.models[0]), assignment("rollout", "torch"), "evals=[]"]
     # An eval that was saved from this project goes on using it after the project is renamed.
@@ -51,4 +51,4 @@ def _load(project: Project, wanted: Eval) -> Periodic:
     if not temperatures:
         raise Refused(f"the eval {saved.id} is left with no pass@k", "set one of pass1, pass4 and pass8 to true")
     name = re.sub(r"[^\w-]+", "-", wanted.name or saved.id)
-    return Periodic(name, wanted.step, own, replace(saved.plan, temperatures=temperatures))
+    return PeriodicEval(name, wanted.step, own, replace(saved.plan, temperatures=temperatures))

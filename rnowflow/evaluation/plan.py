@@ -7,7 +7,7 @@ _USUAL_TEMPERATURES = {1: 0.2, 4: 0.6, 8: 0.8}
 
 
 @dataclass(frozen=True)
-class Plan:
+class EvalPlan:
     """The default is greedy pass@1."""
 
     temperatures: dict[int, float] = field(default_factory=lambda: {1: 0.0})

@@ -10,15 +10,15 @@ from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
-from rnowflow.credentials import is_secret
-from rnowflow.evaluation.plan import Plan
+from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.results import Result, keyed
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.functions import Functions
 from rnowflow.project.load import Project
-from rnowflow.redaction import redact
 from rnowflow.registry import registry
 from rnowflow.runs.journal import key_of
+from rnowflow.utils.credentials import is_secret
+from rnowflow.utils.redaction import redact
 
 _SAMPLING_KEYS = (
     "max_tokens",
@@ -68,7 +68,7 @@ GRADING = frozenset({"rewards", "passing"})
 """The aspects that scoring the stored replies again makes equal."""
 
 
-def provenance_of(project: Project, data: Dataset, plan: Plan, started: float = math.inf) -> dict[str, Any]:
+def provenance_of(project: Project, data: Dataset, plan: EvalPlan, started: float = math.inf) -> dict[str, Any]:
     """Describe everything that determines a score of `project`'s model on `data`. Code and rows are hashed.
 
     A data file that was written after the eval `started` is the code's output, such as a cache, and is omitted.

@@ -7,9 +7,9 @@ from statistics import fmean
 from typing import Any
 
 from rnowflow.evaluation.intervals import Interval, interval, is_rate, paired_interval
-from rnowflow.redaction import conceal, redact
 from rnowflow.runs.journal import key_of
 from rnowflow.types import Entry
+from rnowflow.utils.redaction import conceal, redact
 
 Result = dict[str, Any]
 PerEntry = Mapping[str, Mapping[str, float]]

@@ -10,21 +10,21 @@ from pathlib import Path
 from typing import Any, Self
 
 from rnowflow import __version__
-from rnowflow.config.layer import read_layer, to_yaml
 from rnowflow.errors import Refused, closest
 from rnowflow.evaluation.episodes import write_episodes
-from rnowflow.evaluation.plan import Plan
+from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.provenance import with_provenance
 from rnowflow.evaluation.results import Evaluation, Result
-from rnowflow.home import eval_folder, home, known_evals
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project, load_project
 from rnowflow.project.secrets import known_secrets
-from rnowflow.redaction import conceal, is_redacted, redact, restore
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import new_run_id
 from rnowflow.runs.journal import key_of
 from rnowflow.runs.versioned import read_record
+from rnowflow.utils.home import eval_folder, home, known_evals
+from rnowflow.utils.redaction import conceal, is_redacted, redact, restore
+from rnowflow.utils.yamlfiles import read_yaml, to_yaml
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ class SavedEval:
         return cls(folder, read_record(folder / "eval.json", "a saved eval", FORMAT_VERSION))
 
     @classmethod
-    def save(cls, project: Project, data: Dataset, plan: Plan, evaluation: Evaluation) -> Self:
+    def save(cls, project: Project, data: Dataset, plan: EvalPlan, evaluation: Evaluation) -> Self:
         path = home() / "evals" / new_run_id(f"eval-{redact(project.name)}")
         record = {
             "format_version": FORMAT_VERSION,
@@ -85,7 +85,7 @@ class SavedEval:
         result: Result = self.record["result"]
         if "provenance" in result:
             return result
-        reward, code = read_layer(self.config_file).values.get("reward", {}), self.record["code"]
+        reward, code = read_yaml(self.config_file).values.get("reward", {}), self.record["code"]
         return with_provenance(result, key_of(code, reward) if reward.get("name") else code)
 
     @property
@@ -97,9 +97,9 @@ class SavedEval:
         return self.path / "config.yaml"
 
     @property
-    def plan(self) -> Plan:
+    def plan(self) -> EvalPlan:
         plan = self.record["plan"]
-        return Plan(**plan | {"temperatures": {int(k): one for k, one in plan["temperatures"].items()}})
+        return EvalPlan(**plan | {"temperatures": {int(k): one for k, one in plan["temperatures"].items()}})
 
     def load_project(self, folder: Path | None, overrides: Sequence[str], *, warn: bool = True) -> Project:
         """With the saved rows as its held-out ones. `folder` is where the project is, if it has moved."""

@@ -10,21 +10,21 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-from rnowflow.clock import Clock, OutOfTime
 from rnowflow.errors import Failed
 from rnowflow.evaluation.episodes import Record, record_of
 from rnowflow.evaluation.estimators import answer_of, majority_at, pass_at
-from rnowflow.evaluation.plan import Plan
+from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.provenance import provenance_of
 from rnowflow.evaluation.results import MAX_LOST_SHARE, Evaluation, Result, keyed, summarise, without_score
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
 from rnowflow.rollouts.failures import FailureTally
+from rnowflow.rollouts.rubric import Rubric
 from rnowflow.runtime.workers import Episodes
 from rnowflow.sdk import get_response, text_of
-from rnowflow.tasks import for_each, gather
 from rnowflow.types import Entry, Episode, Failure
-from rnowflow.usercode.rubric import Rubric
+from rnowflow.utils.clock import Clock, EpisodeTimeout
+from rnowflow.utils.tasks import for_each, gather
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ async def evaluate(
     project: Project,
     rollouts: Episodes,
     data: Dataset,
-    plan: Plan,
+    plan: EvalPlan,
     advance: Callable[[], None],
     seconds: float = math.inf,
 ) -> Evaluation:
@@ -76,7 +76,7 @@ async def evaluate(
         if tally.left_out.total() > MAX_LOST_SHARE * per_entry * len(entries):
             raise _TooManyLost
 
-    with suppress(OutOfTime, _TooManyLost):
+    with suppress(EpisodeTimeout, _TooManyLost):
         async with Clock(seconds).running():
             await for_each(range(len(entries)), score, max(1, _EPISODES_IN_FLIGHT // per_entry))
     if not played:
@@ -103,7 +103,7 @@ def with_passes(
     return [decided(record) if record["outcome"] in ("passed", "wrong") else record for record in records]
 
 
-def circumstances(project: Project, data: Dataset, plan: Plan, planned: int, started: float) -> Result:
+def circumstances(project: Project, data: Dataset, plan: EvalPlan, planned: int, started: float) -> Result:
     """What a result records about the eval that `started` at this time, besides its scores and counts."""
     return {
         "planned_entries": planned,
@@ -114,7 +114,7 @@ def circumstances(project: Project, data: Dataset, plan: Plan, planned: int, sta
     }
 
 
-def measure(records: Sequence[Record], plan: Plan) -> Result:
+def measure(records: Sequence[Record], plan: EvalPlan) -> Result:
     """Score an eval's episodes. A failed one counts as wrong, and one that was lost to an outage is left out."""
     outcomes = Counter(record["outcome"] for record in records)
     counted = [record for record in records if record["outcome"] != "lost"]
@@ -162,7 +162,9 @@ def _floors(records: Sequence[Record]) -> dict[str, float]:
     return floors
 
 
-def _measure_entry(rounds: dict[float, list[Record]], plan: Plan, floors: dict[str, float]) -> dict[str, float]:
+def _measure_entry(
+    rounds: dict[float, list[Record]], plan: EvalPlan, floors: dict[str, float]
+) -> dict[str, float]:
     row = {}
     for temperature, ks in plan.rounds.items():
         passed = [record["outcome"] == "passed" for record in rounds[temperature]]

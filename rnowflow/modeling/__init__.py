@@ -1,12 +1,12 @@
 """Running a stock transformers model with shared prefixes. The names below are public, for engines."""
 
 from rnowflow.modeling.attention import Attend, causal_attention
+from rnowflow.modeling.cpu.gated import GatedLayer
+from rnowflow.modeling.cpu.products import Factors, has_onednn
+from rnowflow.modeling.cuda.flash import Spans, flash_attention
 from rnowflow.modeling.device import compute, free_memory, turn_to_compute
-from rnowflow.modeling.flash import Spans, flash_attention
-from rnowflow.modeling.gated import GatedLayer
 from rnowflow.modeling.linear import factors_of, has_tensor_cores, lora_factors, plain_lora_layers
 from rnowflow.modeling.policy import Policy
-from rnowflow.modeling.products import Factors, has_onednn
 from rnowflow.modeling.tree import common_prefix, positions_of
 
 __all__ = [

@@ -11,10 +11,10 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedModel
 
+from rnowflow.interfaces import Activations
+from rnowflow.modeling.cuda.norms import fuse_norms
 from rnowflow.modeling.linear import lora_factors, plain_lora_layers
-from rnowflow.modeling.norms import fuse_norms
 from rnowflow.modeling.policy import context_limit, forward_replaced, layers_of
-from rnowflow.parts import Activations
 
 _PROBE_TOKENS = 64  # recurrent layers pad a sequence to a multiple of this
 

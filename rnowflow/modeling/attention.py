@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad, scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from rnowflow.modeling import flash
+from rnowflow.modeling.cuda import flash
 
 IMPLEMENTATION = "rnowflow"
 

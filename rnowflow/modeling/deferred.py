@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rnowflow.errors import Refused
-from rnowflow.parts import ModelFamily
+from rnowflow.interfaces import ModelFamily
 
 _READER = "rnowflow_reader"
 _ALL = slice(None)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 import psutil
 import torch
 
-from rnowflow.machine import host_memory, usable_cores
+from rnowflow.utils.machine import host_memory, usable_cores
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

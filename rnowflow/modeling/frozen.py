@@ -12,7 +12,7 @@ from importlib import import_module
 import torch
 from transformers import PreTrainedModel
 
-from rnowflow.parts import ModelFamily
+from rnowflow.interfaces import ModelFamily
 
 
 def load_frozen(

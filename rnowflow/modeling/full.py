@@ -12,10 +12,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from rnowflow.errors import Refused
+from rnowflow.interfaces import ModelFamily
 from rnowflow.modeling.adapter import language_model
 from rnowflow.modeling.policy import layers_of
 from rnowflow.modeling.ranks import ALONE, Ranks, local
-from rnowflow.parts import ModelFamily
 
 
 class FullWeights:

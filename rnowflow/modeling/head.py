@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rnowflow.modeling.products import product
+from rnowflow.modeling.cpu.products import product
 
 CHUNK_ROWS = {"cpu": 128, "cuda": 512}
 _STREAMED = 768, 1536  # rows, and tokens of the vocabulary: logits that stay in a CPU's cache

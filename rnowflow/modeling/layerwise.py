@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from rnowflow.errors import Refused
+from rnowflow.interfaces import ModelFamily
 from rnowflow.modeling.deferred import is_deferred, load_deferred, reader_of
 from rnowflow.modeling.frozen import load_frozen
 from rnowflow.modeling.policy import layers_of
-from rnowflow.parts import ModelFamily
 
 _CPU = torch.device("cpu")
 

@@ -9,7 +9,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from rnowflow.modeling.products import Factors, adapters_of, has_onednn, project, project_back
+from rnowflow.modeling.cpu.products import Factors, adapters_of, has_onednn, project, project_back
 
 
 def has_tensor_cores(weight: Tensor) -> bool:

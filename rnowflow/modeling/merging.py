@@ -17,9 +17,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from rnowflow.errors import Failed, Refused
+from rnowflow.interfaces import ModelFamily
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.layerwise import LayerwiseModel
-from rnowflow.parts import ModelFamily
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 
 from rnowflow.errors import Refused
+from rnowflow.interfaces import GIB
 from rnowflow.modeling.device import free_memory
-from rnowflow.parts import GIB
 
 _OVERHEAD = 1.15  # the adapter, its optimizer, the cache and the smallest useful micro-batch
 _FLOOR = GIB // 2

@@ -14,14 +14,15 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from rnowflow.modeling import flash, lanes
 from rnowflow.modeling.attention import Attend, causal_attention
+from rnowflow.modeling.cpu import lanes
+from rnowflow.modeling.cpu.gated import fuse_gated_layers
+from rnowflow.modeling.cuda import flash
+from rnowflow.modeling.cuda.flash_tree import FlashTree
+from rnowflow.modeling.cuda.norms import fuse_norms
 from rnowflow.modeling.device import prepare_gpu
-from rnowflow.modeling.flash_tree import FlashTree
-from rnowflow.modeling.gated import fuse_gated_layers
 from rnowflow.modeling.head import streamed_logprobs, token_logprobs, token_logprobs_and_entropy
 from rnowflow.modeling.linear import factors_of, fuse_linear_layers, has_tensor_cores
-from rnowflow.modeling.norms import fuse_norms
 from rnowflow.modeling.ranks import ALONE, Ranks
 from rnowflow.modeling.sharing import enable_sharing
 from rnowflow.modeling.tree import PrefixTree

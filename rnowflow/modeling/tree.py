@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rnowflow.modeling.attention import causal_attention
-from rnowflow.modeling.tiled import TiledAttention
-from rnowflow.modeling.tiles import tile
+from rnowflow.modeling.cpu.tiled import TiledAttention
+from rnowflow.modeling.cpu.tiles import tile
 from rnowflow.types import Patch
 
 

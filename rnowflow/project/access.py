@@ -14,7 +14,7 @@ from rnowflow.config.schema import Config
 from rnowflow.errors import Problems, suggest
 from rnowflow.project.functions import Functions
 from rnowflow.project.sources import imported_modules
-from rnowflow.textfiles import shown
+from rnowflow.utils.textfiles import display_path
 
 _CLIENTS = re.compile(
     r"(aiohttp|anthropic|boto3|datasets|httpx2?|huggingface_hub|openai|playwright|requests|selenium|tavily|urllib3"
@@ -101,12 +101,12 @@ def _reached(functions: Functions, names: set[str]) -> Iterator[tuple[str, ast.s
     for source in functions.sources.values():
         for statement in source.tree.body:
             for name in _bound(statement):
-                binding.setdefault(name, []).append((shown(source.path), statement))
+                binding.setdefault(name, []).append((display_path(source.path), statement))
     pending, seen = sorted(names, reverse=True), set()
     for source in functions.sources.values() if names else ():
         for statement in filter(_is_setup, source.tree.body):
             seen.add(id(statement))
-            yield shown(source.path), statement
+            yield display_path(source.path), statement
     while pending:
         for file, statement in binding.pop(pending.pop(), ()):
             if id(statement) not in seen:
@@ -143,9 +143,9 @@ def _in_image(image: str, place: tuple[str, int], folder: Path, secrets: Collect
         for number, line in enumerate(dockerfile.read_text(errors="replace").splitlines(), 1):
             if not line.lstrip().startswith("#"):
                 if _BROWSER.search(line):
-                    yield Sign("it holds a browser", shown(dockerfile), number)
+                    yield Sign("it holds a browser", display_path(dockerfile), number)
                 yield from (
-                    Sign("its Dockerfile names it", shown(dockerfile), number, key)
+                    Sign("its Dockerfile names it", display_path(dockerfile), number, key)
                     for key in _named(line, secrets)
                 )
 

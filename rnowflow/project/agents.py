@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from rnowflow import redaction
 from rnowflow.config.compose import Composed
 from rnowflow.config.schema import Config
 from rnowflow.errors import Problems
 from rnowflow.project.access import check_access, granted_secrets
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.functions import Functions
-from rnowflow.textfiles import shown
+from rnowflow.utils import redaction
+from rnowflow.utils.textfiles import display_path
 
 _TOOL_DEFAULTS = {"max_tool_response": None, "tool_timeout": 60, "tool_format": None}
 
@@ -45,7 +45,9 @@ def check_sandboxes(
     used_rewards = {name for name in rewards.sandboxed for rows in data if name in rows.reward_names}
     if used_tools and "rewards" in tools.sources:
         cause = "imports rewards.py, which would put the rewards' code where the model can read it"
-        problems.add(cause, "move what both need into a module of its own", shown(tools.sources["tools"].path))
+        problems.add(
+            cause, "move what both need into a module of its own", display_path(tools.sources["tools"].path)
+        )
     check_access(config, [(tools, used_tools), (rewards, used_rewards)], images, tools.folder, secrets, problems)
 
 

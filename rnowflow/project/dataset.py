@@ -20,9 +20,9 @@ from rnowflow.project.entries import EntryRules, is_taught, to_entry
 from rnowflow.project.rows import Row, read_rows
 from rnowflow.runs.atomic import naming
 from rnowflow.sdk import text_of
-from rnowflow.seeds import derive_seed
-from rnowflow.textfiles import shown
 from rnowflow.types import Entry, Message
+from rnowflow.utils.seeds import derive_seed
+from rnowflow.utils.textfiles import display_path
 
 _INLINE_THOUGHT = re.compile(r"\s*+<think>\s*+(?!</think>).+?</think>|\s*+(?!</?think>).+?\n</think>", re.DOTALL)
 
@@ -31,7 +31,7 @@ class Dataset:
     """Rows are copied to a private temporary file, so editing the original can't disturb a run."""
 
     def __init__(self, path: Path, rules: EntryRules, problems: Problems) -> None:
-        self.path, self.file = path.resolve(), shown(path)
+        self.path, self.file = path.resolve(), display_path(path)
         self.reward_names: set[str] = set()
         # The index of the first row to name each tool, to need each image, and to use each thing in a sandbox.
         self.tool_rows: dict[str, int] = {}

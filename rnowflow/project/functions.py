@@ -11,10 +11,10 @@ from rnowflow.config.compose import Composed
 from rnowflow.errors import Problems, Refused, suggest
 from rnowflow.project.sources import Source, read_with_imports
 from rnowflow.registry import registry
-from rnowflow.textfiles import shown
 from rnowflow.usercode.client import FunctionInfo, UserCodeError
 from rnowflow.usercode.environment import project_python
 from rnowflow.usercode.host import WorkerSpec
+from rnowflow.utils.textfiles import display_path
 
 _FIXES = {
     "reward": "give it (args, messages)",
@@ -75,7 +75,7 @@ class Functions:
             if missing
             else f"correct it, so that {self.kind}s.py can be imported"
         )
-        return Refused(f"{where}{error.summary}", fix, shown(file), line)
+        return Refused(f"{where}{error.summary}", fix, display_path(file), line)
 
     def _own_file(self, file: str | None, root: Path) -> Path | None:
         path = Path(file or "")

@@ -7,16 +7,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from rnowflow import redaction
+from rnowflow.config.addresses import address_fault, sandbox_port
 from rnowflow.config.compose import Composed, compose
-from rnowflow.config.layer import Layer, read_layer
 from rnowflow.config.limits import mcp_addresses
 from rnowflow.config.overrides import COMMAND_LINE, assignment
 from rnowflow.config.schema import SUPERVISED
 from rnowflow.config.validate import Settings, validate
 from rnowflow.errors import Problems, Refused, closest
-from rnowflow.home import eval_folder
-from rnowflow.parts import ChatFormat, ChatOptions, RemoteEngine
+from rnowflow.interfaces import ChatFormat, ChatOptions, RemoteEngine
 from rnowflow.project.agents import agent_notices, check_sandboxes
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import EntryRules
@@ -25,8 +23,10 @@ from rnowflow.project.secrets import load_secrets
 from rnowflow.project.splits import also_trained_on, split_by_prompt
 from rnowflow.registry import registry
 from rnowflow.runs.sources import CONFIG_NAMES, ModelSource, resolve_model
-from rnowflow.textfiles import shown
-from rnowflow.tools.addresses import address_fault, sandbox_port
+from rnowflow.utils import redaction
+from rnowflow.utils.home import eval_folder
+from rnowflow.utils.textfiles import display_path
+from rnowflow.utils.yamlfiles import YamlFile, read_yaml
 
 DEMO = Path(__file__).resolve().parent.parent / "demo"
 
@@ -144,7 +144,9 @@ def load_project(
     `split_by_row` repeats the split of a run whose record has no `split`, which could separate a prompt's rows.
     """
     if not folder.is_dir():
-        raise Refused("there is no such folder", "point -d at the folder that holds config.yml", shown(folder))
+        raise Refused(
+            "there is no such folder", "point -d at the folder that holds config.yml", display_path(folder)
+        )
     if stored is None:
         _config_file(folder)  # without one this is no project, and its other files are beside the point
     problems = Problems()
@@ -249,11 +251,11 @@ def _entry_rules(
 def _config_file(folder: Path) -> Path:
     found = [folder / name for name in CONFIG_NAMES if (folder / name).is_file()]
     if len(found) > 1:
-        raise Refused("there is both a config.yml and a config.yaml", "remove one", shown(folder))
+        raise Refused("there is both a config.yml and a config.yaml", "remove one", display_path(folder))
     if not found:
         near = closest("config.yml", os.listdir(folder), cutoff=0.75) if folder.is_dir() else None  # noqa: PTH208
         fix = f"rename {near} to config.yml" if near else "point -d at the project's folder"
-        raise Refused("is missing", fix, shown(folder / "config.yml"))
+        raise Refused("is missing", fix, display_path(folder / "config.yml"))
     return found[0]
 
 
@@ -261,13 +263,13 @@ def _load_config(
     folder: Path, overrides: Sequence[str], stored: Path | None, secrets: dict[str, str], problems: Problems
 ) -> tuple[Composed, Settings | None]:
     with problems.collecting():
-        layer = read_layer(stored or _config_file(folder))
+        layer = read_yaml(stored or _config_file(folder))
         if stored:
             layer.values = redaction.restore(layer.values, {**os.environ, **secrets})
         composed = compose(layer, overrides, problems)
         return composed, validate(composed, problems)
     # The data and the rewards can still be checked, under their usual names.
-    return Composed({"data": {"train_file": "train.jsonl"}}, Layer("config.yml"), set()), None
+    return Composed({"data": {"train_file": "train.jsonl"}}, YamlFile("config.yml"), set()), None
 
 
 def _resolve_models(key: str, folder: Path, composed: Composed, problems: Problems) -> list[ModelSource]:
@@ -317,7 +319,7 @@ def _load_data(
         if not path.is_file():
             near = closest(name, (one.name for one in folder.iterdir()), cutoff=0.75)
             fix = f"did you mean '{near}'?" if near else "create it; the path is relative to the project"
-            problems.add(f"{key}: there is no file {shown(path)}", fix, *composed.origin(key))
+            problems.add(f"{key}: there is no file {display_path(path)}", fix, *composed.origin(key))
             return None
         with problems.collecting():
             return Dataset(path, rules, problems)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from rnowflow.errors import Problems
-from rnowflow.textfiles import NOT_UNICODE, UNDECODABLE, open_text, shown
+from rnowflow.utils.textfiles import NOT_UNICODE, UNDECODABLE, display_path, open_text
 
 MAX_ROW_CHARACTERS = 16 * 2**20
 MAX_DEPTH = 64
@@ -32,7 +32,7 @@ class _BadRow(Exception):
 
 def read_rows(path: Path, problems: Problems, name: str | None = None) -> Iterator[Row]:
     """Every well-formed row. Each broken one becomes a problem, in the file `name` if that is given."""
-    name = name or shown(path)
+    name = name or display_path(path)
     with open_text(path) as file:
         start = file.read(_CHUNK).lstrip(_PADDING)
         file.seek(0)

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from dotenv.parser import parse_stream
 
-from rnowflow import redaction
 from rnowflow.errors import Problems
-from rnowflow.textfiles import read_text, shown
+from rnowflow.utils import redaction
+from rnowflow.utils.textfiles import display_path, read_text
 
 MAX_CHARACTERS = 2**20
 
@@ -40,7 +40,9 @@ def _parse(path: Path, problems: Problems) -> dict[str, str]:
         if binding.error or (binding.key and binding.value is None) or "\0" in text:
             # The line itself is not quoted, since it may hold a secret.
             line = binding.original.line + text[: len(text) - len(text.lstrip())].count("\n")
-            problems.add("this line is not NAME=value", "add the `=`, or close its quotes", shown(path), line)
+            problems.add(
+                "this line is not NAME=value", "add the `=`, or close its quotes", display_path(path), line
+            )
         elif binding.key and binding.value is not None:
             values[binding.key] = binding.value
     return values

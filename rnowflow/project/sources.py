@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from rnowflow.errors import Refused
-from rnowflow.textfiles import read_text, shown
+from rnowflow.utils.textfiles import display_path, read_text
 
 _MAX_CHARACTERS = 16 * 2**20
 
@@ -64,4 +64,4 @@ def _read(path: Path) -> Source:
         return Source(path, text, ast.parse(text))
     except (SyntaxError, UnicodeDecodeError) as error:
         cause = f"{type(error).__name__}: {getattr(error, 'msg', error)}"
-        raise Refused(cause, "correct the Python", shown(path), getattr(error, "lineno", None)) from error
+        raise Refused(cause, "correct the Python", display_path(path), getattr(error, "lineno", None)) from error

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Sequence
 from rnowflow.project.dataset import Dataset, shuffled
 from rnowflow.project.functions import Functions
 from rnowflow.sdk import text_of
-from rnowflow.seeds import derive_seed
 from rnowflow.types import Entry, Message
+from rnowflow.utils.seeds import derive_seed
 
 
 def prompt_key(messages: Sequence[Message], text: str | None = None, *, with_system: bool = False) -> int:

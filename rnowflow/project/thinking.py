@@ -2,7 +2,7 @@
 
 from rnowflow.config.schema import Rollout
 from rnowflow.errors import Refused
-from rnowflow.parts import ChatFormat
+from rnowflow.interfaces import ChatFormat
 
 _LEAST_TOKENS = 256
 _ADVISED_TOKENS = 2048

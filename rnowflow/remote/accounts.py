@@ -6,11 +6,11 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from rnowflow import redaction
 from rnowflow.errors import Refused, suggest
-from rnowflow.home import home
 from rnowflow.runs import atomic
-from rnowflow.textfiles import shown
+from rnowflow.utils import redaction
+from rnowflow.utils.home import home
+from rnowflow.utils.textfiles import display_path
 
 ON_CLUSTER = "RNOWFLOW_ON_CLUSTER"
 """Set for a submitted command, so that it is not submitted again where the head node is logged in too."""
@@ -43,7 +43,9 @@ class Accounts:
         except (FileNotFoundError, NotADirectoryError):
             return cls()
         except (ValueError, KeyError, TypeError) as error:
-            raise Refused(f"is damaged: {error!r}", "remove it, and log in again", shown(_file())) from error
+            raise Refused(
+                f"is damaged: {error!r}", "remove it, and log in again", display_path(_file())
+            ) from error
 
     def save(self) -> None:
         if not self.saved:

@@ -12,9 +12,9 @@ from pathlib import Path
 from secrets import token_hex
 from typing import Any
 
-from rnowflow.home import home
 from rnowflow.remote.jobs import ANSWER_MARK
 from rnowflow.runs.folder import GIVEN_ID
+from rnowflow.utils.home import home
 
 _COMMAND = [sys.executable, "-P", "-m", "rnowflow"]
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
-from rnowflow.clock import Clock, OutOfTime
 from rnowflow.config.schema import Rollout
-from rnowflow.parts import ChatFormat, ChatRequest, Endpoint, Reply
+from rnowflow.interfaces import ChatFormat, ChatRequest, Endpoint, Reply
 from rnowflow.sdk import text_of
 from rnowflow.types import Completion, Message, Request, Segment, ToolSchema
+from rnowflow.utils.clock import Clock, EpisodeTimeout
 
 _CHARACTERS_PER_TOKEN = 4
 _TOO_LONG = re.compile(r"context.(?:length|window|size)|too (?:long|many tokens)|max_model_len", re.IGNORECASE)
@@ -46,7 +46,7 @@ class Dialogue(ABC):
         """Ready for the next turn. Raises Rejected if the model can't read what is added."""
 
 
-class Speaker(ABC):
+class Generator(ABC):
     context: int
 
     @property
@@ -71,7 +71,7 @@ class _Generates(Protocol):
 
 
 @dataclass(frozen=True)
-class TokenSpeaker(Speaker):
+class TokenGenerator(Generator):
     config: Rollout
     chat: ChatFormat
     sampler: _Generates
@@ -101,7 +101,7 @@ class TokenSpeaker(Speaker):
 
 @dataclass(frozen=True)
 class _TokenDialogue(Dialogue):
-    speaker: TokenSpeaker
+    generator: TokenGenerator
     tools: Sequence[ToolSchema]
     prompt: tuple[int, ...]
     segments: tuple[Segment, ...] = ()
@@ -109,11 +109,11 @@ class _TokenDialogue(Dialogue):
     """How many of the prompt's last tokens begin the reply."""
 
     async def reply(self, seed: int, temperature: float, clock: Clock, *, last: bool) -> tuple[Reply, Dialogue]:
-        config, chat, room = self.speaker.config, self.speaker.chat, self.speaker.context - len(self.prompt)
-        completion = await self.speaker.sampler.generate(
+        config, chat, room = self.generator.config, self.generator.chat, self.generator.context - len(self.prompt)
+        completion = await self.generator.sampler.generate(
             Request(
                 prompt=self.prompt,
-                max_tokens=min(self.speaker.turn_tokens or room, room),
+                max_tokens=min(self.generator.turn_tokens or room, room),
                 seed=seed,
                 temperature=temperature,
                 stop_ids=frozenset() if config.ignore_eos else chat.stop_ids,
@@ -124,7 +124,7 @@ class _TokenDialogue(Dialogue):
         )
         clock.left = 0 if completion.ended == "timeout" else clock.left - completion.seconds
         if completion.ended == "timeout" and not completion.tokens:
-            raise OutOfTime
+            raise EpisodeTimeout
 
         # A turn lengthens the last segment if it saw exactly that, and otherwise starts another.
         earlier, own = self.segments, Segment(tokens=(), sampled=[], logprobs=[], versions=[])
@@ -148,14 +148,14 @@ class _TokenDialogue(Dialogue):
 
     def after(self, history: Sequence[Message], added: Sequence[Message]) -> Dialogue:
         try:
-            prompt = self.speaker.chat.extend(self.segments[-1].tokens, history, added, self.tools)
+            prompt = self.generator.chat.extend(self.segments[-1].tokens, history, added, self.tools)
         except ValueError as fault:
             raise Rejected(str(fault)) from fault
-        return replace(self, prompt=self.speaker.fitting(prompt), prefilled=0)
+        return replace(self, prompt=self.generator.fitting(prompt), prefilled=0)
 
 
 @dataclass(frozen=True)
-class RemoteSpeaker(Speaker):
+class EndpointGenerator(Generator):
     """It has no tokenizer, so what the endpoint has not yet counted is estimated from its characters."""
 
     config: Rollout
@@ -179,17 +179,17 @@ class RemoteSpeaker(Speaker):
 
 @dataclass(frozen=True)
 class _RemoteDialogue(Dialogue):
-    speaker: RemoteSpeaker
+    generator: EndpointGenerator
     tools: Sequence[ToolSchema]
     messages: Sequence[Message]
     tokens: int = 0
 
     async def reply(self, seed: int, temperature: float, clock: Clock, *, last: bool) -> tuple[Reply, Dialogue]:
-        config = self.speaker.config
+        config = self.generator.config
         request = ChatRequest(
             messages=self.messages,
             tools=self.tools,
-            max_tokens=self.speaker.turn_tokens,
+            max_tokens=self.generator.turn_tokens,
             temperature=temperature,
             seed=seed,
             # No value means "least" to every endpoint, and some refuse the field.
@@ -197,9 +197,9 @@ class _RemoteDialogue(Dialogue):
             time_limit=clock.left,
         )
         try:
-            reply = await self.speaker.endpoint.respond(request)
+            reply = await self.generator.endpoint.respond(request)
         except TimeoutError:
-            raise OutOfTime from None
+            raise EpisodeTimeout from None
         except ValueError as fault:
             raise (NoRoom if _TOO_LONG.search(str(fault)) else Rejected)(str(fault)) from fault
         clock.left -= reply.seconds
@@ -207,6 +207,6 @@ class _RemoteDialogue(Dialogue):
 
     def after(self, history: Sequence[Message], added: Sequence[Message]) -> Dialogue:
         characters = sum(len(text_of(message.get("content"))) for message in added)
-        if self.tokens + characters / _CHARACTERS_PER_TOKEN >= self.speaker.context:
+        if self.tokens + characters / _CHARACTERS_PER_TOKEN >= self.generator.context:
             raise NoRoom
         return replace(self, messages=[*history, *added])

@@ -1,26 +1,18 @@
-"""Failed episodes: the total that they are given, and how they are counted and shown."""
+"""How failed episodes are counted and reported."""
 
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
 from statistics import fmean
 
-from rnowflow.redaction import redact
 from rnowflow.types import Episode, Group
+from rnowflow.utils.redaction import redact
 
 log = logging.getLogger(__name__)
 
 BAD_PROMPT = "bad_prompt"
 
 _ROWS_SHOWN = 5
-
-
-def with_failure_totals(episodes: Sequence[Episode], ceiling: float = 0.0) -> list[Episode]:
-    """Give each failed episode the lowest of `ceiling` and the scored episodes' totals, so failing never pays."""
-    totals = [episode.reward for episode in episodes if episode.scored]
-    lowest = min([ceiling, *totals])
-    return [replace(episode, reward=lowest) if episode.failure else episode for episode in episodes]
 
 
 def mean_scores(groups: Sequence[Group]) -> dict[str, float]:

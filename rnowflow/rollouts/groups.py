@@ -5,23 +5,24 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 
-from rnowflow.clock import Backoff, Clock, OutOfTime
 from rnowflow.errors import EpisodeFailed, Refused, Unavailable
+from rnowflow.losses.failures import with_failure_totals
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.images import with_images
 from rnowflow.project.load import Project
 from rnowflow.rollouts.conversation import Conversation
-from rnowflow.rollouts.dialogue import Dialogue, Rejected, Speaker, split_prefill
-from rnowflow.rollouts.failures import BAD_PROMPT, with_failure_totals
+from rnowflow.rollouts.dialogue import Dialogue, Generator, Rejected, split_prefill
+from rnowflow.rollouts.failures import BAD_PROMPT
+from rnowflow.rollouts.scorer import RewardResult, Scorer
 from rnowflow.rollouts.turns import Turns
-from rnowflow.sandboxing.boxes import Boxes
+from rnowflow.sandboxing.boxes import SandboxManager
 from rnowflow.sandboxing.pool import Lease
 from rnowflow.sdk import text_of
-from rnowflow.seeds import derive_seed
-from rnowflow.tasks import gather
 from rnowflow.tools.toolbox import Caller, Tool, Toolbox
 from rnowflow.types import Entry, Episode, Failure, Group, Message
-from rnowflow.usercode.scorer import Scorer, Verdict
+from rnowflow.utils.clock import Backoff, Clock, EpisodeTimeout
+from rnowflow.utils.seeds import derive_seed
+from rnowflow.utils.tasks import gather
 
 _PREFLIGHT_ROWS = 256
 _Opening = tuple[list[Message], Mapping[str, Tool], Dialogue]
@@ -31,12 +32,17 @@ class Rollouts:
     """Turns an entry into a group of episodes. An episode that meets an outage is played again."""
 
     def __init__(
-        self, project: Project, speaker: Speaker, toolbox: Toolbox, boxes: Boxes | None, scorer: Scorer
+        self,
+        project: Project,
+        generator: Generator,
+        toolbox: Toolbox,
+        boxes: SandboxManager | None,
+        scorer: Scorer,
     ) -> None:
         self._folder, self._seed = project.folder, project.settings.config.seed
         self._config = config = project.settings.config.rollout
-        self._speaker, self._toolbox, self._boxes, self._scorer = speaker, toolbox, boxes, scorer
-        self._token_limit = min((speaker.turn_tokens or speaker.context) * config.max_turns, speaker.context)
+        self._generator, self._toolbox, self._boxes, self._scorer = generator, toolbox, boxes, scorer
+        self._token_limit = min((generator.turn_tokens or generator.context) * config.max_turns, generator.context)
 
     async def check_prompts(self, data: Dataset) -> None:
         """A prompt that can't be used is left out when its turn comes, but if none can be, refuse now."""
@@ -70,20 +76,20 @@ class Rollouts:
 
         return Group(entry, with_failure_totals(await gather(map(episode, range(size)))))
 
-    async def score_reply(self, entry: Entry, reply: str) -> Verdict:
+    async def score_reply(self, entry: Entry, reply: str) -> RewardResult:
         """What a reply would earn that the model never gave."""
         prompt, prefill = split_prefill(await with_images(entry.messages, self._folder))
         begun = text_of(prefill["content"]) if prefill else ""
         messages = [*prompt, {"role": "assistant", "content": begun + reply}]
 
-        async def score() -> Verdict:
+        async def score() -> RewardResult:
             async with self._lease(entry) as sandbox:
                 return await self._scorer.score(entry, messages, self._seed, sandbox=sandbox)
 
         try:
             return await self._backoff().retry(score)
         except EpisodeFailed as fault:
-            return Verdict(failure=Failure(fault.kind, str(fault)))
+            return RewardResult(failure=Failure(fault.kind, str(fault)))
 
     @asynccontextmanager
     async def conversation(self, entry: Entry, opening: list[Message]) -> AsyncIterator[Conversation]:
@@ -91,7 +97,7 @@ class Rollouts:
         tools = await self._toolbox.offered(entry)
         with suppress(EpisodeFailed):  # nothing is scored, so the state that the sandbox ends in doesn't matter
             async with self._lease(entry) as sandbox:
-                yield Conversation(self._config, self._speaker, tools, Caller(entry, Clock(), sandbox), opening)
+                yield Conversation(self._config, self._generator, tools, Caller(entry, Clock(), sandbox), opening)
 
     def _lease(self, entry: Entry) -> AbstractAsyncContextManager[Lease | None]:
         return self._boxes.lease(entry) if self._boxes else nullcontext()
@@ -102,7 +108,7 @@ class Rollouts:
     async def _open(self, entry: Entry) -> _Opening:
         tools = await self._toolbox.offered(entry)
         messages = await with_images(entry.messages, self._folder)
-        return messages, tools, self._speaker.open(messages, [tool.schema for tool in tools.values()])
+        return messages, tools, self._generator.open(messages, [tool.schema for tool in tools.values()])
 
     async def _attempt(
         self,
@@ -115,23 +121,26 @@ class Rollouts:
         backoff: Backoff,
     ) -> Episode:
         prompt, prefill = split_prefill(messages)
-        turns = Turns(self._config, self._speaker, tools, dialogue, [*prompt])
-        clock, verdict, error = Clock(self._config.rollout_timeout), Verdict(), None
+        turns = Turns(self._config, self._generator, tools, dialogue, [*prompt])
+        clock, verdict, error = Clock(self._config.rollout_timeout), RewardResult(), None
         try:
             async with self._lease(entry) as sandbox:
                 ended = await turns.play(Caller(entry, clock, sandbox), seed, temperature)
                 shown = [*prompt, *turns.for_rewards(len(prompt))]
                 verdict = await self._scorer.score(entry, shown, seed, clock, sandbox, backoff)
-        except OutOfTime:
+        except EpisodeTimeout:
             message = f"the episode passed rollout.rollout_timeout, {self._config.rollout_timeout:g} s"
-            ended, verdict = "timeout", Verdict(failure=Failure("rollout_timeout", message))
+            ended, verdict = "timeout", RewardResult(failure=Failure("rollout_timeout", message))
         except EpisodeFailed as fault:
-            ended, verdict = "aborted", Verdict(failure=Failure(fault.kind, str(fault)))
+            ended, verdict = "aborted", RewardResult(failure=Failure(fault.kind, str(fault)))
         except Unavailable as outage:
             ended, error = "unavailable", str(outage)
         except Rejected as fault:
             if turns.count:  # the prompt was taken, so the fault is in what the model wrote or brought about
-                ended, verdict = "aborted", Verdict(failure=Failure("the conversation was rejected", str(fault)))
+                ended, verdict = (
+                    "aborted",
+                    RewardResult(failure=Failure("the conversation was rejected", str(fault))),
+                )
             else:
                 ended, error = BAD_PROMPT, str(fault)
         episode = Episode(

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from hashlib import sha256
 from typing import Any
 
-from rnowflow.redaction import redact
 from rnowflow.types import Batch, Episode, Group, Message
+from rnowflow.utils.redaction import redact
 
 
 def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[str, Any]]:

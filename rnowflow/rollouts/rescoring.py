@@ -5,15 +5,15 @@ from contextlib import asynccontextmanager, nullcontext
 from dataclasses import replace
 from typing import Protocol
 
-from rnowflow.clock import Backoff
 from rnowflow.errors import EpisodeFailed, Unavailable
 from rnowflow.project.images import with_images
 from rnowflow.project.load import Project
 from rnowflow.rollouts.dialogue import split_prefill
+from rnowflow.rollouts.scorer import RewardResult, Scorer
 from rnowflow.rollouts.turns import for_rewards
-from rnowflow.sandboxing.boxes import start_boxes
+from rnowflow.sandboxing.boxes import start_sandboxes
 from rnowflow.types import Entry, Episode, Failure, Message
-from rnowflow.usercode.scorer import Scorer, Verdict
+from rnowflow.utils.clock import Backoff
 
 
 class Rescore(Protocol):
@@ -36,14 +36,14 @@ def can_rescore(project: Project, entry: Entry, messages: Sequence[Message]) -> 
 @asynccontextmanager
 async def start_rescoring(project: Project) -> AsyncIterator[Rescore]:
     config = project.settings.config.rollout
-    async with start_boxes(project) if project.rewards.sandboxed else nullcontext() as boxes:
+    async with start_sandboxes(project) if project.rewards.sandboxed else nullcontext() as boxes:
         scorer = Scorer(project)
 
         async def rescore(entry: Entry, messages: Sequence[Message], seed: int = 0) -> Episode:
             prompt, _ = split_prefill(await with_images(entry.messages, project.folder))
             shown = [*prompt, *map(for_rewards, messages[len(prompt) :])]
 
-            async def score() -> Verdict:
+            async def score() -> RewardResult:
                 async with boxes.lease(entry) if boxes else nullcontext() as sandbox:
                     return await scorer.score(entry, shown, seed, sandbox=sandbox)
 

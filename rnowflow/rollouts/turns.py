@@ -4,13 +4,12 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from rnowflow.clock import OutOfTime
 from rnowflow.config.schema import Rollout
-from rnowflow.rollouts.dialogue import Dialogue, NoRoom, Speaker
-from rnowflow.seeds import derive_seed
-from rnowflow.tools.results import ToolResult
-from rnowflow.tools.toolbox import Caller, Tool, carry_out
-from rnowflow.types import Call, Message
+from rnowflow.rollouts.dialogue import Dialogue, Generator, NoRoom
+from rnowflow.tools.toolbox import Caller, Tool, execute_call
+from rnowflow.types import Call, Message, ToolResult
+from rnowflow.utils.clock import EpisodeTimeout
+from rnowflow.utils.seeds import derive_seed
 
 CONTINUE = {"role": "user", "content": "Continue."}
 """What follows a reply without a call, when the policy is to run every turn."""
@@ -24,7 +23,7 @@ class Turns:
     """Whatever ends `play`, the fields hold what happened up to then."""
 
     config: Rollout
-    speaker: Speaker
+    generator: Generator
     tools: Mapping[str, Tool]
     dialogue: Dialogue
     messages: list[Message]
@@ -50,7 +49,7 @@ class Turns:
             self.thinking[len(self.messages)] = reply.thinking
             self.messages.append(message := self._with_ids(reply.message))
             if caller.clock.left <= 0:  # the turn is kept, so that training can count it against the model
-                raise OutOfTime
+                raise EpisodeTimeout
             calls = message.get("tool_calls") or []
             if not calls and (last or self.config.termination_policy == "last_tool"):
                 return reply.ended
@@ -75,11 +74,11 @@ class Turns:
     async def _result_of(self, call: Message, caller: Caller, seed: int) -> Message:
         """Calls run in the order written, since one may need what the one before it did."""
         started = time.monotonic()
-        result, record = await carry_out(call, self.tools, caller, derive_seed(seed, "call", len(self.calls)))
+        result, record = await execute_call(call, self.tools, caller, derive_seed(seed, "call", len(self.calls)))
         self.tool_seconds += time.monotonic() - started
         try:
             for image in result.images:
-                self.speaker.check_image(image)
+                self.generator.check_image(image)
         except ValueError as fault:
             error = f"the tool's image can't be shown: {fault}"
             result, record = ToolResult(f"Error: {error}"), replace(record, outcome="failed", error=error)
@@ -87,11 +86,11 @@ class Turns:
         return {"role": "tool", "tool_call_id": call["id"], "name": record.name, "content": self._content(result)}
 
     def _content(self, result: ToolResult) -> str | list[Message]:
-        limit = min(self.config.max_tool_response or self.speaker.context, self.speaker.context)
-        text = result.text  # `carry_out` has removed the secrets, so the cut leaves no part of one
-        if (start := self.speaker.shorten(text, limit)) != text:
+        limit = min(self.config.max_tool_response or self.generator.context, self.generator.context)
+        text = result.text  # `execute_call` has removed the secrets, so the cut leaves no part of one
+        if (start := self.generator.shorten(text, limit)) != text:
             roomy = limit > 2 * _CUT_TOKENS
-            text = self.speaker.shorten(start, limit - _CUT_TOKENS) + _CUT if roomy else start
+            text = self.generator.shorten(start, limit - _CUT_TOKENS) + _CUT if roomy else start
         if not result.images:
             return text
         images = [{"type": "image_url", "image_url": {"url": url}} for url in result.images]

@@ -17,13 +17,13 @@ from typing import Any, Literal, Self
 
 from rnowflow import __version__
 from rnowflow.errors import Refused, closest
-from rnowflow.home import home
-from rnowflow.redaction import redact
 from rnowflow.runs import atomic
 from rnowflow.runs.checkpoints import Checkpoints
 from rnowflow.runs.reading import Row, parse_object, read_object, read_rows
 from rnowflow.runs.versioned import read_record
-from rnowflow.textfiles import shown
+from rnowflow.utils.home import home
+from rnowflow.utils.redaction import redact
+from rnowflow.utils.textfiles import display_path
 
 log = logging.getLogger(__name__)
 
@@ -56,10 +56,10 @@ def run_folder_for(run_id: str, chosen: str | None, project: Path | None) -> Pat
 
 def ensure_vacant(path: Path) -> None:
     if is_run(path):
-        fix = f"go on with `rnowflow resume {shown(path)}`, or choose another run.dir"
-        raise Refused("already holds a run", fix, shown(path))
+        fix = f"go on with `rnowflow resume {display_path(path)}`, or choose another run.dir"
+        raise Refused("already holds a run", fix, display_path(path))
     if path.exists() and (not path.is_dir() or (any(path.iterdir()) and not _is_half_made(path))):
-        raise Refused("is not an empty folder", "choose another run.dir", shown(path))
+        raise Refused("is not an empty folder", "choose another run.dir", display_path(path))
 
 
 def _is_half_made(path: Path) -> bool:
@@ -123,7 +123,7 @@ class RunFolder:
             lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise Refused(
-                f"can't be written: {error.strerror}", "choose another run.dir", shown(self.path)
+                f"can't be written: {error.strerror}", "choose another run.dir", display_path(self.path)
             ) from error
         with lock:
             for _ in range(_LOCK_TRIES):  # `status` and `logs` hold it for an instant, to see whether it is held
@@ -132,7 +132,9 @@ class RunFolder:
                     break
                 time.sleep(0.02)
             else:
-                raise Refused("is being written by another process", "stop that one first", shown(self.path))
+                raise Refused(
+                    "is being written by another process", "stop that one first", display_path(self.path)
+                )
             self.stop_request.unlink(missing_ok=True)
             yield
 

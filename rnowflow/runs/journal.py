@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from rnowflow.errors import Refused
-from rnowflow.parts import ChatRequest, Endpoint, Reply
-from rnowflow.redaction import conceal, is_redacted
-from rnowflow.textfiles import shown
+from rnowflow.interfaces import ChatRequest, Endpoint, Reply
+from rnowflow.utils.redaction import conceal, is_redacted
+from rnowflow.utils.textfiles import display_path
 
 _HEADER = b'{"rnowflow_journal": 1}\n'
 
@@ -55,19 +55,21 @@ def open_journal(path: Path) -> Iterator[Journal]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Refused("is being written by another process", "stop that one first", shown(path)) from None
+            raise Refused(
+                "is being written by another process", "stop that one first", display_path(path)
+            ) from None
         if file.tell() == 0:
             file.write(_HEADER)
         file.seek(0)
         if file.readline() != _HEADER:
             raise Refused(
-                "is not a journal that this release can read", "move it, or upgrade rnowflow", shown(path)
+                "is not a journal that this release can read", "move it, or upgrade rnowflow", display_path(path)
             )
         yield Journal(file)
 
 
 @dataclass(frozen=True)
-class RememberingEndpoint(Endpoint):
+class CachingEndpoint(Endpoint):
     """An episode that was broken off replays its turns from the journal, as long as its tools answer the same."""
 
     journal: Journal

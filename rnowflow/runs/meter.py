@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Meter:
+class UsageMeter:
     """It runs from when it is made. `earlier` is the run's record as that stood then."""
 
     price_per_hour: float | None

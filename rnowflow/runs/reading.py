@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.errors import Refused
-from rnowflow.textfiles import shown
+from rnowflow.utils.textfiles import display_path
 
 Row = dict[str, Any]
 
@@ -19,7 +19,7 @@ class Record(dict[str, Any]):
         self._file, self._fix = file, fix
 
     def __missing__(self, key: str) -> Any:
-        raise Refused(f"is damaged: it has no {key!r}", self._fix, shown(self._file))
+        raise Refused(f"is damaged: it has no {key!r}", self._fix, display_path(self._file))
 
 
 def parse_object(text: str | bytes) -> Row | None:
@@ -33,7 +33,7 @@ def parse_object(text: str | bytes) -> Row | None:
 
 def read_object(file: Path, fix: str) -> Record:
     if (values := parse_object(file.read_bytes())) is None:
-        raise Refused("is damaged: it is not a JSON object", fix, shown(file))
+        raise Refused("is damaged: it is not a JSON object", fix, display_path(file))
     return Record(values, file, fix)
 
 
@@ -45,4 +45,4 @@ def read_rows(file: Path, what: str, is_valid: Callable[[Row], bool]) -> Iterato
                 yield row
             elif line.strip() and line.endswith("\n"):
                 cause = f"is damaged: this line is not {what}"
-                raise Refused(cause, "mend or delete the line", shown(file), number)
+                raise Refused(cause, "mend or delete the line", display_path(file), number)

@@ -12,13 +12,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from rnowflow import weights
-from rnowflow.config.layer import read_layer
 from rnowflow.errors import Refused
-from rnowflow.home import home
-from rnowflow.parts import ChatFormat, ChatOptions, ModelFamily
+from rnowflow.interfaces import ChatFormat, ChatOptions, ModelFamily
+from rnowflow.runs import weights
 from rnowflow.runs.folder import RunFolder, is_run
-from rnowflow.textfiles import shown
+from rnowflow.utils.home import home
+from rnowflow.utils.textfiles import display_path
+from rnowflow.utils.yamlfiles import read_yaml
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +139,7 @@ def read_adapter(folder: Path) -> ModelSource | None:
         return None
     config = _read_object(file)
     if not (isinstance(base := config.get("base_model_name_or_path"), str) and base):
-        raise Refused("names no base model", "set base_model_name_or_path", shown(file))
+        raise Refused("names no base model", "set base_model_name_or_path", display_path(file))
     recorded = _read_object(folder / _ADAPTER_BASE) if (folder / _ADAPTER_BASE).is_file() else {}
     source = ModelSource(base, folder, fingerprint=recorded.get("fingerprint"))
     return source if source.is_local else replace(source, revision=config.get("revision"))
@@ -170,7 +170,7 @@ def find_base(
 
     found = _whole_model(folder)
     if trained.fingerprint and weights.fingerprint(folder) != trained.fingerprint:
-        cause = f"the weights in {shown(folder)} are not the ones that were used in training"
+        cause = f"the weights in {display_path(folder)} are not the ones that were used in training"
         raise Refused(cause, f"put the original weights back, or say where they are: add {flag}")
     return replace(trained, base=found.base)
 
@@ -180,7 +180,7 @@ def project_of(run: RunFolder) -> Path:
     recorded = Path(run.record()["project"])
     if not recorded.is_dir():
         with suppress(Refused, LookupError, TypeError, ValueError):
-            inside = Path(read_layer(run.config_file).values["run"]["dir"]).relative_to(recorded)
+            inside = Path(read_yaml(run.config_file).values["run"]["dir"]).relative_to(recorded)
             if _project_config(renamed := run.path.parents[len(inside.parts) - 1]):
                 return renamed
     return recorded
@@ -212,7 +212,7 @@ def _moved_with_run(trained: ModelSource, near: Sequence[Path]) -> Iterator[Path
 def _configured_model(folder: Path) -> list[Path]:
     with suppress(Refused, LookupError, TypeError):
         if file := _project_config(folder):
-            return [folder / Path(read_layer(file).values["model"]["path"]).expanduser()]
+            return [folder / Path(read_yaml(file).values["model"]["path"]).expanduser()]
     return []
 
 
@@ -227,7 +227,9 @@ def _find_folder(name: str, bases: Sequence[Path]) -> Path | None:
 
 def _whole_model(folder: Path) -> ModelSource:
     if not (folder / "config.json").is_file():
-        raise Refused(f"{shown(folder)} holds no model", "name a folder with a config.json, or a run's folder")
+        raise Refused(
+            f"{display_path(folder)} holds no model", "name a folder with a config.json, or a run's folder"
+        )
     return ModelSource(str(folder))
 
 
@@ -235,7 +237,7 @@ def _read_object(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise Refused("is not a JSON object", "copy the adapter again", shown(file)) from error
+        raise Refused("is not a JSON object", "copy the adapter again", display_path(file)) from error
 
 
 def _trained_weights(run: RunFolder) -> Path:
@@ -244,4 +246,4 @@ def _trained_weights(run: RunFolder) -> Path:
     if checkpoint := run.checkpoints.latest():
         log.warning("That run has not finished, so its checkpoint of step %d is used.", checkpoint.progress.step)
         return checkpoint.path
-    raise Refused(f"the run {shown(run.path)} has saved no weights yet", "resume it first")
+    raise Refused(f"the run {display_path(run.path)} has saved no weights yet", "resume it first")

@@ -5,14 +5,16 @@ from typing import Any
 
 from rnowflow.errors import Refused
 from rnowflow.runs.reading import Record, parse_object
-from rnowflow.textfiles import shown
+from rnowflow.utils.textfiles import display_path
 
 
 def read_record(file: Path, what: str, newest: int) -> dict[str, Any]:
     """Refuses one that is damaged, or that a later release wrote."""
     values, fix = parse_object(file.read_bytes()) or {}, "restore it from a backup"
     if not isinstance(version := values.get("format_version"), int):
-        raise Refused(f"is not {what}", fix, shown(file))
+        raise Refused(f"is not {what}", fix, display_path(file))
     if version > newest:
-        raise Refused(f"has format version {version}, from a newer release", "upgrade rnowflow", shown(file))
+        raise Refused(
+            f"has format version {version}, from a newer release", "upgrade rnowflow", display_path(file)
+        )
     return Record(values, file, fix)

@@ -3,11 +3,11 @@
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 
-from rnowflow.machine import cluster_address
 from rnowflow.project.load import Project
 from rnowflow.runtime.choice import announce_runtime, choose_runtime
 from rnowflow.runtime.fitting import fitted_here
 from rnowflow.runtime.workers import Workers
+from rnowflow.utils.machine import cluster_address
 
 __all__ = ["Workers", "start_workers"]
 
@@ -24,7 +24,7 @@ def start_workers(
     if not (on_ray and cluster_address(settings.config.runtime.address)):  # a cluster is planned once it is joined
         project = fitted_here(project, now, training=training, with_teacher=with_teacher)
     if training and announce_runtime(project.settings.unplanned or project.settings) == "ray":
-        from rnowflow.cluster.runtime import start_on_ray
+        from rnowflow.runtime.ray.runtime import start_on_ray
 
         return start_on_ray(project, now)
     from rnowflow.runtime.local import start_here

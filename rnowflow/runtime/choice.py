@@ -4,8 +4,8 @@ import logging
 
 from rnowflow.config.limits import placement_keys
 from rnowflow.config.validate import Settings
-from rnowflow.machine import cluster_address, visible_gpus
-from rnowflow.parts import StandaloneEngine
+from rnowflow.interfaces import StandaloneEngine
+from rnowflow.utils.machine import cluster_address, visible_gpus
 
 log = logging.getLogger(__name__)
 

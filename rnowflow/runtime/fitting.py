@@ -7,11 +7,11 @@ from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 
-from rnowflow.machine import Machine, this_machine
 from rnowflow.project.load import Project
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.runs.folder import is_run
 from rnowflow.runtime.choice import choose_runtime
+from rnowflow.utils.machine import Machine, this_machine
 
 log = logging.getLogger(__name__)
 
@@ -39,8 +39,8 @@ def fitted(
     project: Project, now: datetime, machines: Sequence[Machine], *, training: bool, with_teacher: bool = True
 ) -> Project:
     """Return the project with the settings of its plan. Raises Refused, with advice, if no plan fits."""
-    from rnowflow.planning import Gpus, Planner, advice
-    from rnowflow.planning.planner import SHORTEST_CHOSEN_WINDOW
+    from rnowflow.runtime.planning import Gpus, Planner, advice
+    from rnowflow.runtime.planning.planner import SHORTEST_CHOSEN_WINDOW
 
     config, chat = project.settings.config, project.load_format(now)
     if config.samples:

@@ -11,6 +11,9 @@ from transformers import PreTrainedModel
 
 from rnowflow.config.validate import Allocation
 from rnowflow.errors import Refused
+from rnowflow.interfaces import ChatFormat, ChatOptions, Sampler, ServedModel, Sharing, StandaloneEngine
+from rnowflow.learner.readers import EngineReader, PolicyReader, Reader
+from rnowflow.learner.teacher import Teacher
 from rnowflow.modeling import Policy
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.device import make_memory_returnable, usable_threads
@@ -18,19 +21,16 @@ from rnowflow.modeling.frozen import load_frozen
 from rnowflow.modeling.placement import check_fit, choose_device, dtype_name
 from rnowflow.modeling.policy import context_limit, vocabulary_size
 from rnowflow.modeling.ranks import ALONE, Ranks
-from rnowflow.parts import ChatFormat, ChatOptions, Sampler, ServedModel, Sharing, StandaloneEngine
 from rnowflow.project.load import Project
 from rnowflow.runs.sources import ModelSource
-from rnowflow.runtime.trainee import LocalTrainee
+from rnowflow.runtime.learner_worker import LocalLearnerWorker
 from rnowflow.runtime.tuning import TrainedWeights, prepare_for_tuning
-from rnowflow.training.readers import EngineReader, PolicyReader, Reader
-from rnowflow.training.teacher import Teacher
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Loader:
+class ModelLoader:
     """Call it on the compute thread."""
 
     project: Project
@@ -47,12 +47,12 @@ class Loader:
         """The policy without its weights."""
         return self._prepared(self._skeleton(self.project.model))[0]
 
-    def trainee(self) -> LocalTrainee:
+    def learner_worker(self) -> LocalLearnerWorker:
         if not self._allocation:
             self._check_fit(self.project.model, self._tuning, self._holds)
         chat = self.chat  # it is refused sooner than a download ends
         self._prepare_to_share()
-        return LocalTrainee(self.project, *self._policy(), chat, training=self.training)
+        return LocalLearnerWorker(self.project, *self._policy(), chat, training=self.training)
 
     def sampler(self, sharing: Sharing, policy: Policy | None = None) -> Sampler:
         """`policy` is the learner's, if that is in this process."""
@@ -180,7 +180,7 @@ class Loader:
         )
 
     def _suits_qlora(self, source: ModelSource) -> bool:
-        from rnowflow.planning.sizes import measure_model
+        from rnowflow.runtime.planning.sizes import measure_model
 
         return measure_model(self.project.settings, source, torch.bfloat16, training=False).suits_qlora
 

@@ -7,28 +7,28 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from rnowflow.config.limits import placement_keys
+from rnowflow.interfaces import ChatFormat, Sampler, Sharing, StandaloneEngine
 from rnowflow.modeling import compute
 from rnowflow.modeling.device import release_memory
 from rnowflow.modeling.policy import context_limit
-from rnowflow.parts import ChatFormat, Sampler, Sharing, StandaloneEngine
 from rnowflow.project.load import Project
 from rnowflow.project.thinking import check_room_to_answer
-from rnowflow.rollouts.dialogue import TokenSpeaker
+from rnowflow.rollouts.demonstrations import Demonstrations
+from rnowflow.rollouts.dialogue import TokenGenerator
 from rnowflow.rollouts.groups import Rollouts
 from rnowflow.rollouts.start import start_environment
-from rnowflow.runtime.loading import Loader
-from rnowflow.runtime.trainee import LocalTrainee
+from rnowflow.runtime.learner_worker import LocalLearnerWorker
+from rnowflow.runtime.loading import ModelLoader
 from rnowflow.runtime.workers import Workers
-from rnowflow.training.demonstrations import Demonstrations
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
 class LocalWorkers(Workers):
-    loader: Loader
+    loader: ModelLoader
     episodes: Rollouts | Demonstrations
-    trainee: LocalTrainee | None
+    learner_worker: LocalLearnerWorker | None
 
     async def publish(self, version: int) -> None:
         if isinstance(self.project.settings.engine, StandaloneEngine):  # it has an allocator of its own
@@ -41,7 +41,9 @@ class LocalWorkers(Workers):
 
     @asynccontextmanager
     async def _passing_sampler(self) -> AsyncIterator[Sampler]:
-        sampler = await compute(self.loader.sampler, "at_once", self.trainee.policy if self.trainee else None)
+        sampler = await compute(
+            self.loader.sampler, "at_once", self.learner_worker.policy if self.learner_worker else None
+        )
         try:
             yield sampler
         finally:
@@ -52,7 +54,7 @@ class LocalWorkers(Workers):
 async def start_here(
     project: Project, now: datetime, *, training: bool, with_teacher: bool = True
 ) -> AsyncIterator[LocalWorkers]:
-    config, loader = project.settings.config, Loader(project, now, training)
+    config, loader = project.settings.config, ModelLoader(project, now, training)
     if not training and (config.runtime.name == "ray" or placement_keys(config.runtime)):
         log.info("Only training uses Ray, so the model runs in this process.")
     only_served = isinstance(project.settings.engine, StandaloneEngine) and not (training or project.supervised)
@@ -60,8 +62,8 @@ async def start_here(
         rollouts_of = None if project.supervised else await stack.enter_async_context(start_environment(project))
         if not project.supervised:
             check_room_to_answer(config.rollout, await compute(lambda: loader.chat))
-        trainee = None if only_served else await compute(loader.trainee)
-        policy = trainee.policy if trainee else None
+        learner_worker = None if only_served else await compute(loader.learner_worker)
+        policy = learner_worker.policy if learner_worker else None
         limit = await compute(lambda: context_limit(policy.model if policy else loader.skeleton))
         episodes: Rollouts | Demonstrations
         sampler = teacher = None
@@ -72,17 +74,17 @@ async def start_here(
                 teacher = await compute(loader.teacher, "at_once")
                 stack.push_async_callback(teacher.close)
             sharing: Sharing = "in_turn" if training and not config.rollout.max_staleness else "at_once"
-            sampler = await compute(loader.sampler, sharing if trainee or teacher else "alone", policy)
+            sampler = await compute(loader.sampler, sharing if learner_worker or teacher else "alone", policy)
             stack.push_async_callback(sampler.close)
             context = project.settings.served_context(project.context(limit))
-            episodes = rollouts_of(TokenSpeaker(config.rollout, loader.chat, sampler, context))
+            episodes = rollouts_of(TokenGenerator(config.rollout, loader.chat, sampler, context))
         await episodes.check_prompts(project.train)
         workers = LocalWorkers(
             project=project,
             now=now,
             context_limit=limit,
             episodes=episodes,
-            trainee=trainee,
+            learner_worker=learner_worker,
             sampler=sampler,
             teacher=teacher,
             loader=loader,

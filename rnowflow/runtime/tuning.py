@@ -9,7 +9,7 @@ from rnowflow.config.validate import Settings
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.full import FullWeights
 from rnowflow.modeling.ranks import ALONE, Ranks
-from rnowflow.seeds import derive_seed
+from rnowflow.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 

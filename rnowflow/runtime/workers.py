@@ -9,14 +9,14 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Protocol, Self
 
-from rnowflow.parts import ChatFormat, Sampler, StandaloneEngine
+from rnowflow.interfaces import ChatFormat, Sampler, StandaloneEngine
 from rnowflow.project.load import Project
 from rnowflow.project.thinking import check_room_to_answer
-from rnowflow.rollouts.dialogue import TokenSpeaker
+from rnowflow.rollouts.demonstrations import Demonstrations
+from rnowflow.rollouts.dialogue import TokenGenerator
 from rnowflow.rollouts.start import start_environment
-from rnowflow.tasks import cancel_all
-from rnowflow.training.demonstrations import Demonstrations
 from rnowflow.types import Batch, Entry, Episode, Group, Segment
+from rnowflow.utils.tasks import cancel_all
 
 
 class Episodes(Protocol):
@@ -27,7 +27,7 @@ class Annotator(Protocol):
     async def annotate(self, episodes: Sequence[Episode]) -> list[Episode]: ...
 
 
-class Trainee(ABC):
+class LearnerWorker(ABC):
     """The model that is being trained, with its learner."""
 
     @property
@@ -71,7 +71,7 @@ class Workers(ABC):
     context_limit: int | None
     """The model's own."""
     episodes: Episodes
-    trainee: Trainee | None
+    learner_worker: LearnerWorker | None
     """None where an engine of its own serves a model that is not trained."""
     sampler: Sampler | None = None
     teacher: Annotator | None = None
@@ -80,9 +80,9 @@ class Workers(ABC):
     _adopting: "list[asyncio.Task[None]]" = field(default_factory=list)
 
     @property
-    def learner(self) -> Trainee:
-        assert self.trainee is not None
-        return self.trainee
+    def learner(self) -> LearnerWorker:
+        assert self.learner_worker is not None
+        return self.learner_worker
 
     async def publish(self, version: int) -> None:
         """Have the samplers adopt the present weights, once their requests in flight have ended."""
@@ -137,8 +137,8 @@ class Workers(ABC):
             if (sampler := self.sampler) is None:
                 sampler = await stack.enter_async_context(self._passing_sampler())
                 await sampler.update(await self.learner.snapshot(), 0)
-            speaker = TokenSpeaker(project.settings.config.rollout, chat, sampler, context)
-            yield replace(self, project=project, episodes=rollouts_of(speaker), sampler=sampler, teacher=None)
+            generator = TokenGenerator(project.settings.config.rollout, chat, sampler, context)
+            yield replace(self, project=project, episodes=rollouts_of(generator), sampler=sampler, teacher=None)
 
     async def _chat_for(self, project: Project) -> ChatFormat:
         """Load this model's chat format with `project`'s options."""

@@ -9,17 +9,17 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from rnowflow.config.addresses import sandbox_port
 from rnowflow.errors import Refused, Unavailable
-from rnowflow.home import home
-from rnowflow.parts import BoxOptions, BoxProvider
+from rnowflow.interfaces import BoxOptions, BoxProvider
 from rnowflow.project.access import granted_secrets
 from rnowflow.project.functions import Functions
 from rnowflow.project.load import Project
 from rnowflow.sandboxing.instance import PROJECT_ROOT, Instance
 from rnowflow.sandboxing.pool import BoxPool, Lease, Recipe
-from rnowflow.tools.addresses import sandbox_port
 from rnowflow.types import Entry, ToolSchema
 from rnowflow.usercode.client import UserCodeError
+from rnowflow.utils.home import home
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +28,7 @@ _TRIED_IMAGES = 8
 
 
 @asynccontextmanager
-async def start_boxes(project: Project) -> AsyncIterator["Boxes | None"]:
+async def start_sandboxes(project: Project) -> AsyncIterator["SandboxManager | None"]:
     if not (trials := _trials(project)):
         yield None
         return
@@ -37,7 +37,7 @@ async def start_boxes(project: Project) -> AsyncIterator["Boxes | None"]:
         project=project.folder, home=home(), network=bool(config.sandbox.network), private=_private(project)
     )
     provider = await project.settings.sandbox.start(options)
-    boxes = Boxes(project, provider)
+    boxes = SandboxManager(project, provider)
     try:
         for entry, file in trials:
             try:
@@ -72,7 +72,7 @@ def _trials(project: Project) -> list[tuple[Entry, str]]:
     return list(trials.values())
 
 
-class Boxes:
+class SandboxManager:
     def __init__(self, project: Project, provider: BoxProvider) -> None:
         config = project.settings.config
         self._project, self._provider = project, provider

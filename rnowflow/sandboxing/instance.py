@@ -8,16 +8,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rnowflow.clock import Clock
 from rnowflow.errors import EpisodeFailed, Unavailable
-from rnowflow.parts import Box
+from rnowflow.interfaces import Box
 from rnowflow.project.functions import Functions
 from rnowflow.project.load import Project
-from rnowflow.tools.results import ToolResult
+from rnowflow.types import ToolResult
 from rnowflow.usercode.client import ARGUMENTS, UserCodeError, Worker
+from rnowflow.utils.clock import Clock
 
 if TYPE_CHECKING:
-    from rnowflow.tools.mcp import McpServer
+    from rnowflow.mcp.servers import McpServer
 
 PROJECT_ROOT = Path("/project")
 """Where tracebacks in a box place the project's files. They are never written there."""
@@ -68,7 +68,7 @@ class Instance:
     async def call_server(
         self, address: str, name: str, arguments: dict[str, Any], timeout: float, clock: Clock
     ) -> ToolResult:
-        from rnowflow.tools.mcp import ServerLost
+        from rnowflow.mcp.servers import ServerLost
 
         server = await self.server(address)
         self._last_user = "tool"
@@ -89,7 +89,7 @@ class Instance:
                 await self._raise_if_lost()
 
     async def server(self, address: str) -> McpServer:
-        from rnowflow.tools.mcp import McpServer
+        from rnowflow.mcp.servers import McpServer
 
         if address not in self._servers:
             self._servers[address] = await McpServer.open(

@@ -6,8 +6,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
-from rnowflow.clock import Clock
 from rnowflow.sandboxing.instance import Instance
+from rnowflow.utils.clock import Clock
 
 
 class Recipe(NamedTuple):

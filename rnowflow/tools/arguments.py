@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from rnowflow.errors import closest
-from rnowflow.textfiles import UNDECODABLE
+from rnowflow.utils.textfiles import UNDECODABLE
 
 _MAX_DEPTH = 64
 _TYPES: dict[str, tuple[type, ...]] = {

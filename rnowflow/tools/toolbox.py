@@ -12,24 +12,23 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from rnowflow.clock import Clock
+from rnowflow.config.addresses import label_of, sandbox_port
 from rnowflow.errors import Problems, Refused, Unavailable, closest, suggest
 from rnowflow.project.agents import offers_tools
 from rnowflow.project.load import Project
-from rnowflow.redaction import conceal, redact, without_cut_secret
-from rnowflow.sandboxing.boxes import Boxes
+from rnowflow.sandboxing.boxes import SandboxManager
 from rnowflow.sandboxing.pool import Lease
-from rnowflow.tools.addresses import label_of, sandbox_port
 from rnowflow.tools.arguments import BadArguments, coerce, parse_arguments
-from rnowflow.tools.results import MAX_IMAGES, ToolResult
-from rnowflow.types import Call, Entry, ToolSchema
+from rnowflow.types import MAX_IMAGES, Call, Entry, ToolResult, ToolSchema
 from rnowflow.usercode.client import UserCodeError, as_text
 from rnowflow.usercode.environment import project_python
 from rnowflow.usercode.pool import WorkerPool
 from rnowflow.usercode.worker import MAX_TEXT
+from rnowflow.utils.clock import Clock
+from rnowflow.utils.redaction import conceal, redact, without_cut_secret
 
 if TYPE_CHECKING:
-    from rnowflow.tools.mcp import McpServer
+    from rnowflow.mcp.servers import McpServer
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ class Tool:
 
 
 @asynccontextmanager
-async def start_toolbox(project: Project, boxes: Boxes | None) -> AsyncIterator[Toolbox]:
+async def start_toolbox(project: Project, boxes: SandboxManager | None) -> AsyncIterator[Toolbox]:
     rollout = project.settings.config.rollout
     async with AsyncExitStack() as stack:
         pool = WorkerPool(project.tools.worker, rollout.tool_workers) if project.tools.worker else None
@@ -83,7 +82,7 @@ async def start_toolbox(project: Project, boxes: Boxes | None) -> AsyncIterator[
 
 class Toolbox:
     def __init__(
-        self, project: Project, pool: WorkerPool | None, servers: Sequence[McpServer], boxes: Boxes | None
+        self, project: Project, pool: WorkerPool | None, servers: Sequence[McpServer], boxes: SandboxManager | None
     ) -> None:
         self._project, self._pool, self._boxes = project, pool, boxes
         self._timeout = project.settings.config.rollout.tool_timeout
@@ -149,7 +148,7 @@ class Toolbox:
         return await instance.call_server(address, name, arguments, self._timeout, caller.clock)
 
 
-async def carry_out(
+async def execute_call(
     call: Mapping[str, Any], tools: Mapping[str, Tool], caller: Caller, seed: int
 ) -> tuple[ToolResult, Call]:
     """Whatever is wrong with the call or goes wrong in the tool becomes a result that the model can read.
@@ -196,7 +195,7 @@ def _result(reply: dict[str, Any]) -> ToolResult:
 
 
 async def _open_server(project: Project, address: str) -> McpServer:
-    from rnowflow.tools.mcp import McpServer
+    from rnowflow.mcp.servers import McpServer
 
     python = (
         await asyncio.to_thread(project_python, project.folder) if address.startswith("stdio:") else sys.executable

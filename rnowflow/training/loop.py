@@ -8,15 +8,15 @@ from contextlib import aclosing
 from dataclasses import dataclass
 
 from rnowflow.config.schema import Config
-from rnowflow.parts import Algorithm
+from rnowflow.interfaces import Algorithm
+from rnowflow.learner.batch import accepted, is_trainable, make_batch
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runtime import Workers
-from rnowflow.seeds import derive_seed
-from rnowflow.training.batch import accepted, is_trainable, make_batch
-from rnowflow.training.feed import Feed
 from rnowflow.training.recorder import Recorder
+from rnowflow.training.rollout_queue import RolloutQueue
 from rnowflow.training.schedule import Schedule
 from rnowflow.types import Group
+from rnowflow.utils.seeds import derive_seed
 
 
 @dataclass
@@ -34,13 +34,15 @@ class Loop:
 
     async def run(self, after_step: Callable[[Mapping[str, float]], Awaitable[None]]) -> None:
         """The weights of `progress` must have been published."""
-        async with aclosing(Feed(self.config, self.algorithm, self.schedule, self.workers, self.progress)) as feed:
+        async with aclosing(
+            RolloutQueue(self.config, self.algorithm, self.schedule, self.workers, self.progress)
+        ) as feed:
             while self.progress.step < self.schedule.last_step(self.progress):
                 recorded = await self._step(self.progress.step + 1, feed)
                 await self.recorder.checkpoint_if_due(self.progress)
                 await after_step(recorded)
 
-    async def _step(self, step: int, feed: Feed) -> Mapping[str, float]:
+    async def _step(self, step: int, feed: RolloutQueue) -> Mapping[str, float]:
         started, workers, seed = time.perf_counter(), self.workers, derive_seed(self.config.seed, "step", step)
         groups = await feed.take(step)
         self.recorder.inspect(step, groups)

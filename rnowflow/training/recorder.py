@@ -9,12 +9,12 @@ from typing import Protocol
 from rnowflow.data.keys import task_key
 from rnowflow.project.load import Project
 from rnowflow.rollouts.records import rollout_records
+from rnowflow.rollouts.summaries import demonstration_metrics, rollout_metrics
 from rnowflow.runs.checkpoints import RECOVERY_KEPT, Progress
 from rnowflow.runs.folder import RunFolder
 from rnowflow.training.failure_guard import FailureGuard
 from rnowflow.training.schedule import Schedule
 from rnowflow.training.spacing import CheckpointSpacing
-from rnowflow.training.summaries import demonstration_metrics, rollout_metrics
 from rnowflow.training.tool_guard import ToolGuard
 from rnowflow.training.tracked import RunTracking, shows_rollouts
 from rnowflow.types import Batch, Group

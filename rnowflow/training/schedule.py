@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from rnowflow.config.schema import Config
 from rnowflow.project.dataset import Dataset, shuffled
 from rnowflow.runs.checkpoints import Progress
-from rnowflow.seeds import derive_seed
 from rnowflow.types import Entry
+from rnowflow.utils.seeds import derive_seed
 
 
 class Schedule:

@@ -11,27 +11,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from rnowflow.config.layer import to_yaml
 from rnowflow.doctor.diagnosis import Finding
-from rnowflow.doctor.watch import Tripped, Watch
+from rnowflow.doctor.watch import GuardTriggered, LiveMonitor
 from rnowflow.errors import Failed, LearnerLost, Refused
-from rnowflow.evaluation.periodic import Periodic
-from rnowflow.logs import logging_to
+from rnowflow.evaluation.periodic import PeriodicEval
 from rnowflow.project.load import Project
-from rnowflow.redaction import redact
 from rnowflow.runs import atomic
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runs.folder import RunFolder
-from rnowflow.runs.meter import Meter
+from rnowflow.runs.meter import UsageMeter
+from rnowflow.runs.tracking import CLOSE_SECONDS, State
 from rnowflow.runtime import Workers, start_workers
-from rnowflow.tasks import finishing
-from rnowflow.tracking import CLOSE_SECONDS, State
-from rnowflow.training.examiner import Examiner, refresh_baselines
+from rnowflow.training.evaluator import Evaluator, refresh_baselines
 from rnowflow.training.loop import Loop
 from rnowflow.training.recorder import Display, Recorder
 from rnowflow.training.schedule import Schedule
 from rnowflow.training.stopping import Reason, Stopper
 from rnowflow.training.tracked import RunTracking
+from rnowflow.utils.logs import logging_to
+from rnowflow.utils.redaction import redact
+from rnowflow.utils.tasks import finishing
+from rnowflow.utils.yamlfiles import to_yaml
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +44,18 @@ class Outcome:
 
 
 async def train(
-    project: Project, periodic: Sequence[Periodic], run: RunFolder, display: Display, new: dict[str, Any] | None
+    project: Project,
+    periodic: Sequence[PeriodicEval],
+    run: RunFolder,
+    display: Display,
+    new: dict[str, Any] | None,
 ) -> Outcome:
     """Start a run with the record `new`, or resume one. A new run leaves no folder if its model is refused."""
     record = new or run.record()
     if not new:
         run.metrics()  # a damaged file is refused before the model loads
     created = datetime.fromisoformat(record["created"])
-    meter = Meter(project.settings.config.runtime.price_per_hour, record)
+    meter = UsageMeter(project.settings.config.runtime.price_per_hour, record)
     async with start_workers(project, created, training=True) as workers:
         project = workers.project  # the run records the engine and the context that the planner has chosen
         with run.writing():
@@ -95,7 +99,7 @@ class _Session:
     def __init__(
         self,
         project: Project,
-        periodic: Sequence[Periodic],
+        periodic: Sequence[PeriodicEval],
         run: RunFolder,
         workers: Workers,
         display: Display,
@@ -113,10 +117,10 @@ class _Session:
         self._recorder.go_on_from(start)
         self._loop = Loop(config, algorithm, schedule, workers, self._recorder, start)
         self._loop.rate_factor = math.prod(action.get("factor", 1) for action in self._actions)
-        self._examiner = Examiner(project, periodic, workers, run, self._tracking, display)
-        self._watch = Watch(config.doctor, resolved, run, self._tracking)
+        self._evaluator = Evaluator(project, periodic, workers, run, self._tracking, display)
+        self._watch = LiveMonitor(config.doctor, resolved, run, self._tracking)
 
-    async def run(self, meter: Meter) -> Outcome:
+    async def run(self, meter: UsageMeter) -> Outcome:
         state: State = "failed"
         run_id = self._run.record()["id"]
         stopper = Stopper(self._run, meter, self._loop.config.trainer.max_billing)
@@ -128,7 +132,7 @@ class _Session:
                 except asyncio.CancelledError:
                     await self._save_before_stopping(with_model=stopper.reason == "budget")
                     state = "stopped"
-                except Tripped as tripped:
+                except GuardTriggered as tripped:
                     await self._save_before_stopping()
                     self._run.update_record(actions=self._with_action(tripped.finding, "stop", "Stopped."))
                     state, stopper.reason = "stopped", "guard"
@@ -186,17 +190,17 @@ class _Session:
         loop = self._loop
         await self._workers.publish(loop.progress.step)
         if loop.progress.step == 0:
-            await self._examiner.held_out(0, "Held-out, before training")
-        await self._examiner.whatever_is_due(loop.progress.step)
+            await self._evaluator.held_out(0, "Held-out, before training")
+        await self._evaluator.whatever_is_due(loop.progress.step)
         with self._display.training(loop.progress.step, loop.schedule.last_step(loop.progress)):
             await self._train_guarded()
         await self._recorder.checkpoint(loop.progress)
         await self._save_model()
-        await self._examiner.held_out(loop.progress.step, "Held-out, after training")
+        await self._evaluator.held_out(loop.progress.step, "Held-out, after training")
 
     async def _train_guarded(self) -> None:
         async def after_step(metrics: Mapping[str, float]) -> None:
-            await self._examiner.whatever_is_due(int(metrics["step"]))
+            await self._evaluator.whatever_is_due(int(metrics["step"]))
             self._watch.after_step(metrics)
 
         config, checkpoints = self._loop.config, self._run.checkpoints
@@ -205,7 +209,7 @@ class _Session:
         while True:
             try:
                 return await self._loop.run(after_step)
-            except Tripped as tripped:
+            except GuardTriggered as tripped:
                 if not await self._roll_back(tripped.finding):
                     raise
                 await self._workers.publish(self._loop.progress.step)

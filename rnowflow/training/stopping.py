@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Literal
 
 from rnowflow.runs.folder import RunFolder
-from rnowflow.runs.meter import Meter
+from rnowflow.runs.meter import UsageMeter
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ def stop_signals() -> list[signal.Signals]:
 class Stopper:
     """Watches for the reasons to stop a run, and remembers the first."""
 
-    def __init__(self, run: RunFolder, meter: Meter, budget: float | None) -> None:
+    def __init__(self, run: RunFolder, meter: UsageMeter, budget: float | None) -> None:
         self.reason: Reason | None = None
         self._run, self._meter, self._budget = run, meter, budget
 

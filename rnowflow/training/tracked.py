@@ -8,11 +8,11 @@ from typing import Any
 
 from rnowflow.config.validate import Settings
 from rnowflow.evaluation.history import tracked_scores
-from rnowflow.home import home
-from rnowflow.parts import RunInfo, TrackerRun
-from rnowflow.redaction import redact
+from rnowflow.interfaces import RunInfo, TrackerRun
 from rnowflow.runs.folder import RunFolder
-from rnowflow.tracking import State, Tracking, flatten, plottable
+from rnowflow.runs.tracking import State, Tracking, flatten, plottable
+from rnowflow.utils.home import home
+from rnowflow.utils.redaction import redact
 
 _ROLLOUTS_EVERY = 10
 

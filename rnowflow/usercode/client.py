@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from rnowflow.errors import Refused, Unavailable
-from rnowflow.textfiles import UNDECODABLE, shown
+from rnowflow.utils.textfiles import UNDECODABLE, display_path
 
 IMPORT_TIMEOUT = 300.0
 MAX_REPLY_BYTES = 16 * 2**20
@@ -59,7 +59,7 @@ class FunctionInfo:
 
     @property
     def place(self) -> tuple[str | None, int | None]:
-        return self.file and shown(Path(self.file)), self.line
+        return self.file and display_path(Path(self.file)), self.line
 
 
 class UserCodeError(Exception):

@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from rnowflow.errors import Refused
-from rnowflow.home import home
-from rnowflow.indexes import uv_environment
-from rnowflow.processes import running
-from rnowflow.textfiles import read_text, shown
+from rnowflow.utils.home import home
+from rnowflow.utils.indexes import uv_environment
+from rnowflow.utils.processes import running
+from rnowflow.utils.textfiles import display_path, read_text
 
 log = logging.getLogger(__name__)
 
@@ -73,5 +73,5 @@ def _uv(arguments: list[str], requirements: Path) -> None:
         names = ((number, re.match(r"\s*([\w.-]+)", line)) for number, line in lines)
         line = next((number for number, name in names if name and name[1].lower() in output.lower()), None)
         raise Refused(
-            f"can't be installed:\n{output}", "correct the name or the version", shown(requirements), line
+            f"can't be installed:\n{output}", "correct the name or the version", display_path(requirements), line
         )

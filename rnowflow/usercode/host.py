@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from rnowflow.processes import guarded, kill_group
 from rnowflow.usercode.client import ARGUMENTS, Worker
+from rnowflow.utils.processes import guarded, kill_group
 
 output_log = logging.getLogger("rnowflow.output")
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import psutil
 
-from rnowflow.clock import Clock
 from rnowflow.errors import Unavailable
-from rnowflow.machine import usable_cores
 from rnowflow.usercode.client import UserCodeError, Worker
 from rnowflow.usercode.host import WorkerSpec
+from rnowflow.utils.clock import Clock
+from rnowflow.utils.machine import usable_cores
 
 _FIRST_SIZE = 4
 _PATIENCE = 0.1

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     import torch
     from transformers import PreTrainedModel
 
-    from rnowflow.parts.model import ReadWeight
+    from rnowflow.interfaces.model import ReadWeight
 
 log = logging.getLogger(__name__)
 

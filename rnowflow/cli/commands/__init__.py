@@ -1,9 +1,41 @@
-"""The commands and their options. Each imports what it needs, so that the light ones answer at once."""
+"""One module for each command. A command imports what it needs when it runs, so that light ones answer at once."""
+
+from importlib import import_module
 
 import typer
 
-from rnowflow.cli.commands import before, show, plan, during, scoring, after, team, other  # isort: skip
+# In the order that `--help` lists them.
+_COMMANDS = (
+    "init",
+    "data_convert",
+    "data_stats",
+    "check",
+    "test",
+    "generate",
+    "data_show",
+    "plan",
+    "run",
+    "status",
+    "logs",
+    "stop",
+    "resume",
+    "ui",
+    "eval",
+    "evals",
+    "episodes",
+    "compare",
+    "doctor",
+    "report",
+    "download",
+    "sync",
+    "chat",
+    "login",
+    "logout",
+    "orgs",
+    "plugins",
+    "completion",
+)
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None)
-for _module in (before, show, plan, during, scoring, after, team, other):
-    app.add_typer(_module.app)
+for _name in _COMMANDS:
+    app.add_typer(import_module(f"{__name__}.{_name}").app)

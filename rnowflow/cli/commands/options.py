@@ -16,6 +16,10 @@ Model = Annotated[str | None, Option("-m", "--model", help="A preset, a Hub id, 
 ApiUrl = Annotated[str | None, Option("--api-url", help="An OpenAI-compatible endpoint that serves --model.")]
 Context = Annotated[int | None, Option("--max-context-window", help="Tokens in a whole episode.")]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
+Detach = Annotated[bool, Option("--detach", help="Return once the run has started, and let it go on.")]
+Name = Annotated[str | None, Argument(metavar="[NAME]", help="A saved cluster.", show_default=False)]
+
+STORED_SCORE = "A saved eval's id, a RUN for its last held-out result, or RUN@STEP."
 
 
 def assignments(values: dict[str, object]) -> list[str]:

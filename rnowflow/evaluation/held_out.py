@@ -1,0 +1,117 @@
+"""How a model does on held-out rows, in the terms of what it is trained for."""
+
+import logging
+import math
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
+from itertools import islice, takewhile
+from statistics import fmean
+
+from rnowflow.errors import Failed
+from rnowflow.evaluation.episodes import Record, record_of
+from rnowflow.evaluation.plan import EvalPlan
+from rnowflow.evaluation.results import MAX_LOST_SHARE, Evaluation, has_score, keyed, summarise, without_score
+from rnowflow.evaluation.scoring import circumstances, evaluate, has_rewards
+from rnowflow.project.dataset import Dataset
+from rnowflow.project.load import Project
+from rnowflow.rollouts.failures import FailureTally
+from rnowflow.rollouts.summaries import reverse_kl
+from rnowflow.runs.journal import key_of
+from rnowflow.runtime import Workers
+from rnowflow.types import Entry, Episode
+from rnowflow.utils.tasks import gather
+
+log = logging.getLogger(__name__)
+
+_ROWS_AT_ONCE = 128
+
+
+async def measure_held_out(
+    project: Project,
+    workers: Workers,
+    data: Dataset,
+    plan: EvalPlan,
+    advance: Callable[[], None],
+    seconds_left: Callable[[], float] = lambda: math.inf,
+) -> Evaluation:
+    """Supervised rows give a `loss`, rows with rewards what the plan asks for, and a teacher a `teacher/kl`."""
+    started = time.time()
+    entries = takewhile(lambda _: seconds_left() > 0, data)
+    per_token = partial(_per_token, project, workers, data.file)
+    if project.supervised or (workers.teacher and not has_rewards(project, data)):
+        evaluation = await per_token("loss" if project.supervised else "teacher/kl", entries, advance)
+        evaluation.result.update(circumstances(project, data, plan, len(data), started))
+        return evaluation
+    evaluation = await evaluate(project, workers.episodes, data, plan, advance, seconds_left())
+    if workers.teacher and has_score(evaluation.result) and seconds_left() > 0:
+        of_teacher = (await per_token("teacher/kl", entries, lambda: None)).result
+        if has_score(of_teacher):
+            evaluation.result["teacher/kl"] = of_teacher["teacher/kl"]
+        else:
+            log.warning("teacher/kl: %s", of_teacher["no_score"])
+    return evaluation
+
+
+async def _per_token(
+    project: Project, workers: Workers, file: str, name: str, entries: Iterable[Entry], advance: Callable[[], None]
+) -> Evaluation:
+    """For the KL, replies are sampled as in training: greedy ones would not estimate it."""
+    temperature = project.settings.config.rollout.temperature
+
+    async def terms_of(episodes: list[Episode]) -> list[list[float]]:
+        if workers.teacher:
+            return list(map(reverse_kl, await workers.teacher.annotate(episodes)))
+        rows = await workers.learner.logprobs([episode.segments for episode in episodes])
+        return [[-logprob for logprob in row] for row in rows]
+
+    per_entry: dict[str, dict[str, float]] = {}
+    taught: dict[str, str] = {}
+    records: list[Record] = []
+    errors: list[Episode] = []
+    remaining, tally, count, total, tokens = keyed(entries), FailureTally(), 0, 0.0, 0
+    while batch := dict(islice(remaining, _ROWS_AT_ONCE)):
+        groups = await gather(
+            workers.episodes.group(entry, 1, "held out", temperature) for entry in batch.values()
+        )
+        scored = {}
+        for (key, entry), group in zip(batch.items(), groups, strict=True):
+            first = group.episodes[0]
+            tally.add(first, f"{file}:{entry.line}")
+            if first.error:
+                errors.append(first)
+            elif first.segments:
+                scored[key] = group.episodes
+            if not project.supervised:
+                records.append(record_of(first, key, entry, 0, temperature))
+        rows = iter(await terms_of([episode for episodes in scored.values() for episode in episodes]))
+        for key, episodes in scored.items():  # a long text is several episodes
+            terms = [term for row in islice(rows, len(episodes)) for term in row]
+            per_entry[key] = {f"{name}/entry": fmean(terms or [0.0])}
+            total, tokens = total + math.fsum(terms), tokens + len(terms)
+            if project.supervised:
+                taught[key] = _taught_tokens(episodes)
+        count += len(batch)
+        for _ in batch:
+            advance()
+
+    counts = {
+        "entries": count,
+        "failed": tally.failed.total(),
+        "failures": dict(tally.failed),
+        "errors": len(errors),
+    }
+    lost = [episode for episode in errors if episode.ended == "unavailable"]
+    if len(lost) > MAX_LOST_SHARE * count:
+        return Evaluation(without_score(counts, str(lost[0].error)), records)
+    if not tokens:
+        first_error = f" The first:\n{errors[0].error}" if errors else ""
+        raise Failed(f"No entry of {file} could be scored.{first_error}")
+    details = {"tokens": tokens, "taught": taught, "samples": []}
+    return Evaluation({name: total / tokens} | summarise(per_entry) | counts | details, records)
+
+
+def _taught_tokens(episodes: list[Episode]) -> str:
+    """Hash the tokens that a loss is over. Two losses can be compared only if these are the same."""
+    segments = (segment for episode in episodes for segment in episode.segments)
+    return key_of([segment.tokens[at] for segment in segments for at in segment.sampled])[:8]

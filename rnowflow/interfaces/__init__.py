@@ -1,0 +1,61 @@
+"""The swappable parts.
+
+A part is a frozen dataclass whose fields are its config keys, so the core can validate and print its
+settings without starting it. Parts import heavy libraries inside their methods, which keeps `check` quick.
+"""
+
+from rnowflow.interfaces.algorithm import Algorithm
+from rnowflow.interfaces.engine import (
+    ChatRequest,
+    Endpoint,
+    Engine,
+    RemoteEngine,
+    Reply,
+    Sampler,
+    ServedModel,
+    Sharing,
+    StandaloneEngine,
+)
+from rnowflow.interfaces.memory import GIB, Activations, Budget, Footprint, ModelSize, Workload
+from rnowflow.interfaces.model import ChatFormat, ChatOptions, ModelFamily, ReadWeight
+from rnowflow.interfaces.reward import Reward
+from rnowflow.interfaces.rule import Cause, Check, Rule, Source, Symptom
+from rnowflow.interfaces.sandbox import Box, BoxOptions, BoxProcess, BoxProvider, Sandbox
+from rnowflow.interfaces.tracker import RunInfo, Tracker, TrackerRun
+
+__all__ = [
+    "GIB",
+    "Activations",
+    "Algorithm",
+    "Box",
+    "BoxOptions",
+    "BoxProcess",
+    "BoxProvider",
+    "Budget",
+    "Cause",
+    "ChatFormat",
+    "ChatOptions",
+    "ChatRequest",
+    "Check",
+    "Endpoint",
+    "Engine",
+    "Footprint",
+    "ModelFamily",
+    "ModelSize",
+    "ReadWeight",
+    "RemoteEngine",
+    "Reply",
+    "Reward",
+    "Rule",
+    "RunInfo",
+    "Sampler",
+    "Sandbox",
+    "ServedModel",
+    "Sharing",
+    "Source",
+    "StandaloneEngine",
+    "Symptom",
+    "Tracker",
+    "TrackerRun",
+    "Workload",
+]

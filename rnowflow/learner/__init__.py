@@ -1,0 +1,1 @@
+"""Turns batches of episodes into weight updates. It knows no algorithm by name."""

@@ -1,0 +1,112 @@
+"""Building blocks for policy-gradient algorithms.
+
+They use tensor methods only, so an algorithm's module can be imported without torch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from rnowflow.errors import SettingError
+from rnowflow.interfaces import Algorithm
+from rnowflow.losses.advantages import standardized
+from rnowflow.types import Episode, Group, LossInputs
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+def per_sequence(episodes: Sequence[Episode]) -> list[float]:
+    """The mean within each episode, then over episodes."""
+    return [1 / (episode.length * len(episodes)) for episode in episodes]
+
+
+def per_token(episodes: Sequence[Episode]) -> list[float]:
+    """The mean over all tokens of the step."""
+    return [1 / sum(episode.length for episode in episodes)] * len(episodes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class PolicyGradient(Algorithm):
+    """An advantage per episode from its group, a surrogate loss, and a KL penalty against the start.
+
+    The defaults are GRPO's. A variant overrides `compare`, `surrogate` or `weights`.
+    """
+
+    kl_penalty_coef: float = 0.01
+    entropy_coef: float = 0.0
+    mismatch_cap: float | None = None
+    """If set, each token's surrogate is weighted by the learner's probability over the sampler's, up to this."""
+    epochs: int = 1
+    minibatches: int = 1
+
+    def __post_init__(self) -> None:
+        for key in ("kl_penalty_coef", "entropy_coef"):
+            if getattr(self, key) < 0:
+                raise SettingError(key, "can't be negative", "use 0 for none")
+        for key in ("mismatch_cap", "epochs", "minibatches"):
+            if getattr(self, key) is not None and getattr(self, key) < 1:
+                raise SettingError(key, "must be at least 1", "raise it, or remove it")
+
+    @property
+    def min_group_size(self) -> int:
+        return 2
+
+    @property
+    def passes(self) -> tuple[int, int]:
+        return self.epochs, self.minibatches
+
+    @property
+    def needs(self) -> frozenset[str]:
+        coefficients = {"reference": self.kl_penalty_coef, "entropy": self.entropy_coef}
+        return frozenset(name for name, coefficient in coefficients.items() if coefficient)
+
+    @property
+    def kl_in_loss(self) -> float:
+        """The penalty's weight in the loss. It is 0 for an algorithm that puts the penalty in the reward."""
+        return self.kl_penalty_coef
+
+    def compare(self, rewards: Sequence[float]) -> list[float]:
+        """One group's rewards to one advantage per episode."""
+        return standardized(rewards)
+
+    def surrogate(self, inputs: LossInputs) -> Tensor:
+        """The per-token loss before the KL penalty."""
+        return self.clipped((inputs.logprobs - inputs.old_logprobs).exp(), inputs.advantages, 0.2, 0.2)
+
+    @staticmethod
+    def clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+        return -(ratio * advantages).minimum(ratio.clamp(1 - low, 1 + high) * advantages)
+
+    def advantages(self, groups: Sequence[Group]) -> list[list[float]]:
+        return [
+            [advantage] * episode.length
+            for group in groups
+            for episode, advantage in zip(group.episodes, self.compare(group.rewards), strict=True)
+        ]
+
+    def contributes(self, advantages: Sequence[float]) -> bool:
+        return any(advantages) or self.kl_in_loss > 0 or self.entropy_coef > 0
+
+    def loss(self, inputs: LossInputs) -> Tensor:
+        loss = self.surrogate(inputs)
+        if self.mismatch_cap:
+            loss = loss * (inputs.old_logprobs - inputs.sampler_logprobs).exp().clamp(max=self.mismatch_cap)
+        if self.kl_in_loss:
+            assert inputs.reference_logprobs is not None
+            loss = loss + self.kl_in_loss * kl_estimate(inputs.logprobs, inputs.reference_logprobs)
+        if self.entropy_coef:
+            assert inputs.entropy is not None
+            loss = loss - self.entropy_coef * inputs.entropy
+        return loss
+
+    def weights(self, episodes: Sequence[Episode]) -> list[float]:
+        return per_sequence(episodes)
+
+
+def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
+    """The k3 estimator of KL(policy, reference): unbiased, and never negative."""
+    difference = reference_logprobs - logprobs
+    return difference.expm1() - difference

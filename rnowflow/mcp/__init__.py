@@ -1,0 +1,1 @@
+"""Clients for Model Context Protocol servers."""

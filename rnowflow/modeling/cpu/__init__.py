@@ -1,0 +1,1 @@
+"""Fused layers and kernels for CPUs."""

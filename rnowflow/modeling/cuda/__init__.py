@@ -1,0 +1,1 @@
+"""Attention and normalisation kernels for CUDA devices."""

@@ -1,0 +1,149 @@
+"""Feeds a tracker from a background thread, so that one that is slow or down never holds up training."""
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from rnowflow.interfaces import RunInfo, Tracker, TrackerRun
+from rnowflow.utils.redaction import redact
+
+log = logging.getLogger(__name__)
+
+State = Literal["finished", "stopped", "failed"]
+
+RETRY_SECONDS = 30.0
+CLOSE_SECONDS = 60.0
+_LAST_TRIES = 3
+
+
+def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """A config as a tracker's parameters: dotted keys, text values, no secrets, nothing that is unset."""
+    flat: dict[str, str] = {}
+    for key, value in values.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{key}.")
+        elif value is not None:
+            flat[f"{prefix}{key}"] = str(redact(value))
+    return flat
+
+
+@dataclass(frozen=True)
+class _Task:
+    send: Callable[[TrackerRun], None]
+    retried: bool = True
+    """Rollouts and notes get one try, so that one which the tracker rejects doesn't hold up the metrics."""
+
+
+class Tracking:
+    """Sends to a tracker in order. While that is down, everything waits in a queue."""
+
+    def __init__(self, tracker: Tracker, info: RunInfo, on_id: Callable[[str], None] = lambda _: None) -> None:
+        self.run: TrackerRun | None = None
+        self.failing = False
+        self.complete = False
+        """After `close`: whether the tracker has received everything."""
+        self._tracker, self._info, self._on_id = tracker, info, on_id
+        self._id: str | None = None
+        self._tasks: deque[_Task] = deque()
+        self._dropped = False
+        self._progress_at = time.monotonic()
+        self._woken, self._closing, self._tried = threading.Event(), threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._work, name="rnowflow-tracker", daemon=True)
+        self._thread.start()
+
+    def wait_for_id(self) -> str | None:
+        self._tried.wait(CLOSE_SECONDS)
+        return self.run.id if self.run else None
+
+    def log_metrics(self, step: int, metrics: Mapping[str, float | None]) -> None:
+        points = plottable(metrics)
+        self._enqueue(lambda run: run.log_metrics(step, points))
+
+    def log_note(self, step: int, name: str, text: str) -> None:
+        self._enqueue(lambda run: run.log_note(step, name, redact(text)), retried=False)
+
+    def close(self, state: State, patience: float = 0.0) -> None:
+        """Send what is left. After CLOSE_SECONDS, go on only while answers come within `patience` seconds."""
+        self._final_state = state
+        self._closing.set()
+        self._woken.set()
+        self._thread.join(CLOSE_SECONDS)
+        while self._thread.is_alive() and time.monotonic() - self._progress_at < patience:
+            self._thread.join(1)
+        if self._thread.is_alive():
+            self._complain(TimeoutError(f"it has not caught up in {CLOSE_SECONDS:g} s"))
+
+    def _enqueue(self, send: Callable[[TrackerRun], None], *, retried: bool = True) -> None:
+        self._tasks.append(_Task(send, retried))
+        self._woken.set()
+
+    def _work(self) -> None:
+        while not self._closing.is_set():
+            self._woken.clear()
+            sent = self._attempt(self._send_queued)
+            self._tried.set()
+            if not sent:
+                self._closing.wait(RETRY_SECONDS)
+            elif not self._closing.is_set():
+                self._woken.wait()
+        if any(self._attempt(self._finish) for _ in range(_LAST_TRIES)):
+            self.complete = not self._dropped
+
+    def _attempt(self, action: Callable[[TrackerRun], None]) -> bool:
+        try:
+            self.run = self.run or self._tracker.start(self._info)
+            if self.run is None:
+                self._tasks.clear()
+            else:
+                action(self.run)
+        except Exception as error:
+            self._complain(error)
+            return False
+        self.failing = False
+        return True
+
+    def _finish(self, run: TrackerRun) -> None:
+        self._send_queued(run)
+        run.finish(self._final_state)
+
+    def _send_queued(self, run: TrackerRun) -> None:
+        self._report_id(run)
+        while self._tasks:
+            task = self._tasks[0]
+            try:
+                task.send(run)
+            except Exception as error:
+                if task.retried:
+                    raise
+                if not self._dropped:
+                    self._complain(error)
+                self._dropped = True
+            finally:
+                self._report_id(run)
+            self._tasks.popleft()
+            self._progress_at = time.monotonic()
+        run.flush()
+
+    def _report_id(self, run: TrackerRun) -> None:
+        if run.id != self._id:
+            self._on_id(run.id)
+            self._id = run.id
+
+    def _complain(self, error: Exception) -> None:
+        if not self.failing:
+            log.warning("The tracker failed, but the run's folder has everything: %s", redact(str(error))[:500])
+        self.failing = True
+
+
+def plottable(metrics: Mapping[str, float | None]) -> dict[str, float]:
+    """The metrics that are points of a curve: the finite ones, without the step itself."""
+    return {
+        key: value
+        for key, value in metrics.items()
+        if key != "step" and value is not None and math.isfinite(value)
+    }

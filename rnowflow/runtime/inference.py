@@ -1,0 +1,33 @@
+"""Starts rollouts for a model that is not being trained. Only a local model imports torch."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from datetime import datetime
+
+from rnowflow.interfaces import Endpoint, RemoteEngine
+from rnowflow.project.load import Project
+from rnowflow.rollouts.dialogue import EndpointGenerator
+from rnowflow.rollouts.groups import Rollouts
+from rnowflow.rollouts.start import start_environment
+
+
+@asynccontextmanager
+async def start_rollouts(
+    project: Project, through: Callable[[Endpoint], Endpoint] = lambda endpoint: endpoint
+) -> AsyncIterator[Rollouts]:
+    """For a model that is not being trained, whether it is local or behind an endpoint, reached `through` this."""
+    engine, config = project.settings.engine, project.settings.config.rollout
+    if not isinstance(engine, RemoteEngine):
+        from rnowflow.runtime import start_workers
+
+        now = datetime.now().astimezone()
+        async with start_workers(project, now, training=False, with_teacher=False) as workers:
+            assert isinstance(workers.episodes, Rollouts)
+            yield workers.episodes
+        return
+    endpoint = engine.connect(project.model.path, project.secrets)
+    try:
+        async with start_environment(project) as rollouts_of:
+            yield rollouts_of(EndpointGenerator(config, through(endpoint), config.max_context_window))
+    finally:
+        await endpoint.close()

@@ -1,0 +1,143 @@
+"""A plan: where a run's workers go, and what each holds in each phase of a step."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from rnowflow.config.validate import Settings
+from rnowflow.interfaces import GIB, StandaloneEngine, Workload
+from rnowflow.runtime.planning.gpus import Gpus
+from rnowflow.runtime.planning.usage import Usage
+
+
+@dataclass(frozen=True)
+class Tenant:
+    """One worker on a GPU. In asynchronous training its two phases are the same."""
+
+    sampling: Usage
+    training: Usage
+
+
+@dataclass(frozen=True)
+class GpuGroup:
+    """GPUs that hold the same workers."""
+
+    count: int
+    tenants: dict[str, Tenant]
+    """By role: learner, sampler or teacher."""
+
+    @property
+    def sampling(self) -> int:
+        return sum(tenant.sampling.total for tenant in self.tenants.values())
+
+    @property
+    def training(self) -> int:
+        return sum(tenant.training.total for tenant in self.tenants.values())
+
+    @property
+    def peak(self) -> int:
+        return max(self.sampling, self.training)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """One way to put a run on some GPUs. It may not fit."""
+
+    settings: Settings
+    """The settings that carry it out."""
+    gpus: Gpus
+    workload: Workload
+    groups: list[GpuGroup]
+    samplers: int
+    cache_tokens: int
+    """What one sampler's cache holds."""
+    offloads: bool
+    host_bytes: int
+    """Weights that rest in the memory of the fullest node."""
+    obstacle: str | None = None
+    """Why it can't work, if that is not for lack of GPU memory."""
+
+    @property
+    def peak(self) -> int:
+        return max(group.peak for group in self.groups)
+
+    @property
+    def fits(self) -> bool:
+        return self.obstacle is None and self.peak <= self.gpus.usable
+
+    @property
+    def engine(self) -> str | None:
+        return self.settings.config.rollout.engine if self.samplers else None
+
+    @property
+    def tensor_parallel(self) -> int:
+        engine = self.settings.engine
+        return engine.gpus if self.samplers and isinstance(engine, StandaloneEngine) else 1
+
+    @property
+    def shares_gpus(self) -> bool:
+        return any({"learner", "sampler"} <= group.tenants.keys() for group in self.groups)
+
+    def gpus_of(self, role: str) -> int:
+        return sum(group.count for group in self.groups if role in group.tenants)
+
+    @property
+    def problem(self) -> str:
+        """Why it doesn't fit."""
+        if self.obstacle and self.peak <= self.gpus.usable:
+            return self.obstacle
+        group = max(self.groups, key=lambda group: group.peak)
+        phase = "sampling" if group.sampling >= group.training and self.samplers else "training"
+        parts = [
+            f"{getattr(usage, phase).total / GIB:.1f} for the {role}" for role, usage in group.tenants.items()
+        ]
+        taken = f" beside the {self.gpus.taken / GIB:.1f} that are taken" * (self.gpus.taken > GIB)
+        return (
+            f"a GPU needs {self.peak / GIB:.1f} GiB while {phase} sequences of {self.workload.context:,} tokens "
+            f"({', '.join(parts)}), and {self.gpus.usable / GIB:.1f} can be used{taken}"
+        )
+
+    def summary(self) -> dict[str, Any]:
+        """The plan as JSON, with sizes in GiB."""
+        return {
+            "fits": self.fits,
+            "engine": self.engine,
+            "tensor_parallel": self.tensor_parallel,
+            "cache_tokens": self.cache_tokens,
+            "peak_gib": _gib(self.peak),
+            "usable_gib": _gib(self.gpus.usable),
+            "host_gib": _gib(self.host_bytes),
+            "context": self.workload.context,
+            "learners": self.gpus_of("learner"),
+            "samplers": self.samplers,
+            "shared": self.shares_gpus,
+            "offload": self.offloads,
+            "workers": [
+                {"role": role, "gpus": group.count}
+                | {phase: {key: _gib(size) for key, size in usage.items()} for phase, usage in phases.items()}
+                for group in self.groups
+                for role, tenant in group.tenants.items()
+                for phases in [asdict(tenant)]
+            ],
+        }
+
+    def __str__(self) -> str:
+        parts = []
+        if learners := self.gpus_of("learner"):
+            parts.append(f"the learner is on {_counted(learners, 'GPU')}")
+        if self.samplers:
+            place = "the same" if self.shares_gpus else _counted(self.gpus_of("sampler"), "GPU")
+            spread = f" with tensor parallelism {self.tensor_parallel}" * (self.tensor_parallel > 1)
+            parts.append(f"{self.engine} samples on {place}{spread}, with a cache of {self.cache_tokens:,} tokens")
+        if self.offloads:
+            parts.append("the learner's frozen weights wait in host memory meanwhile")
+        if teachers := self.gpus_of("teacher"):
+            parts.append(f"the teacher is on {_counted(teachers, 'GPU')}")
+        return f"{'; '.join(parts)}; the peak is {self.peak / GIB:.1f} of {self.gpus.memory / GIB:.0f} GiB"
+
+
+def _gib(size: int) -> float:
+    return round(size / GIB, 2)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"

@@ -1,0 +1,62 @@
+"""Measures a model on the meta device, where it has all of its shapes and none of its weights."""
+
+import logging
+
+import torch
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.pytorch_utils import Conv1D
+
+from rnowflow.config.validate import Settings
+from rnowflow.interfaces import Activations, ModelSize
+from rnowflow.modeling.activations import trace_activations
+from rnowflow.modeling.policy import layers_of
+from rnowflow.runs.sources import ModelSource
+from rnowflow.runtime.tuning import prepare_for_tuning
+
+log = logging.getLogger(__name__)
+
+
+def measure_model(settings: Settings, source: ModelSource, dtype: torch.dtype, *, training: bool) -> ModelSize:
+    family, tuning, path = settings.model, settings.config.model.tuning, source.config_path()
+    skeleton = family.load_skeleton(path, dtype).requires_grad_(False)
+    layers, config = layers_of(skeleton.get_decoder()), skeleton.config.get_text_config()
+    parameters, in_layers = _count(skeleton), [_count(layer) for layer in layers]
+    modules = [module for layer in layers for module in layer.modules()]
+    linear = sum(_count(module) for module in modules if isinstance(module, nn.Linear | Conv1D))
+    stock_attention = skeleton.config._attn_implementation
+
+    prepare_for_tuning(skeleton, settings, source.adapter, training=training)
+    trained = sum(weight.numel() for weight in skeleton.parameters() if weight.requires_grad)
+    kinds = set(getattr(config, "layer_types", None) or ())
+    return ModelSize(
+        config=config,
+        itemsize=dtype.itemsize,
+        parameters=parameters,
+        layer_parameters=max(in_layers, default=parameters),
+        outer_parameters=parameters - sum(in_layers),
+        linear_parameters=linear,
+        adapter_parameters=_count(skeleton) - parameters,
+        trained_parameters=trained if training else 0,
+        quantization=family.quantization(path),
+        checkpoint_bytes=family.stored_bytes(path, dtype),
+        layers=_activations(skeleton, fused_lora=tuning != "qlora" and dtype == torch.bfloat16),
+        shares_prefixes=stock_attention != "eager" and kinds <= {"full_attention", "sliding_attention"},
+        reads_images=getattr(skeleton.config, "vision_config", None) is not None,
+    )
+
+
+def _activations(skeleton: PreTrainedModel, *, fused_lora: bool) -> tuple[Activations, ...]:
+    try:
+        if layers := tuple(trace_activations(skeleton, fused_lora=fused_lora)):
+            return layers
+    except (RuntimeError, NotImplementedError, ValueError, TypeError):
+        log.debug("The model's layers depend on their inputs' values, so they can't be traced.", exc_info=True)
+    config = skeleton.config.get_text_config()
+    inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
+    usual = Activations(per_token=(14 * config.hidden_size + 4 * inner) * skeleton.dtype.itemsize)
+    return (usual,) * int(config.num_hidden_layers)
+
+
+def _count(module: nn.Module) -> int:
+    return sum(weight.numel() for weight in module.parameters())

@@ -1,0 +1,106 @@
+"""Keeps secrets out of everything that is printed, stored or tracked.
+
+The registry is process-wide on purpose: a secret must not depend on being handed to each writer.
+"""
+
+import json
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+from urllib.parse import quote, quote_plus
+
+from rnowflow.utils.credentials import is_secret, is_shell_secret, looks_random
+
+_IN_URL = re.compile(
+    r"(?P<lead>(?<=\w)://[^\s/:@<]{0,256}:)[^\s/]{1,1024}(?=@)"
+    r"|(?P<user>(?<=http)s?://)[^\s/:@]{1,1024}(?=@)"
+    r"|(?P<query>[?&][\w-]{0,64}(?:key|token|secret|password)=)(?!\$\{)[^\s&#\"']+",
+    re.IGNORECASE,
+)
+_PLACEHOLDER = re.compile(r"<secret:([^<>\s]+)>")
+
+_names_by_value: dict[str, str] = {}
+
+
+def register(variables: Mapping[str, str]) -> None:
+    """Hide the secrets among these variables and the shell's from now on. Ordinary settings stay as they are."""
+    given = [(name, value) for name, value in variables.items() if is_secret(name, value)]
+    for name, value in (*given, *(variable for variable in os.environ.items() if is_shell_secret(*variable))):
+        # A value keeps its first name, which is the one in `.env`, so that it can be restored from there.
+        for spelling in _spellings(value):
+            _names_by_value.setdefault(spelling, name)
+        for part_name, part in _parts(name, value).items():
+            _names_by_value.setdefault(part, part_name)
+
+
+def redact(data: Any) -> Any:
+    """Text, or JSON-like data, with each secret replaced by `<secret:NAME>`."""
+    return _map_text(data, _redact_text)
+
+
+def conceal(data: Any) -> Any:
+    """For data that will be used again. It hides the known secrets, but not what merely looks like one."""
+    return _map_text(data, _without_secrets)
+
+
+def restore(data: Any, secrets: Mapping[str, str]) -> Any:
+    """Undo `redact` as far as the variables at hand allow, whether or not they count as secrets."""
+
+    def value_of(placeholder: re.Match[str]) -> str:
+        name = placeholder[1].partition("#")[0]
+        values = {name: secrets[name], **_parts(name, secrets[name])} if name in secrets else {}
+        return values.get(placeholder[1], placeholder[0])
+
+    return _map_text(data, lambda text: _PLACEHOLDER.sub(value_of, text))
+
+
+def is_redacted(text: str) -> bool:
+    return _PLACEHOLDER.search(text) is not None
+
+
+def without_cut_secret(text: str) -> str:
+    """Drop the start of a secret from the end of a text that was cut before it could be concealed."""
+    starts = (value[:length] for value in _names_by_value for length in range(4, len(value)))
+    return text.removesuffix(max(filter(text.endswith, starts), key=len, default=""))
+
+
+def _spellings(value: str) -> list[str]:
+    in_json = [json.dumps(value, ensure_ascii=only_ascii)[1:-1] for only_ascii in (True, False)]
+    in_url = [escape(value, safe="", errors="replace") for escape in (quote, quote_plus)]
+    return [value, *in_json, repr(value)[1:-1], *in_url]
+
+
+def _parts(name: str, value: str) -> dict[str, str]:
+    """A program may print only one line of a key file, the token after `Bearer` or the password in a URL."""
+    lines = [line for line in value.splitlines() if len(line) >= 8]
+    tokens = filter(looks_random, re.findall(r"[\w.+%~-]{12,}", value))
+    return {f"{name}#{number}": part for number, part in enumerate([*lines, *tokens], 1)}
+
+
+def _redact_text(text: str) -> str:
+    return _IN_URL.sub(_without_credentials, _without_secrets(text))
+
+
+def _without_secrets(text: str) -> str:
+    if present := [value for value in _names_by_value if value in text]:
+        # A placeholder stays as it is, even if a password is the word `secret`.
+        replacements = {f"<secret:{name}>": f"<secret:{name}>" for name in ("url", *_names_by_value.values())}
+        replacements |= {value: f"<secret:{_names_by_value[value]}>" for value in present}
+        pattern = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True)))
+        text = re.sub(pattern, lambda found: replacements[found[0]], text)
+    return text
+
+
+def _without_credentials(found: re.Match[str]) -> str:
+    return found[0] if is_redacted(found[0]) else f"{found['lead'] or found['user'] or found['query']}<secret:url>"
+
+
+def _map_text(data: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(data, str):
+        return change(data)
+    if isinstance(data, Mapping):
+        return {key: _map_text(value, change) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_map_text(value, change) for value in data]
+    return data

@@ -1,0 +1,122 @@
+"""A model card, from what a run has recorded. It names no path of the machine that trained it."""
+
+import html
+import json
+import re
+from pathlib import Path
+
+from rnowflow.config.schema import Config
+from rnowflow.evaluation.history import load_score
+from rnowflow.evaluation.provenance import unlike
+from rnowflow.evaluation.results import caveat, has_score, measures
+from rnowflow.runs.folder import RunFolder
+from rnowflow.utils.yamlfiles import to_yaml
+
+_LOADING = """\
+from {package} import {loader}
+from transformers import AutoTokenizer, GenerationConfig
+
+model = {loader}.from_pretrained("MODEL")
+model.generation_config = GenerationConfig.from_pretrained("MODEL")  # its stop tokens may not be the base's
+tokenizer = AutoTokenizer.from_pretrained("MODEL")
+
+messages = [{{"role": "user", "content": "Hello"}}]
+inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+output = model.generate(**inputs, generation_config=model.generation_config, max_new_tokens=256{stops})
+print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True))"""
+
+
+def model_card(run: RunFolder, config: Config, step: int, base: str | None, folder: Path) -> str:
+    """For the model in `folder`."""
+    record, is_adapter = run.record(), (folder / "adapter_config.json").is_file()
+    base = base or str(record["started_from"])
+    on_hub = not Path(base).is_absolute() and not Path(base).is_dir()
+    base = base if on_hub else Path(base).name
+    revision, fingerprint = (record.get("base_model", {}).get(key) for key in ("revision", "fingerprint"))
+    version = f", revision {revision}" if revision else f", weights {fingerprint[:12]}" if fingerprint else ""
+    front = {
+        "library_name": "peft" if is_adapter else "transformers",
+        **({"base_model": base} if on_hub else {}),
+        "tags": ["rnowflow", config.algorithm.name, *(["lora"] if is_adapter else [])],
+    }
+    facts = {
+        "Base model": base + version,
+        "Run": f"{record['id']}, step {step}",
+        "Method": f"{config.algorithm.name}, {config.model.tuning}",
+        "Rows a step": f"{config.data.batch_size}"
+        + (f", {config.data.group_size} episodes each" if config.samples else ""),
+        "Learning rate": f"{config.trainer.learning_rate:g}",
+        "Trained with": f"rnowflow {record['rnowflow']}",
+    }
+    sections = [
+        f"---\n{to_yaml(front).strip()}\n---",
+        f"# {_plain(config.model.name or config.project_name or record['id'])}",
+        _plain(config.model.description or config.description or ""),
+        "| | |\n| --- | --- |\n" + "\n".join(f"| {name} | {_plain(value)} |" for name, value in facts.items()),
+        _results(run, step),
+        _use(folder, config, base + (f" --revision {revision}" if revision else ""), is_adapter=is_adapter),
+        "The base model's licence and limits apply. Nothing was measured beyond what is shown here.",
+    ]
+    return "\n\n".join(filter(None, sections)) + "\n"
+
+
+def _results(run: RunFolder, step: int) -> str:
+    before, after = load_score(run, 0), load_score(run, step)
+    if after is None:
+        return ""
+    if not has_score(after):
+        return f"## Results\n\nThe held-out eval has {caveat(after)}, after an outage."
+    columns, notes = {"After": after}, []
+    if before and not has_score(before):
+        notes.append(f"The eval before training has {caveat(before)}, after an outage.")
+    elif before and (reasons := unlike(before, after)):
+        summaries = "; ".join(reason.partition(" (")[0] for reason in reasons)  # the details may name a host
+        notes.append(f"The score before training is not shown, since {summaries}.")
+    elif before:
+        columns = {"Before": before} | columns
+
+    table = [["", *columns], ["---"] * (1 + len(columns))]
+    for name in measures(after):
+        table.append([_plain(name), *(f"{side[name]:.3f}" if name in side else "-" for side in columns.values())])
+    if any(counts := [caveat(side) for side in columns.values()]):
+        table.append(["Episodes", *(count or "all scored" for count in counts)])
+    if any(side.get("failed") for side in columns.values()):
+        notes.append("A failed episode counts against the model.")
+    method = f"On {after['entries']:,} held-out entries" + (", greedy." if "pass@1" in after else ".")
+    lines = "\n".join(f"| {' | '.join(row)} |".replace("|  |", "| |") for row in table)
+    return "\n\n".join(["## Results", method, lines, *notes])
+
+
+def _use(folder: Path, config: Config, base: str, *, is_adapter: bool) -> str:
+    sees = any(folder.glob("*processor_config.json"))
+    if is_adapter:
+        package, loader = "peft", "AutoPeftModel" if sees else "AutoPeftModelForCausalLM"
+        rank = json.loads((folder / "adapter_config.json").read_bytes())["r"]
+        limit = max(8, 1 << (rank - 1).bit_length())
+        serve = f"{base} --enable-lora --max-lora-rank {limit} --lora-modules tuned=MODEL"
+        serve += " --tokenizer MODEL --generation-config MODEL --chat-template MODEL/chat_template.jinja"
+    else:
+        package, loader = "transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
+        serve = "MODEL"
+    generation = folder / "generation_config.json"
+    stops = json.loads(generation.read_bytes()).get("stop_texts") if generation.is_file() else None
+    loading = _LOADING.format(
+        package=package, loader=loader, stops=f", stop_strings={stops!r}, tokenizer=tokenizer" if stops else ""
+    )
+    to_send = (
+        f'\n\nIts turn ends at a text, so send `"stop": {json.dumps(stops)}` with each request.' if stops else ""
+    )
+    steps = (
+        "\n\nFor Ollama, make `model.gguf` as the Modelfile says, then run `ollama create NAME` in this folder."
+    )
+    ollama = steps if (folder / "Modelfile").is_file() else ""
+    rounded = " The adapter was trained on a base of 4 bits (NF4), so load it on one."
+    return (
+        "## Use\n\nMODEL is this folder. Its chat template is the one that the model was trained with."
+        f"{rounded if is_adapter and config.model.tuning == 'qlora' else ''}\n\n"
+        f"```python\n{loading}\n```\n\n```\nvllm serve {serve}\n```{to_send}{ollama}"
+    )
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"([\\`*\[\]|])", r"\\\1", html.escape(" ".join(text.split()), quote=False))

@@ -1,0 +1,95 @@
+"""One row of a project as the tokens that its model is given."""
+
+import asyncio
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import datetime
+from typing import Any
+
+from rnowflow.errors import Refused
+from rnowflow.interfaces import ChatFormat
+from rnowflow.project.dataset import Dataset
+from rnowflow.project.images import inline_images
+from rnowflow.project.load import Project
+from rnowflow.rollouts.demonstrations import Demonstrations
+from rnowflow.rollouts.dialogue import split_prefill
+from rnowflow.types import Entry, Segment
+from rnowflow.utils.redaction import redact
+
+_LONGEST_CHARACTER = 4
+
+
+def row_tokens(project: Project, *, held_out: bool, number: int | None, line: int | None) -> dict[str, Any]:
+    """Tokenize a row as training would, without the model's weights. The default is the first row."""
+    data, entry = _choose(project, held_out, number, line)
+    # A secret that is split into tokens could no longer be found, so it is removed first.
+    entry = replace(entry, messages=redact(entry.messages), text=redact(entry.text))
+    chat, context = project.load_format(datetime.now()), project.context(None)
+    try:
+        segments, is_cut = _segments(project, chat, entry, context)
+    except ValueError as error:
+        fix = "correct the row, or the setting that the message names"
+        raise Refused(f"this row can't be used: {error}", fix, data.file, entry.line) from error
+    return {
+        "file": data.file,
+        "line": entry.line,
+        "entry": entry.index,
+        "held_out": data is project.held_out,
+        "dataset_type": project.settings.config.dataset_type,
+        "cut": is_cut,
+        "segments": [list(_describe(chat, segment)) for segment in segments],
+    }
+
+
+def _choose(project: Project, held_out: bool, number: int | None, line: int | None) -> tuple[Dataset, Entry]:
+    """Return a row and its side. With `data.val_split`, a row of the training file may be on either."""
+    if number is not None and line is not None:
+        raise Refused("--entry and --line both choose a row", "keep one of them")
+    data = project.held_out if held_out else project.train
+    if not data:
+        raise Refused("the project has no held-out rows", "add eval.jsonl, or set data.val_split")
+    if number is None and line is None:
+        return data, data[0]
+    for side in project.data:
+        for entry in side if side.path == data.path else ():
+            if entry.index == number or entry.line == line:
+                return side, entry
+    if line is not None:
+        raise Refused(f"no row starts on line {line}", "name the line on which the row starts", data.file)
+    raise Refused(
+        f"there is no entry {number}", f"entries are numbered from 0 to {data.rows_in_file - 1}", data.file
+    )
+
+
+def _segments(project: Project, chat: ChatFormat, entry: Entry, context: int) -> tuple[list[Segment], bool]:
+    """Return a row's sequences, and whether the context window cuts it."""
+    if not project.supervised:
+        messages, tools = inline_images(entry.messages, project.folder), project.tools.schemas(entry.tools)
+        is_prefilled = split_prefill(messages)[1] is not None
+        prompt, begun = (
+            chat.render_prefill(messages, tools) if is_prefilled else (chat.render(messages, tools), [])
+        )
+        prompt = (*prompt, *begun)
+        return [Segment(tokens=prompt, sampled=[], logprobs=[], versions=[])], len(prompt) >= context
+    episodes = asyncio.run(Demonstrations(project, chat, context).group(entry)).episodes
+    if episodes[0].error:
+        raise ValueError(episodes[0].error)
+    return [segment for episode in episodes for segment in episode.segments], episodes[0].ended == "context"
+
+
+def _describe(chat: ChatFormat, segment: Segment) -> Iterator[dict[str, Any]]:
+    taught = set(segment.sampled)
+    for position, (token, text) in enumerate(zip(segment.tokens, _texts(chat, segment.tokens), strict=True)):
+        yield {"id": token if token >= 0 else None, "text": text, "taught": position in taught}
+
+
+def _texts(chat: ChatFormat, tokens: Sequence[int]) -> Iterator[str]:
+    """Yield the text that each token adds. A character of several tokens belongs to the last of them."""
+    start = done = 0  # SentencePiece spells a token differently at the start, so the one before is decoded too
+    for end in range(1, len(tokens) + 1):
+        text = chat.decode(tokens[start:end])
+        if text.endswith("\ufffd") and end - done < _LONGEST_CHARACTER and end < len(tokens):
+            yield ""
+        else:
+            yield text[len(chat.decode(tokens[start:done])) :]
+            start, done = done, end

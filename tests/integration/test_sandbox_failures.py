@@ -1,0 +1,121 @@
+"""A sandbox that the model's code breaks counts against its episode. One that an outage takes away doesn't."""
+
+import threading
+from contextlib import suppress
+from uuid import uuid4
+
+import pytest
+
+from rnowflow_plugins.sandboxes.bubblewrap.disk import MemoryDisk
+from rnowflow_plugins.sandboxes.docker.provider import DockerProvider
+from tests.support.agents import scripted, write_agent
+from tests.support.endpoints import FakeEndpoint
+from tests.support.projects import row, wait_until
+from tests.support.sandboxes import EngineProxy, containers_with, docker_api
+
+pytestmark = pytest.mark.docker
+
+SHELL = """
+    @tool(sandbox=True, timeout=20)
+    def shell(command: str): return subprocess.run(command, shell=True).returncode
+"""
+ALWAYS = "@reward\ndef letters(args, messages): return 1"
+WROTE_BOTH = "@reward(sandbox=True)\ndef letters(args, messages): return open('/tmp/f').read() == 'a\\nb\\n'"
+WRITES = scripted(("shell", {"command": "echo a >> /tmp/f"}), ("shell", {"command": "echo b >> /tmp/f"}))
+FILL = "for n in $(seq 20); do head -c 1M /dev/zero > /tmp/$n; done"
+
+
+def runs_its_prompt(request):
+    return scripted(("shell", {"command": request.body["messages"][0]["content"]}))(request)
+
+
+@pytest.fixture
+def evaluate(rnowflow, tmp_path):
+    def evaluate(model, rows, rewards, *overrides, status=0):
+        project = write_agent(tmp_path / "agent", SHELL, rewards=rewards, rows=rows)
+        with FakeEndpoint(model) as api:
+            evaluate.requests = api.requests
+            return rnowflow("eval", "-d", project, "--json", "--api-url", api.url, *overrides, status=status)
+
+    return evaluate
+
+
+def end_containers(mark, *, remove):
+    with docker_api() as api:
+        for container in containers_with(f"MARK={mark}"):
+            with suppress(OSError):
+                api.remove_container(container, force=True) if remove else api.kill(container)
+
+
+def test_a_model_that_breaks_four_of_five_containers_scores_a_fifth(evaluate, docker_image):
+    kill_main = "kill $(grep -ls '^sleep' /proc/[0-9]*/cmdline | cut -d/ -f3)"
+    commands = ["true", "kill -9 -1", kill_main, "rm /bin/sh", FILL]
+    rows = [row(command, docker=docker_image) for command in commands]
+    result = evaluate(runs_its_prompt, rows, ALWAYS, "sandbox.disk_mb=8", "sandbox.warm=0")
+    assert result.json["pass@1"] == pytest.approx(0.2)
+    assert sum(len(request.body["messages"]) == 1 for request in evaluate.requests) == 5  # none was played again
+    assert "the sandbox was destroyed" in result.err
+    assert "sandbox.disk_mb is 8" in result.err
+
+
+def test_a_model_that_fills_a_bubblewrap_sandbox_fails(play, bubblewrap):
+    rows = [row(command, docker=bubblewrap) for command in ("true", FILL)]
+    overrides = ["sandbox=bubblewrap", "sandbox.disk_mb=8", "sandbox.warm=0"]
+    episodes = play(SHELL, model=[runs_its_prompt], rewards=ALWAYS, rows=rows, overrides=overrides)
+    assert [episode["failure"] for episode in episodes] == [None, "the sandbox's disk was filled"]
+
+
+@pytest.mark.parametrize(("free_mb", "allowed_mb"), [(100_000, 4096), (3000, 1500), (10, 256)])
+def test_boxes_may_hold_less_as_their_disk_runs_out(free_mb, allowed_mb):
+    disk = MemoryDisk(4096)
+    disk.free = free_mb * 2**20
+    assert disk.allowance == allowed_mb * 2**20
+
+
+@pytest.mark.parametrize("event", ["restart", "live restore", "docker rm"])
+def test_an_episode_whose_container_is_taken_from_it_is_played_again(event, play, docker_image, monkeypatch):
+    mark, prepare = uuid4().hex, DockerProvider.prepare
+
+    async def prepare_during_a_restart(*arguments, **options):
+        monkeypatch.setattr(DockerProvider, "prepare", prepare)
+        proxy.stop()
+        threading.Timer(0.2, proxy.start).start()
+        await prepare(*arguments, **options)
+
+    if event == "restart":  # also before the first episode
+        monkeypatch.setattr(DockerProvider, "prepare", prepare_during_a_restart)
+
+    def model(request):
+        if len(play.requests) == 2:
+            if event != "docker rm":
+                proxy.stop()
+            if event != "live restore":
+                end_containers(mark, remove=event == "docker rm")
+            if event != "docker rm":
+                threading.Timer(0.5, proxy.start).start()
+        return WRITES(request)
+
+    with EngineProxy() as proxy:
+        rows = [row(docker=docker_image, docker_env={"MARK": mark})]
+        warm = f"sandbox.warm={int(event == 'restart')}"
+        (episode,) = play(SHELL, model=[model], rewards=WROTE_BOTH, rows=rows, overrides=[warm])
+    assert (episode["total"], [call["outcome"] for call in episode["calls"]]) == (1, ["ok", "ok"])
+    assert len(play.requests) > 3
+    assert containers_with(f"MARK={mark}") == []
+
+
+def test_an_engine_that_stays_down_gives_no_score_and_its_containers_go_when_it_is_back(evaluate, docker_image):
+    mark = uuid4().hex
+
+    def model(request):
+        if len(request.body["messages"]) == 3:
+            proxy.stop()
+        return WRITES(request)
+
+    with EngineProxy() as proxy:
+        rows = [row(docker=docker_image, docker_env={"MARK": mark})]
+        result = evaluate(model, rows, WROTE_BOTH, "sandbox.warm=0", "rollout.outage_timeout=0", status=1)
+        assert "the Docker engine" in result.err
+        assert containers_with(f"MARK={mark}")
+        proxy.start()
+        wait_until(lambda: containers_with(f"MARK={mark}") == [], 20)

@@ -1,0 +1,53 @@
+"""Projects with tools, played by a scripted model."""
+
+import textwrap
+
+import pytest
+
+from tests.support.endpoints import FakeEndpoint, chat
+from tests.support.projects import CONFIG, row, write_project
+
+HEADER = """\
+import asyncio, os, subprocess, sys, time
+from typing import Annotated, Any, Literal, Optional, Union
+from rnow.core import RewardArgs, ToolArgs, get_response, llm_judge, reward, tool
+"""
+AGENT = CONFIG.replace("max_tokens: 6", "max_tokens: 6\n  max_turns: 8")
+
+
+def write_agent(folder, tools, model="some/model", *, rewards=None, files=None, **options):
+    sources = {"tools.py": tools} | ({"rewards.py": rewards} if rewards else {})
+    sources = {name: HEADER + textwrap.dedent(source) for name, source in sources.items()}
+    return write_project(folder, model, config=AGENT, files=sources | (files or {}), **options)
+
+
+def scripted(*turns):
+    """A model whose n-th turn is the n-th of these in every episode: a call, a list of calls, or a reply."""
+
+    def answer(request):
+        turn = sum(message["role"] == "assistant" for message in request.body["messages"])
+        step = turns[turn] if turn < len(turns) else "done"
+        return chat(step) if isinstance(step, str) else chat(calls=step if isinstance(step, list) else [step])
+
+    return answer
+
+
+def results(episode):
+    return [message["content"] for message in episode["messages"] if message["role"] == "tool"]
+
+
+@pytest.fixture
+def play(rnowflow, tmp_path):
+    """`rnowflow test` on every row. The requests that the model got are left in `play.requests`."""
+
+    def play(tools, *turns, overrides=(), status=0, model=None, rows=None, **options):
+        project = write_agent(tmp_path / "agent", tools, rows=rows or [row()], **options)
+        with FakeEndpoint(*(model or [scripted(*turns)])) as api:
+            play.requests = api.requests
+            result = rnowflow(
+                "test", "-d", project, "--all", "--json", "--api-url", api.url, *overrides, status=status
+            )
+        play.said = result.err
+        return result.json
+
+    return play

@@ -1,0 +1,38 @@
+"""A teacher that reads a student's replies as text: after a prefill, or because their turns end differently."""
+
+import asyncio
+import math
+from datetime import datetime
+
+import pytest
+
+from rnowflow.api import ChatOptions
+from rnowflow.learner.readers import PolicyReader
+from rnowflow.learner.teacher import Teacher
+from rnowflow.types import Episode, Segment
+from rnowflow_plugins.models.chat import TemplateFormat
+from rnowflow_plugins.models.untrained import Weights
+from tests.support.tiny import VOCABULARY, make_policy, make_tokenizer, plain_logprobs
+
+END, EOS = 2, 3
+
+
+def test_a_students_other_ending_counts_as_the_teachers_and_follows_the_prefill():
+    options, (policy, plain) = ChatOptions(now=datetime(2020, 1, 1)), make_policy()
+    student = TemplateFormat(make_tokenizer(), [EOS], options, weights=Weights(is_untrained=END.__eq__))
+    teacher = Teacher(
+        PolicyReader(policy, 1.0, 512), TemplateFormat(make_tokenizer(), [END], options), VOCABULARY, student
+    )
+
+    question, prefill = {"role": "user", "content": "1 + 2?"}, {"role": "assistant", "content": "It is "}
+    said = [*student.render([question]), *student.encode("It is 3")]
+    segment = Segment(
+        tokens=(*said, EOS), sampled=[len(said) - 1, len(said)], logprobs=[-1.0] * 2, versions=[0] * 2
+    )
+    messages = [question, prefill | {"content": "It is 3"}]
+    episode = Episode(segments=[segment], messages=messages, ended="stop", token_limit=9, turns=1, prefill=prefill)
+
+    (scored,) = asyncio.run(teacher.annotate([episode]))
+    endings = [plain_logprobs(plain, [*said, stop], [len(said)]).exp().item() for stop in (END, EOS)]
+    answer = plain_logprobs(plain, said, [len(said) - 1]).item()
+    assert scored.teacher_logprobs == pytest.approx([answer, math.log(sum(endings))], abs=1e-4)

@@ -1,0 +1,136 @@
+"""What is laid out for the flash kernels, tested on a CPU with their definition in their place."""
+
+import asyncio
+import random
+from itertools import pairwise
+
+import pytest
+import torch
+
+from rnowflow.modeling.cuda import cudnn, flash, flash_tree
+from rnowflow.modeling.cuda.flash_tree import FlashTree
+from rnowflow_plugins.engines.torch import flash_step
+from rnowflow_plugins.engines.torch.arena import ArenaCache
+from tests.support.tiny import make_policy
+from tests.unit.modeling.test_prefix_sharing import assert_equals_plain, forest
+from tests.unit.plugins.engines.test_engine import (
+    assert_matches,
+    converse,
+    generate,
+    generate_all,
+    requests,
+    start,
+)
+
+
+def runs(query, key, query_bounds, key_bounds, longest_query, causal, scale, options):
+    """The rows and the masked scores of each run."""
+    lengths, left = options.get("seqused_k"), options.get("window_size_left", len(key))
+    assert query_bounds.dtype == key_bounds.dtype == torch.int32
+    assert (query_bounds[0], query_bounds[-1]) == (0, len(query))
+    bounds = zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True)
+    for index, ((first, last), (begin, end)) in enumerate(bounds):
+        assert 0 <= last - first <= longest_query
+        end = end if lengths is None else begin + int(lengths[index])
+        if first < last and begin < end:
+            keys = key[begin:end].repeat_interleave(query.shape[1] // key.shape[1], dim=1)
+            scores = torch.einsum("qhd,khd->hqk", query[first:last], keys) * (scale or query.shape[2] ** -0.5)
+            distance = torch.arange(end - last + first, end)[:, None] - torch.arange(begin, end)
+            hidden = ((distance < 0) | (distance > left)) & causal
+            yield slice(first, last), slice(begin, end), scores.masked_fill(hidden, -torch.inf)
+
+
+def weigh(weights, values):
+    return torch.einsum("hqk,khd->qhd", weights, values.repeat_interleave(len(weights) // values.shape[1], dim=1))
+
+
+def forward(query, key, value, query_bounds, key_bounds, longest, _, __, causal, ___, scale, **options):
+    output, mass = torch.zeros_like(query), torch.full(query.shape[1::-1], torch.inf)
+    for rows, seen, scores in runs(query, key, query_bounds, key_bounds, longest, causal, scale, options):
+        output[rows], mass[:, rows] = weigh(scores.softmax(-1), value[seen]), scores.logsumexp(-1)
+    return output, mass
+
+
+@torch.enable_grad()
+def backward(grad, query, key, value, output, mass, *layout, scale, **options):
+    query_bounds, key_bounds, longest, _, _, causal, *_ = layout
+    query, key, value = inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+    total = 0
+    for rows, seen, scores in runs(query, key, query_bounds, key_bounds, longest, causal, scale, options):
+        weights = (scores - mass[:, rows, None].detach()).exp()
+        centered = weigh(weights, value[seen]) - weights.sum(-1).T[..., None] * output[rows].detach()
+        total += (centered * grad[rows]).sum()
+    return torch.autograd.grad(total, inputs)
+
+
+@pytest.fixture
+def flash_policy(monkeypatch):
+    monkeypatch.setattr(flash, "_forward", forward)
+    monkeypatch.setattr(flash, "_backward", backward)
+    monkeypatch.setattr(flash_step, "_RUNS", 16)
+
+    def make(kind):
+        policy, plain = make_policy(kind)
+        policy.uses_flash = True
+        return policy, plain
+
+    return make
+
+
+@pytest.mark.parametrize(("kind", "min_shared"), [("qwen3", 1), ("gemma3_text", 4)])
+def test_attention_by_levels_gives_the_gradients_of_plain_transformers(
+    flash_policy, monkeypatch, kind, min_shared
+):
+    monkeypatch.setattr(flash_tree, "_MIN_SHARED", min_shared)
+    assert_equals_plain(*flash_policy(kind), forest(0), temperature=0.7)
+
+
+def test_long_nodes_may_be_attended_one_by_one(flash_policy, monkeypatch):
+    def whole(query):
+        return flash.Spans.of([len(query)], [len(query)], query.device, causal=True)
+
+    monkeypatch.setattr(flash_tree, "_MIN_SHARED", 4)
+    monkeypatch.setattr(cudnn, "is_faster", lambda query, length: length > 8)
+    monkeypatch.setattr(cudnn, "attention", lambda *x: flash.flash_attention(*x[:-1], whole(x[0]), x[-1]))
+    monkeypatch.setattr(cudnn, "gradients", lambda *x: flash.flash_gradients(*x[:-1], whole(x[0]), x[-1]))
+    assert_equals_plain(*flash_policy("qwen3"), forest(0), temperature=1.0)
+
+
+@pytest.mark.parametrize("min_shared", [1, 3])
+def test_a_flash_tree_holds_every_sequence_and_repeats_only_short_runs(monkeypatch, min_shared):
+    monkeypatch.setattr(flash_tree, "_MIN_SHARED", min_shared)
+    rng = random.Random(0)
+    for _ in range(50):
+        sequences = [tuple(rng.choices((0, 1), k=rng.randint(1, 9))) for _ in range(12)]
+        tree = FlashTree(sequences)
+        for sequence, path in zip(sequences, tree.paths, strict=True):
+            assert tuple(tree.tokens[row] for row in path) == sequence
+            assert [tree.positions[row] for row in path] == list(range(len(sequence)))
+        prefixes = {sequence[: end + 1] for sequence in sequences for end in range(len(sequence))}
+        assert 0 <= len(tree.tokens) - len(prefixes) <= (min_shared - 1) * len(sequences)
+
+
+def test_a_group_keeps_no_copy_of_its_prompt_for_the_backward_pass(flash_policy):
+    tree, kept = FlashTree([(*range(100), *[n] * 10) for n in range(8)]), []
+    inputs = torch.randn(3, 1, 2, 180, 4, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+        tree.attend(*inputs, None, None)
+    assert sum(kept) == 4 * inputs[0].numel() + 2 * 180  # queries, keys, values, output, and a mass for each
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma3_text"])
+def test_decoding_from_the_arena_samples_the_same_tokens(flash_policy, kind):
+    (policy, plain), asked = flash_policy(kind), requests()
+    sampler = start(policy)
+    assert isinstance(sampler._cache, ArenaCache)
+    sampler._cache._team = 3  # so that a group of four reads its prompt in two teams
+    completions = asyncio.run(generate_all(sampler, asked))
+    assert [one.tokens for one in completions] == [one.tokens for one in generate(make_policy(kind)[0], asked)]
+    for request, completion in zip(asked, completions, strict=True):
+        assert_matches(plain, request, completion)
+
+
+def test_the_arena_keeps_its_contents_as_it_grows_and_its_stores_move(flash_policy):
+    policy, plain = flash_policy("qwen3")
+    for request, completion in asyncio.run(converse(start(policy), observed=50)):
+        assert_matches(plain, request, completion)

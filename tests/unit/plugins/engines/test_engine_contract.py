@@ -1,0 +1,190 @@
+"""What the loop relies on in any engine. It holds for the torch engine and for a real vLLM."""
+
+import asyncio
+import json
+import random
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+import pytest
+import torch
+
+from rnowflow.api import Request, Segment
+from rnowflow.modeling import compute
+from rnowflow.project.load import load_project
+from rnowflow.runtime.loading import ModelLoader
+from tests.support.pictures import noise, user
+from tests.support.projects import write_project
+from tests.support.tiny import VOCABULARY, WIDE_HEADS, make_model, make_tokenizer
+from tests.support.tiny_vision import write_model
+from tests.unit.plugins.engines.test_engine import converse, generate_all, requests
+
+
+@dataclass
+class Rig:
+    """A sampler, and a learner's policy to compare it with."""
+
+    runner: asyncio.Runner
+    sampler: object
+    learner_worker: object
+    version: int = 0
+
+    def generate(self, *asked):
+        return self.runner.run(generate_all(self.sampler, asked))
+
+    async def train(self):
+        noise = torch.Generator().manual_seed(self.version)
+        for weight in self.learner_worker.policy.adapter_weights().values():
+            weight.data += 0.03 * torch.randn(weight.shape, generator=noise)
+        self.version += 1
+        await self.sampler.sleep()
+        await self.sampler.update(await self.learner_worker.snapshot(), self.version)
+
+    def logprobs(self, request, completion):
+        tokens = (*request.prompt, *completion.tokens)
+        segment = Segment(
+            tokens=tokens, sampled=list(range(len(request.prompt), len(tokens))), logprobs=[], versions=[]
+        )
+        return self.learner_worker.policy.logprobs([segment], request.temperature or 1).detach()
+
+    def assert_follows_the_learner(self, request, completion):
+        assert completion.version == self.version
+        torch.testing.assert_close(
+            torch.tensor(completion.logprobs), self.logprobs(request, completion), atol=2e-4, rtol=0
+        )
+
+
+def rigged(folder, model, engine, *overrides):
+    overrides = f"rollout={engine}", "rollout.cache_gib=0.05", "rollout.max_context_window=512", *overrides
+    loader = ModelLoader(load_project(write_project(folder / "project", model), overrides), datetime.now())
+    with asyncio.Runner() as runner:
+        rig = Rig(runner, runner.run(compute(loader.sampler, "in_turn")), loader.learner_worker())
+        runner.run(rig.train())
+        yield rig
+        runner.run(rig.sampler.close())
+
+
+def on(engine, *values):
+    return pytest.param(
+        (engine, *values), marks=[pytest.mark.vllm] * (engine == "vllm"), id="-".join((engine, *values))
+    )
+
+
+@pytest.fixture(
+    scope="class",
+    params=[
+        on("torch", "model.tuning=lora"),
+        on("torch", "model.tuning=full"),
+        on("vllm", "model.tuning=lora"),
+        on("vllm", "model.tuning=full"),
+    ],
+)
+def rig(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engine")
+    make_model("qwen3", **WIDE_HEADS).save_pretrained(model := folder / "model")
+    make_tokenizer().save_pretrained(model)
+    (model / "generation_config.json").write_text(json.dumps({"do_sample": True, "top_k": 1, "eos_token_id": 2}))
+    yield from rigged(folder, model, *request.param)
+
+
+class TestText:
+    @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.7])
+    def test_logprobs_are_the_learners_at_the_requests_temperature(self, rig, temperature):
+        asked = requests(temperature=temperature)
+        for request, completion in zip(asked, rig.generate(*asked), strict=True):
+            assert (len(completion.tokens), completion.ended) == (request.max_tokens, "length")
+            rig.assert_follows_the_learner(request, completion)
+
+    def test_temperature_zero_is_greedy(self, rig):
+        request = Request(prompt=(4, 5, 6), max_tokens=4, seed=0, temperature=0)
+        first, second = rig.generate(request, replace(request, seed=1))
+        assert first.tokens == second.tokens
+        rivals = [
+            Segment(tokens=(4, 5, 6, token), sampled=[3], logprobs=[], versions=[]) for token in range(VOCABULARY)
+        ]
+        assert first.tokens[0] == rig.learner_worker.policy.logprobs(rivals, 1).argmax()
+
+    def test_a_seed_decides_the_sample_whatever_the_batch_or_the_models_own_top_k(self, rig):
+        rng = random.Random(0)
+        asked = [Request(prompt=(1, 2), max_tokens=8, seed=rng.getrandbits(63)) for _ in range(6)]
+        together = [tuple(one.tokens) for one in rig.generate(*asked)]
+        assert [tuple(rig.generate(one)[0].tokens) for one in asked] == together
+        assert len(set(together)) == 6
+
+    def test_only_the_requests_stops_end_a_sequence_and_the_stop_token_is_kept(self, rig):
+        free = Request(prompt=(1, 2, VOCABULARY - 1), max_tokens=400, seed=3, temperature=2)
+        tokens = rig.generate(free)[0].tokens
+        assert len(tokens) == 400
+        assert max(tokens) >= len(make_tokenizer())
+        at = next(
+            at
+            for at in range(3, 400)
+            if tokens[at] not in tokens[:at]
+            and rig.learner_worker.chat.decode([tokens[at]]).isascii()
+            and rig.learner_worker.chat.decode([tokens[at]]).isalpha()
+        )
+        by_id, by_text, as_last = rig.generate(
+            replace(free, stop_ids=frozenset({tokens[at]})),
+            replace(free, stop_texts=(rig.learner_worker.chat.decode([tokens[at]]),)),
+            replace(free, stop_ids=frozenset({tokens[at]}), max_tokens=at + 1),
+        )
+        assert [(one.tokens, one.ended) for one in (by_id, by_text, as_last)] == [(tokens[: at + 1], "stop")] * 3
+
+    def test_more_prompts_than_one_prefill_takes(self, rig):
+        asked = [Request(prompt=(10 + first,) * 450, max_tokens=2, seed=first) for first in range(12)]
+        for request, completion in zip(asked, rig.generate(*asked), strict=True):
+            rig.assert_follows_the_learner(request, completion)
+
+    def test_later_turns_and_new_weights_never_meet_a_stale_prefix(self, rig):
+        for _ in range(3):
+            for request, completion in rig.runner.run(converse(rig.sampler, prompts=[(7,) * 300])):
+                rig.assert_follows_the_learner(request, completion)
+            rig.runner.run(rig.train())
+            assert (rig.logprobs(request, completion) - torch.tensor(completion.logprobs)).abs().max() > 0.01
+
+    def test_an_update_waits_for_the_requests_in_flight_and_later_ones_wait_for_it(self, rig):
+        async def scenario():
+            early = asyncio.create_task(rig.sampler.generate(Request(prompt=(1, 2), max_tokens=60, seed=0)))
+            await asyncio.sleep(0.01)
+            update = asyncio.create_task(
+                rig.sampler.update(rig.learner_worker.policy.adapter_weights(), rig.version + 1)
+            )
+            await asyncio.sleep(0)
+            late = await rig.sampler.generate(Request(prompt=(1, 2), max_tokens=2, seed=0))
+            await update
+            return (await early).version, late.version
+
+        assert rig.runner.run(scenario()) == (rig.version, rig.version + 1)
+        rig.version += 1
+
+    def test_a_time_limit_or_a_cancellation_ends_one_request_alone(self, rig):
+        kept = Request(prompt=(1, 2), max_tokens=20, seed=1)
+
+        async def scenario():
+            endless = asyncio.create_task(rig.sampler.generate(replace(kept, max_tokens=500)))
+            others = asyncio.gather(rig.sampler.generate(kept), rig.sampler.generate(replace(kept, time_limit=0)))
+            await asyncio.sleep(0.01)
+            endless.cancel()
+            return await others
+
+        whole, cut = rig.runner.run(scenario())
+        rig.assert_follows_the_learner(kept, whole)
+        assert (cut.ended, cut.tokens) == ("timeout", whole.tokens[:1])
+        rig.runner.run(rig.train())
+
+
+class TestImages:
+    @pytest.fixture(scope="class", params=[on("torch", "idefics3"), on("vllm", "idefics3")])
+    @classmethod
+    def rig(cls, request, tmp_path_factory):
+        (engine, kind), folder = request.param, tmp_path_factory.mktemp("engine")
+        write_model(folder / "model", kind, head_dim=WIDE_HEADS["head_dim"])
+        yield from rigged(folder, folder / "model", engine)
+
+    def test_each_image_is_seen_as_the_learner_sees_it(self, rig):
+        shown = [noise(0), "What?"], [noise(1), "What?"], ["Or", noise(0, (40, 30)), "and", noise(1)], ["None"]
+        asked = [
+            Request(prompt=rig.learner_worker.chat.render([user(*parts)]), max_tokens=4, seed=0) for parts in shown
+        ]
+        for request, completion in zip(asked, rig.generate(*asked), strict=True):
+            rig.assert_follows_the_learner(request, completion)

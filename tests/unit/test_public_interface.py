@@ -1,0 +1,77 @@
+"""What later releases must keep. Additions extend the pinned file; nothing in it may change or go.
+
+To see the present interface: python -m tests.unit.test_public_interface
+"""
+
+import dataclasses
+import inspect
+import re
+import subprocess
+import sys
+
+import typer
+
+import rnowflow
+from rnowflow import api, modeling
+from rnowflow.cli.app import app
+from rnowflow.config.groups import config_groups
+from rnowflow.interfaces.hookspecs import Hooks
+from rnowflow.project.load import DEMO, load_settings
+from rnowflow.registry import KINDS, registry
+from tests.support.paths import ROOT
+
+
+def signature(function):
+    parameters = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
+    return str(inspect.Signature(parameters))
+
+
+def config_keys():
+    for section, value in load_settings(DEMO, []).resolved().items():
+        yield from (f"{section}.{key}" for key in value) if isinstance(value, dict) else [section]
+    for kind in KINDS.values():
+        for offer in registry().offers[kind.name].values():
+            yield from (f"{kind.section}.{field.name}" for field in dataclasses.fields(offer.part))
+
+
+def interface():
+    for module in (rnowflow, api, modeling):
+        for name in module.__all__:
+            member, path = getattr(module, name), f"{module.__name__}.{name}"
+            yield path + (signature(member) if inspect.isfunction(member) else "")
+            if inspect.isclass(member):
+                for attribute in {*vars(member), *getattr(member, "__annotations__", ())}:
+                    if not attribute.startswith("_"):
+                        value = vars(member).get(attribute)
+                        yield f"{path}.{attribute}" + (signature(value) if inspect.isfunction(value) else "")
+    yield from (f"hook {name}" for name in vars(Hooks) if name.startswith("rnowflow_"))
+    yield from (f"key {key}" for key in config_keys())
+    yield from (f"group {group}={option}" for group, options in config_groups().items() for option in options)
+    for name, command in typer.main.get_group(app).commands.items():
+        shown = (one for one in command.params if not getattr(one, "hidden", False))
+        yield from (f"flag {name} {flag}" for one in shown for flag in one.opts if flag.startswith("-"))
+
+
+def test_the_public_interface_is_the_pinned_one():
+    assert sorted(set(interface())) == (ROOT / "tests/public_interface.txt").read_text().splitlines()
+
+
+def test_every_key_hook_flag_and_name_is_documented():
+    docs = "".join(file.read_text() for file in (ROOT / "docs").glob("*.md"))
+    words = set(re.findall(r"[\w.-]*\w", docs))
+    names = {line.split()[-1] for line in interface() if line.startswith(("key ", "hook ", "flag "))}
+    assert names | {*rnowflow.__all__, *api.__all__, *modeling.__all__} <= words
+
+
+def test_the_learner_the_engine_and_the_algorithms_import_without_the_other_dependencies():
+    script = """
+import sys
+for name in ("hydra", "omegaconf", "pluggy", "mlflow", "dotenv", "ruamel", "uv"):
+    sys.modules[name] = None
+import rnowflow.learner.learner, rnowflow_plugins.engines.torch.sampler, rnowflow_plugins.algorithms.grpo
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+if __name__ == "__main__":
+    print(*sorted(set(interface())), sep="\n")

@@ -1,0 +1,136 @@
+"""Sampling ahead of the learner."""
+
+import asyncio
+import json
+
+import pytest
+
+from rnowflow.learner.learner import Learner
+from rnowflow.rollouts.groups import Rollouts
+from rnowflow.utils.tasks import finishing
+from rnowflow_plugins.engines.torch.sampler import TorchSampler
+from tests.support.projects import REWARDS, metrics, rollouts, row, write_project
+
+ROWS = [row(f"question {index}") for index in range(15)]
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    return write_project(tmp_path / "project", tiny_model, rows=ROWS)
+
+
+def entries(run):
+    return [[one["entry"] for one in rollouts(run, step["step"]) if one["sample"] == 0] for step in metrics(run)]
+
+
+@pytest.mark.parametrize("bound", [1, 3])
+def test_sampling_runs_ahead_up_to_the_bound_and_no_further(bound, rnowflow, project, tmp_path, monkeypatch):
+    group, update, updates, leads = Rollouts.group, Learner.update, [], []
+
+    async def counted_update(*arguments):
+        updates.append(await update(*arguments))
+        return updates[-1]
+
+    def noted_group(self, entry, size, step, temperature):
+        leads.append(step - 1 - len(updates))
+        return group(self, entry, size, step, temperature)
+
+    rnowflow("-d", project, "run.dir=sync")
+    monkeypatch.setattr(Learner, "update", counted_update)
+    monkeypatch.setattr(Rollouts, "group", noted_group)
+    rnowflow("-d", project, "run.dir=run", f"rollout.max_staleness={bound}")
+    run = tmp_path / "run"
+    assert max(leads) == bound
+    assert len(leads) == len(ROWS)
+    assert entries(run) == entries(tmp_path / "sync")
+    for step in metrics(run):
+        lags = [
+            step["step"] - 1 - version
+            for one in rollouts(run, step["step"])
+            for version in one["segments"][0]["versions"]
+        ]
+        assert 0 <= min(lags) <= max(lags) == step["staleness/max"] <= bound
+        assert step["staleness/dropped"] == 0
+        # Only tokens that say they are fresh have the learner's probabilities.
+        assert (step["logprob/max_gap"] < 1e-4) == (max(lags) == 0)
+    assert max(step["staleness/max"] for step in metrics(run)) == bound
+
+
+def test_stale_tokens_are_weighted_by_how_much_their_probability_has_changed(rnowflow, project, tmp_path):
+    settings = "-d", project, "rollout.max_staleness=1", "trainer.max_steps=2", "trainer.learning_rate=0.1"
+    rnowflow(*settings, "run.dir=corrected")
+    assert "not corrected" in rnowflow(*settings, "run.dir=plain", "algorithm.mismatch_cap=null").err
+    (fresh, stale), (plain_fresh, plain_stale) = metrics(tmp_path / "corrected"), metrics(tmp_path / "plain")
+    assert fresh["grad_norm"] == pytest.approx(plain_fresh["grad_norm"], rel=1e-4)
+    assert stale["reward/mean"] == plain_stale["reward/mean"]
+    assert stale["grad_norm"] != pytest.approx(plain_stale["grad_norm"], rel=1e-2)
+
+
+def test_tokens_past_the_bound_are_dropped_and_counted(rnowflow, project, tmp_path, monkeypatch):
+    generate = TorchSampler.generate
+
+    async def some_lag(sampler, request):
+        completion = await generate(sampler, request)
+        return type(completion)(**vars(completion) | ({"version": 0} if request.seed % 3 == 0 else {}))
+
+    monkeypatch.setattr(TorchSampler, "generate", some_lag)
+    said = rnowflow("-d", project, "run.dir=run", "rollout.max_staleness=1").err
+    assert "2 steps old, and rollout.max_staleness is 1" in said
+    steps = metrics(tmp_path / "run")
+    for step in steps:
+        played = rollouts(tmp_path / "run", step["step"])
+        dropped = [one for one in played if one["ended"] == "stale"]
+        assert step["staleness/dropped"] == sum(len(one["segments"][0]["sampled"]) for one in dropped)
+        assert step["tokens/trained"] == step["tokens/sampled"] - step["staleness/dropped"]
+        assert not any("advantages" in one for one in dropped)
+    assert [bool(step["staleness/dropped"]) for step in steps[:3]] == [False, False, True]
+    assert "staleness" in [one["id"] for one in rnowflow("doctor", "run", "--json").json["findings"]]
+
+
+def test_resampling_and_resuming_take_every_row_once(rnowflow, tmp_path, tiny_model):
+    rewards = REWARDS.replace("    return", "    if args.metadata['flat']:\n        return 0\n    return")
+    rows = [row(f"question {index}", metadata={"flat": index % 3 == 0}) for index in range(15)]
+    project = write_project(tmp_path / "project", tiny_model, rows=rows, rewards=rewards)
+    rnowflow("-d", project, "algo=dapo", "rollout.max_staleness=2", "run.dir=run", "trainer.max_steps=2")
+    rnowflow("resume", "run", "~trainer.max_steps")
+    drawn = entries(tmp_path / "run")
+    assert sorted(entry for step in drawn for entry in step) == list(range(15))
+    assert max(map(len, drawn)) > 2
+
+
+def test_an_eval_scores_the_weights_of_its_own_step(rnowflow, project, tmp_path):
+    rnowflow(
+        "-d",
+        project,
+        "rollout.max_staleness=2",
+        "data.val_split=0.3",
+        "trainer.eval_step=2",
+        "trainer.save_step=2",
+        "run.dir=run",
+    )
+    during = json.loads((tmp_path / "run/evals/step-000002.json").read_text())
+    after = rnowflow(
+        "eval", "-d", project, "-m", "run/checkpoints/step-000002", "data.val_split=0.3", "-t", "0", "--json"
+    ).json
+    assert during["samples"] == after["samples"]
+
+
+def test_a_cancellation_waits_for_work_that_must_not_be_left_half_done():
+    events = []
+
+    async def work():
+        await asyncio.sleep(0.05)
+        return "done"
+
+    async def caller():
+        events.append(await finishing(work()))
+        await asyncio.sleep(60)
+
+    async def scenario():
+        task = asyncio.create_task(caller())
+        await asyncio.sleep(0.01)
+        task.cancel()
+        await asyncio.wait([task], timeout=5)
+        assert (task.cancelled(), events) == (True, ["done"])
+
+    asyncio.run(scenario())
