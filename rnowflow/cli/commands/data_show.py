@@ -29,10 +29,10 @@ def show(
     as_json: Json = False,
 ) -> int:
     """Show a row as tokens, with the taught ones marked."""
-    from rnowflow.cli import trying
+    from rnowflow.workflows import loading
     from rnowflow.workflows.row_tokens import row_tokens
 
-    project = trying.load_with_model(folder, overrides or [], model, None)
+    project = loading.load_with_model(folder, overrides or [], model, None)
     row = row_tokens(project, held_out=held_out, number=entry, line=line)
     if as_json:
         terminal.say_json(row)

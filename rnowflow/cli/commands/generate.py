@@ -29,9 +29,10 @@ def generate(
     as_json: Json = False,
 ) -> int:
     """Have a teacher answer the prompts, and write what passes as SFT data."""
-    from rnowflow.cli import generating, trying
+    from rnowflow.cli import generating
+    from rnowflow.workflows import loading
 
-    project = trying.load_with_model(folder, overrides or [], model, api_url, file, prompts=True)
+    project = loading.load_with_model(folder, overrides or [], model, api_url, file, prompts=True)
     return generating.generate(
         project if model else generating.with_teacher(project), output, rollouts, threshold, as_json
     )

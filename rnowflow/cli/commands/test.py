@@ -25,10 +25,11 @@ def play(
     as_json: Json = False,
 ) -> int:
     """Play a few episodes, and show their turns, tool calls and rewards."""
-    from rnowflow.cli import testing, trying
+    from rnowflow.cli import testing
+    from rnowflow.workflows import loading
 
     arguments = [*assignments({"rollout.max_context_window": context}), *(overrides or [])]
-    project = trying.load_with_model(folder, arguments, model, api_url)
+    project = loading.load_with_model(folder, arguments, model, api_url)
     if not (model or any(one.lstrip("+").startswith(("model=", "model.path=")) for one in arguments)):
         project = testing.with_small_model(project)
     return testing.try_project(project, entries or [], every, rollouts, as_json)
