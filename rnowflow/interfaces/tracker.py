@@ -1,19 +1,22 @@
-"""The part that records runs outside their folders."""
+"""The interface of experiment trackers, which keep a copy of a run's metrics and rollouts outside its folder."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunInfo:
+    """What a tracker is told about a run when tracking starts. Secrets have already been removed."""
+
     name: str
     project: str
     parameters: Mapping[str, str]
+    """The run's config, with dotted keys."""
     home: Path
-    """The user's rnowflow folder, for a tracker's local store."""
+    """The user's rnowflow folder, where a tracker may keep a local store."""
     parent: str | None = None
     """The tracker's id of the sweep that this run belongs to."""
     resumes: str | None = None
@@ -21,46 +24,60 @@ class RunInfo:
 
 
 class TrackerRun(ABC):
-    """One tracked run. The core calls it from a background thread, and outlives its exceptions."""
+    """One run in a tracker. The core calls it from a background thread, and keeps training if a call raises."""
 
     id: str
-    """The core records it with the run. It may change in `set_metrics`."""
+    """The tracker's id of the run, which the core stores in the run's folder. `set_metrics` may change it."""
 
     @abstractmethod
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        """The same step can come more than once, with other metrics or with the same."""
+        """Record a step's metrics. A step can be logged more than once, with the same metrics or with others."""
 
     def flush(self) -> None:  # noqa: B027
-        """Send any metrics that were held back to go in one batch. It is called whenever no more are waiting."""
+        """Send any metrics that were buffered. The core calls this whenever it has nothing more to send."""
 
     def set_metrics(self, history: Mapping[int, Mapping[str, float]]) -> None:
-        """Make the curves equal `history`, which is all that the run's folder holds, by step.
+        """Make the tracker's curves equal to `history`, which holds all the metrics in the run's folder, by step.
 
-        It is called when a run starts, resumes or goes back. The tracker may then lack points, and may hold some
-        of steps that were abandoned. By default every step is logged again.
+        The core calls this when a run starts, resumes or rolls back. The tracker may then lack some points, and
+        may hold points of steps that were abandoned. The default logs every step again.
         """
         for step, metrics in history.items():
             self.log_metrics(step, metrics)
 
     def missing_rollouts(self, steps: Sequence[int]) -> Sequence[int]:
-        """Those of `steps` whose rollouts the tracker lacks. The core sends them again."""
+        """Return those of `steps` whose rollouts the tracker lacks, so that the core can send them again."""
         return ()
 
     @abstractmethod
-    def log_rollouts(self, step: int, rollouts: Sequence[Mapping[str, Any]]) -> None: ...
+    def log_rollouts(self, step: int, rollouts: Sequence[Mapping[str, Any]]) -> None:
+        """Record one group of a step's rollouts. Each has the form of a line of the run's rollout files."""
 
     def log_note(self, step: int, name: str, text: str) -> None:  # noqa: B027
-        """A finding of the doctor's, or what a guard has done about one."""
+        """Record a finding of the doctor, or the action that a guard took because of one."""
 
     @abstractmethod
-    def finish(self, state: Literal["finished", "stopped", "failed"]) -> None: ...
+    def finish(self, state: Literal["finished", "stopped", "failed"]) -> None:
+        """Mark the run as ended. A resume may open it again."""
 
 
 class Tracker(ABC):
+    """An experiment tracker, such as MLflow. Its fields are the keys of the config's `tracker` section."""
+
+    display_name: ClassVar[str] = "Tracker"
+    """The name under which messages refer to the tracker."""
+
     @abstractmethod
     def start(self, run: RunInfo) -> TrackerRun | None:
-        """None means that nothing is tracked."""
+        """Create the run in the tracker, or reopen it if `run.resumes` is set. Return None to track nothing."""
+
+    def how_to_view(self, ui_command: str) -> str | None:
+        """Return what the user should run or open to see the tracked runs, or None if there is nothing to see.
+
+        The answer is printed when a run ends. `ui_command` is `rnowflow ui`, as the user's shell can run it.
+        """
+        return None
 
     def viewer_command(self, home: Path, port: int) -> list[str] | None:
-        """The command behind `rnowflow ui`. It must listen on loopback only."""
+        """Return the command that `rnowflow ui` runs, if there is one. It must listen on loopback only."""
         return None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import shlex
 import sys
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -34,6 +35,10 @@ _SERVERS = ("http:", "https:", "databricks")
 
 @dataclass(frozen=True, kw_only=True)
 class MLflow(Tracker):
+    """Tracks runs in MLflow: their parameters and metrics, tables of rollouts, and episodes as traces."""
+
+    display_name = "MLflow"
+
     uri: str | None = None
     """Unset, it is MLFLOW_TRACKING_URI, or else mlflow.db in the rnowflow folder."""
     experiment: str | None = None
@@ -52,6 +57,12 @@ class MLflow(Tracker):
         from rnowflow_plugins.trackers.mlflow_run import MLflowRun
 
         return MLflowRun(client, _experiment(client, (self.experiment or run.project)[:250], artifacts), run)
+
+    def how_to_view(self, ui_command: str) -> str:
+        uri = self._named_uri()
+        if uri is None:
+            return ui_command
+        return f"open {uri}" if uri.startswith(_SERVERS) else f"{ui_command} {shlex.quote(f'tracker.uri={uri}')}"
 
     def viewer_command(self, home: Path, port: int) -> list[str]:
         uri = self._uri(home)
@@ -73,8 +84,11 @@ class MLflow(Tracker):
             str(home / "mlartifacts"),
         ]
 
+    def _named_uri(self) -> str | None:
+        return self.uri or os.environ.get("MLFLOW_TRACKING_URI") or None
+
     def _uri(self, home: Path) -> str:
-        return self.uri or os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{home / 'mlflow.db'}"
+        return self._named_uri() or f"sqlite:///{home / 'mlflow.db'}"
 
 
 def _connect(uri: str) -> MlflowClient:

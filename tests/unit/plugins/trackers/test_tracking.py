@@ -146,6 +146,13 @@ def test_the_curves_lose_the_steps_that_a_guard_rolls_back(rnowflow, project, tm
     assert "Rolled back" in assert_mirrored(store, tmp_path / "run", [1, 3]).data.tags["doctor.action-1"]
 
 
+def test_the_way_to_view_runs_follows_the_tracking_uri(monkeypatch):
+    assert MLflow().how_to_view("ui") == "ui"
+    assert MLflow(uri="sqlite:///my runs.db").how_to_view("ui") == "ui 'tracker.uri=sqlite:///my runs.db'"
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "http://127.0.0.1:5000")
+    assert MLflow().how_to_view("ui") == "open http://127.0.0.1:5000"
+
+
 def test_the_list_of_tables_stays_within_a_tag(tmp_path, store, monkeypatch):
     monkeypatch.setattr("rnowflow_plugins.trackers.mlflow_run._TRACES_A_STEP", 0)
     run, client = start_tracked_run(tmp_path / "home"), MlflowClient(store)
