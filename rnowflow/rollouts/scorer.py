@@ -43,7 +43,10 @@ class RewardResult:
     seconds: float = 0.0
 
     def on(self, episode: Episode) -> Episode:
-        """The episode with this verdict filled in."""
+        return self.apply_to(episode)
+
+    def apply_to(self, episode: Episode) -> Episode:
+        """Return a copy of `episode` with this result filled in."""
         return replace(
             episode,
             scores=self.scores,
