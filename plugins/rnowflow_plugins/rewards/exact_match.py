@@ -1,4 +1,4 @@
-"""`reward=exact_match`: 1 if the reply is the entry's answer, give or take surrounding white space."""
+"""`reward=exact_match`: 1 if the reply equals the row's answer, ignoring surrounding whitespace."""
 
 from dataclasses import dataclass
 
@@ -11,8 +11,10 @@ from rnowflow_plugins.rewards.metadata import accepted_texts
 class ExactMatch(Reward):
     """Compares the whole reply with the gold answer, as text."""
 
+    answer_match = "exact"
+
     field: str = "answer"
-    """The key of the entry's metadata that holds the answer, or a list of acceptable ones."""
+    """The metadata key that holds the answer, or a list of acceptable answers."""
 
     def score(self, args: RewardArgs, messages: list[Message]) -> float:
         return float(get_response(messages).strip() in accepted_texts(args, self.field))

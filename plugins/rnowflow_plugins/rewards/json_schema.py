@@ -20,10 +20,12 @@ _FENCED = re.compile(r"```(?:json)?(.*)```", re.DOTALL | re.IGNORECASE)
 
 @dataclass(frozen=True, kw_only=True)
 class JsonSchema(Reward):
+    """Checks that the reply is a JSON document that is valid under a JSON Schema."""
+
     schema: dict[str, Any] | None = None
-    """For every entry. Unset, each has its own."""
+    """The schema for every row. If it is unset, each row supplies a schema in its metadata."""
     field: str = "schema"
-    """The key of the entry's metadata that holds its own schema, as an object or as JSON text."""
+    """The metadata key that holds a row's schema, as an object or as JSON text."""
     allow_fence: bool = True
     """Whether the JSON may be wrapped in a Markdown code block."""
 
@@ -54,16 +56,17 @@ def _validator(schema: Any) -> Validator:
     from jsonschema import Draft202012Validator, SchemaError, validators
     from referencing import Registry
 
-    kind = validators.validator_for(schema, default=Draft202012Validator)
+    validator_class = validators.validator_for(schema, default=Draft202012Validator)
     try:
-        kind.check_schema(schema)
+        validator_class.check_schema(schema)
     except SchemaError as error:
         raise ValueError(f"not a JSON Schema: at {error.json_path}, {error.message}") from None
-    return kind(schema, registry=Registry())  # the default registry would download whatever a $ref names
+    # The default registry would download whatever a $ref names.
+    return validator_class(schema, registry=Registry())
 
 
 def _finite(text: str) -> float:
-    """NaN and Infinity are not JSON, and 1e999 would be read as infinity."""
+    """Parse a float. NaN and Infinity are not JSON, and 1e999 would be read as infinity, so they are errors."""
     if not math.isfinite(number := float(text)):
         raise ValueError(text)
     return number

@@ -22,8 +22,10 @@ _PRODUCT = re.compile(r"(?!no$|yes$)[a-z]{2,3}")
 class Math(Reward):
     """Grades a reply's final answer against a number, a LaTeX expression, an option's letter or a word."""
 
+    answer_match = "final_answer"
+
     field: str = "answer"
-    """The key of the entry's metadata that holds the gold answer, or a list of acceptable ones."""
+    """The metadata key that holds the gold answer, or a list of acceptable answers."""
     boxed: bool = False
     r"""Whether only an answer in `\boxed{}` counts."""
 
@@ -34,7 +36,7 @@ class Math(Reward):
         return float(any(self._matches(gold, reply, question) for gold in golds))
 
     def _read_gold(self, gold: Any) -> str:
-        """A gold answer may be a whole worked solution, which ends in a box or in `#### 42`."""
+        """Return the gold answer as text. A worked solution gives the answer in its box or after `####`."""
         text = ", ".join(extraction.marked_answers(str(gold))) or str(gold)
         if isinstance(gold, dict | list) or gold != gold or not plain(text):
             raise ValueError(f"the entry's {self.field}, {gold!r}, can't be read; write a number or LaTeX")

@@ -1,4 +1,4 @@
-"""What the built-in rewards read from an entry."""
+"""Reads what the built-in rewards need from a row's metadata."""
 
 import json
 from typing import Any
@@ -7,7 +7,7 @@ from rnowflow import RewardArgs
 
 
 def required(args: RewardArgs, key: str, setting: str = "field") -> Any:
-    """An entry without it can't be scored, which is an error rather than a score of 0."""
+    """Return `metadata[key]`. A row without it can't be scored, which is an error rather than a score of 0."""
     if args.metadata.get(key) is None:
         raise ValueError(f"the entry's metadata has no {key!r}; add it, or set reward.{setting}")
     return args.metadata[key]
@@ -22,7 +22,7 @@ def gold_answers(args: RewardArgs, key: str, setting: str = "field") -> list[Any
 
 
 def accepted_texts(args: RewardArgs, key: str, setting: str = "field") -> set[str]:
-    """Return the acceptable answers as text. One that is not a string may be written as in Python or as JSON."""
+    """Return the acceptable answers as text. A non-string answer may be spelled as in Python or in JSON."""
     golds = gold_answers(args, key, setting)
     as_json = {json.dumps(gold, ensure_ascii=False) for gold in golds if not isinstance(gold, str)}
     return as_json | {str(gold).strip() for gold in golds}

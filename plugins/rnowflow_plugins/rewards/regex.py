@@ -13,9 +13,9 @@ class Regex(Reward):
     """Searches the reply for a pattern, and optionally compares the match with the gold answer."""
 
     pattern: str | None = None
-    """For every entry. Unset, each has its own."""
+    """The pattern for every row. If it is unset, each row supplies a pattern in its metadata."""
     field: str = "pattern"
-    """The key of the entry's metadata that holds its own pattern."""
+    """The metadata key that holds a row's pattern."""
     answer_field: str | None = None
     """If set, the last match, or its first group, must also equal the metadata under this key."""
 
