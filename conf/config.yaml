@@ -1,24 +1,4 @@
 # Later layers win: the values below, the project's config.yml, groups named on the command line, key=value.
-defaults:
-  - _self_
-  - project
-  - algo: null
-  - model: null
-  - rollout: null
-  - sandbox: null
-  - reward: null
-  - runtime: null
-  - tracker: null
-  # Hydra only composes here, and loading its own settings takes time.
-  - override hydra/output: null
-  - override hydra/launcher: null
-  - override hydra/sweeper: null
-  - override hydra/help: null
-  - override hydra/hydra_help: null
-  - override hydra/hydra_logging: null
-  - override hydra/job_logging: null
-  - override hydra/env: null
-
 # A project must set dataset_type, data.batch_size, model.path and trainer.num_epochs.
 project_name: null
 description: null

@@ -4,11 +4,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from rnowflow.config.compose import Composed
-from rnowflow.config.groups import BUILT_IN
+from rnowflow.config.groups import default_values
 from rnowflow.config.implied import fallback_notice
 from rnowflow.config.schema import Config, Rollout
 from rnowflow.interfaces import Algorithm
-from rnowflow.utils.yamlfiles import read_yaml
 
 _FORMATTING = ("max_context_window", "reasoning_mode", "tool_format")
 
@@ -61,8 +60,7 @@ def idle_in_training(composed: Composed, config: Config, algorithm: Algorithm) -
         del idle["rollout.engine"]  # its evals may sample
     given = {".".join(key.split(".")[:2]) for key in (*composed.layer.lines, *composed.overridden)}
     idle = {key: reason for key, reason in idle.items() if key in given}
-    defaults = read_yaml(BUILT_IN / "config.yaml").values if idle else {}
     for key, reason in idle.items():
         section, field = key.split(".")
-        if getattr(config, section).model_dump()[field] != defaults[section][field]:
+        if getattr(config, section).model_dump()[field] != default_values()[section][field]:
             yield f"{key} has no effect on training: {reason}."

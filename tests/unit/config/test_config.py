@@ -112,6 +112,12 @@ def test_keys_that_the_algorithm_has_no_use_for_are_announced(settings):
     ]
 
 
+def test_a_composition_leaves_nothing_behind_for_the_next(settings):
+    before = settings("algo=dapo").resolved()
+    settings("algo=dapo", "algorithm.resamples=7", "reward.weights={a:2}", "doctor.ignore=[]", config=FULL)
+    assert settings("algo=dapo").resolved() == before
+
+
 def test_a_key_beats_a_group_whatever_their_order(settings):
     assert settings("model.path=x/y", "model=qwen3-8b").config.model.path == "x/y"
 
@@ -189,6 +195,8 @@ def test_config_yaml_is_as_good_as_config_yml_but_not_both(settings, tmp_path):
         ("tracker:\n  name: none", "algorithm:\n  kl_penalty_coef: .nan", 15, "can't be nan", "finite"),
         ("tracker:\n  name: none", "algorithm:\n  kl_penalty_coef: true", 15, "can't be True", "number"),
         ("tracker:\n  name: none", "defaults: [x]", 14, "unknown key defaults", "remove"),
+        ("tracker:\n  name: none", "reward:\n  weights: [1]", 15, "can't be a list", "mapping"),
+        ("tracker:\n  name: none", "reward:\n  pass_on: {a: 1}", 15, "can't be a mapping", "list"),
     ],
 )
 def test_a_bad_key_is_named_with_its_line_and_a_fix(old, new, line, cause, fix, settings):
@@ -213,6 +221,10 @@ def test_a_bad_key_is_named_with_its_line_and_a_fix(old, new, line, cause, fix, 
         ("data=5", "data."),
         ("hydra.run.dir=x", "run.dir"),
         ("run.name=${nothing}", "override"),
+        ("evals.first=1", "override"),
+        ("reward.weights=[1]", "override"),
+        ("~algo", "options"),
+        ("seed@data=1", "remove @data"),
     ],
 )
 def test_a_bad_override_is_blamed_on_the_command_line(override, fix, settings):
