@@ -23,6 +23,16 @@ def default_values() -> DictConfig:
     return cast(DictConfig, OmegaConf.load(BUILT_IN / "config.yaml"))
 
 
+def default_algorithm() -> str:
+    """Return the name of the algorithm for a dataset type that has none of its own."""
+    return str(_automatic().algorithm)
+
+
+def fallback_engine() -> str:
+    """Return the name of the engine that runs any local model on any device."""
+    return str(_automatic().engine)
+
+
 def config_groups() -> dict[str, list[str]]:
     """Return the options of every config group, including those that plugins add."""
     return _list_groups(*registry().config_dirs)
@@ -31,6 +41,11 @@ def config_groups() -> dict[str, list[str]]:
 def compose_groups(choices: tuple[str, ...]) -> Any:
     """Return the unresolved values that Hydra composes from `group=option` overrides."""
     return _compose_groups(choices, *registry().config_dirs) if choices else {}
+
+
+@cache
+def _automatic() -> DictConfig:
+    return cast(DictConfig, OmegaConf.load(BUILT_IN / "automatic.yaml"))
 
 
 @cache
@@ -44,6 +59,7 @@ def _list_groups(*plugin_dirs: Path) -> dict[str, list[str]]:
 
 @cache
 def _compose_groups(choices: tuple[str, ...], *plugin_dirs: Path) -> Any:
+    """The result is cached by the folders' paths, since installed files don't change while a process runs."""
     urls = (QuotedString(f"file://{folder}", Quote.single).with_quotes() for folder in plugin_dirs)
     with _hydra_lock, hydra.initialize_config_dir(str(BUILT_IN), version_base="1.3"):
         return OmegaConf.to_container(hydra.compose("groups", [f"hydra.searchpath=[{','.join(urls)}]", *choices]))

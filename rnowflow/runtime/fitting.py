@@ -6,14 +6,26 @@ from collections.abc import Sequence
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from rnowflow.interfaces import ChatFormat
 from rnowflow.project.load import Project
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.runs.folder import is_run
 from rnowflow.runtime.choice import choose_runtime
 from rnowflow.utils.machine import Machine, this_machine
 
+if TYPE_CHECKING:
+    from rnowflow.runtime.planning import Planner
+
 log = logging.getLogger(__name__)
+
+
+def planner_for(project: Project, chat: ChatFormat | None = None) -> "Planner":
+    """Return the memory planner for a project's models and rows."""
+    from rnowflow.runtime.planning import Planner
+
+    return Planner(project, chat)
 
 
 def fitted_here(project: Project, now: datetime, *, training: bool, with_teacher: bool = True) -> Project:

@@ -72,7 +72,7 @@ def as_on_a_gpu(monkeypatch):
     monkeypatch.setattr(linear, "_wide_product", lambda left, right: torch.zeros(len(left), right.shape[1]))
     monkeypatch.setattr("rnowflow.modeling.head.CHUNK_ROWS", {"cpu": 512})
     for module in ("passes", "learner"):  # a dispatch mode sees only its own thread
-        monkeypatch.setattr(f"rnowflow.training.{module}.compute", in_this_thread)
+        monkeypatch.setattr(f"rnowflow.learner.{module}.compute", in_this_thread)
     monkeypatch.setattr(activations, "fuse_norms", lambda model: None)
 
 
