@@ -6,3 +6,6 @@ algorithm: grpo
 # rollout.engine, on a CPU and wherever no engine with a `gpu_priority` is installed and fits.
 # It must run the learner's own model. As teacher.engine, it means that transformers runs the teacher.
 engine: torch
+
+# rollout.engine for a command that is given --api-url.
+endpoint: openai

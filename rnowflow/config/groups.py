@@ -33,6 +33,11 @@ def fallback_engine() -> str:
     return str(_automatic().engine)
 
 
+def endpoint_engine() -> str:
+    """Return the name of the engine that `--api-url` stands for."""
+    return str(_automatic().endpoint)
+
+
 def config_groups() -> dict[str, list[str]]:
     """Return the options of every config group, including those that plugins add."""
     return _list_groups(*registry().config_dirs)

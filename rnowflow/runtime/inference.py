@@ -8,7 +8,7 @@ from rnowflow.interfaces import Endpoint, RemoteEngine
 from rnowflow.project.load import Project
 from rnowflow.rollouts.dialogue import EndpointGenerator
 from rnowflow.rollouts.groups import Rollouts
-from rnowflow.rollouts.start import start_environment
+from rnowflow.runtime.rollouts import start_environment
 
 
 @asynccontextmanager

@@ -16,9 +16,9 @@ from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.rollouts.dialogue import TokenGenerator
 from rnowflow.rollouts.groups import Rollouts
-from rnowflow.rollouts.start import start_environment
 from rnowflow.runtime.learner_worker import LocalLearnerWorker
 from rnowflow.runtime.loading import ModelLoader
+from rnowflow.runtime.rollouts import make_demonstrations, start_environment
 from rnowflow.runtime.workers import Workers
 
 log = logging.getLogger(__name__)
@@ -68,7 +68,7 @@ async def start_here(
         episodes: Rollouts | Demonstrations
         sampler = teacher = None
         if rollouts_of is None:
-            episodes = Demonstrations(project, loader.chat, project.context(limit))
+            episodes = make_demonstrations(project, loader.chat, project.context(limit))
         else:
             if with_teacher and "teacher" in project.settings.algorithm.needs:
                 teacher = await compute(loader.teacher, "at_once")

@@ -12,9 +12,8 @@ from typing import Any, Protocol, Self
 from rnowflow.interfaces import ChatFormat, Sampler, StandaloneEngine
 from rnowflow.project.load import Project
 from rnowflow.project.thinking import check_room_to_answer
-from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.rollouts.dialogue import TokenGenerator
-from rnowflow.rollouts.start import start_environment
+from rnowflow.runtime.rollouts import make_demonstrations, start_environment
 from rnowflow.types import Batch, Entry, Episode, Group, Segment
 from rnowflow.utils.tasks import cancel_all
 
@@ -127,7 +126,9 @@ class Workers(ABC):
         owner, context = self.project, project.context(self.context_limit)
         chat = await self._chat_for(project)
         if project.supervised:
-            yield replace(self, project=project, episodes=Demonstrations(project, chat, context), teacher=None)
+            yield replace(
+                self, project=project, episodes=make_demonstrations(project, chat, context), teacher=None
+            )
             return
         check_room_to_answer(project.settings.config.rollout, chat)
         if isinstance(owner.settings.engine, StandaloneEngine):  # it was started for no longer sequences

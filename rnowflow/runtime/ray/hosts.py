@@ -18,8 +18,8 @@ from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.dialogue import Generator, TokenGenerator
 from rnowflow.rollouts.groups import Rollouts
 from rnowflow.rollouts.scorer import RewardResult
-from rnowflow.rollouts.start import start_environment
 from rnowflow.runtime.ray.calls import Lost, SamplerLost, answer
+from rnowflow.runtime.rollouts import start_environment
 from rnowflow.types import Batch, Completion, Entry, Episode, Group, Request, Segment
 
 if TYPE_CHECKING:

@@ -8,7 +8,6 @@ from datetime import datetime
 
 from rnowflow.interfaces import Sampler
 from rnowflow.project.load import Project
-from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.runtime.ray import hosts
 from rnowflow.runtime.ray.actor_group import ActorGroup
 from rnowflow.runtime.ray.actor_manager import Actor, ActorManager
@@ -18,6 +17,7 @@ from rnowflow.runtime.ray.layout import Layout
 from rnowflow.runtime.ray.learners import Learners
 from rnowflow.runtime.ray.pools import Pool, RolloutWorkers, Samplers, Teachers
 from rnowflow.runtime.ray.shipping import Shipping
+from rnowflow.runtime.rollouts import make_demonstrations
 from rnowflow.runtime.workers import Episodes, Workers
 from rnowflow.utils.tasks import gather
 
@@ -99,7 +99,9 @@ async def start_actors(
         limit = await crew.watchdog.guarded(starter.context_limit())
         if project.supervised:
             chat = await asyncio.to_thread(project.load_format, now)
-            await (episodes := Demonstrations(project, chat, project.context(limit))).check_prompts(project.train)
+            await (episodes := make_demonstrations(project, chat, project.context(limit))).check_prompts(
+                project.train
+            )
         await starter.learners.recover()
         crew.samplers = samplers
 
