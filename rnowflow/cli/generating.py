@@ -17,10 +17,10 @@ from rnowflow.errors import Failed, Refused
 from rnowflow.evaluation.results import keyed
 from rnowflow.project.load import Project
 from rnowflow.rollouts.failures import FailureTally
-from rnowflow.rollouts.rubric import Rubric
 from rnowflow.runs import atomic
 from rnowflow.runs.journal import CachingEndpoint, Journal, key_of, open_journal
 from rnowflow.runtime.inference import start_rollouts
+from rnowflow.runtime.rollouts import make_rubric
 from rnowflow.types import Entry, Episode
 from rnowflow.utils.tasks import for_each
 from rnowflow.utils.textfiles import display_path
@@ -144,7 +144,7 @@ class _Job:
 
     def kept(self, threshold: float, tally: Counter[str]) -> Iterator[dict[str, Any]]:
         """In the prompts' order. An episode that didn't end on a whole reply would teach a model not to finish."""
-        rubric = Rubric(self.project)
+        rubric = make_rubric(self.project)
         keys = (self._key(label) for _, labels in self._attempts() for label in labels)
         penalties = rubric.penalties(self.journal[key]["scores"] for key in keys if key in self.journal)
         rubric.warn_of_guesses(penalties)

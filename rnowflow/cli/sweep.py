@@ -1,108 +1,58 @@
-"""A sweep: one run for each combination, under one tracked parent."""
+"""Prints a sweep's progress and its table of results, for both forms of the training command."""
 
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
 
 from rnowflow.cli import terminal
-from rnowflow.cli.sweep_jobs import Job, run_jobs
-from rnowflow.cli.watching import noted
-from rnowflow.config.overrides import assignment
-from rnowflow.config.validate import Settings
-from rnowflow.errors import Problems, Refused
-from rnowflow.evaluation.history import load_score
-from rnowflow.evaluation.provenance import differences
-from rnowflow.evaluation.results import Result, count_episodes, has_score, headline
-from rnowflow.interfaces import RunInfo
-from rnowflow.project.load import DEMO, Project, load_settings
-from rnowflow.runs.folder import LAST, RunFolder, ensure_vacant, is_run, new_run_id, run_folder_for
-from rnowflow.runs.tracking import State, Tracking
-from rnowflow.utils.home import home
-from rnowflow.utils.redaction import redact
+from rnowflow.evaluation.results import count_episodes, headline
+from rnowflow.project.load import Project
 from rnowflow.utils.textfiles import display_path
+from rnowflow.workflows.sweep import JobResult, incomparable_scores, run_sweep
+from rnowflow.workflows.sweep_jobs import SweepListener
+
+
+class _TerminalListener(SweepListener):
+    def job_launched(self, number: int, total: int, label: str) -> None:
+        terminal.note(f"\nJob {number} of {total}: {label}", "bold")
+
+    def job_output(self, number: int, line: str) -> None:
+        terminal.note(f"[{number}] {line}")
+
+
+def train_sweep(project: Project, combinations: Sequence[list[str]], *, as_json: bool) -> int:
+    """Run a sweep, print its results, and return the exit status, which is 2 if every job refused its input."""
+    result = run_sweep(project, combinations, _TerminalListener())
+    if as_json:
+        terminal.say_json(result.summary())
+    else:
+        terminal.say()
+        say_jobs(result.jobs)
+    if result.stopped_by:
+        return 128 + result.stopped_by
+    return 2 if set(result.exit_statuses) == {2} else int(any(result.exit_statuses))
+
+
+def say_jobs(jobs: Sequence[JobResult]) -> None:
+    terminal.say_table([["job", "state", "last reward", "held-out", "folder"], *map(_row, jobs)])
+    for first, second, reasons in incomparable_scores(jobs):
+        terminal.say(f"The held-out scores of {first} and {second} can't be compared: {'; '.join(reasons)}.")
+
+
+def _row(job: JobResult) -> list[str]:
+    if job.folder is None:
+        return [job.label, job.state, "-", "-", "-"]
+    metrics, held_out = job.last_metrics, "-"
+    counts = count_episodes(*(metrics.get(f"episodes/{key}", 0) for key in ("failed", "errors", "total")))
+    if job.held_out:
+        score = headline(job.held_out)
+        held_out = terminal.with_note(score["value"], score["note"])
+    reward = terminal.with_note(metrics.get("reward/mean"), counts)
+    return [job.label, job.state, reward, held_out, display_path(job.folder)]
 
 
 def sweep(project: Project, jobs: list[list[str]]) -> int:
-    """`project` is loaded with the first job's overrides."""
-    checked = _checked(project, jobs)
-    jobs = [job for job, _ in checked]
-    sweep_id = new_run_id(f"{redact(project.name)[:26]}-sweep")
-    config = project.settings.config
-    folder = run_folder_for(sweep_id, config.run.dir, None if project.folder == DEMO else project.folder)
-    ensure_vacant(folder)
-    common = set(jobs[0]).intersection(*jobs)
-    labels = [
-        " ".join(one for one in job if one not in common) or f"job {index}" for index, job in enumerate(jobs)
-    ]
-
-    info = RunInfo(
-        name=redact(config.run.name or sweep_id),
-        project=redact(project.name),
-        parameters={"jobs": str(len(jobs))},
-        home=home(),
-    )
-    tracking = Tracking(project.settings.tracker, info)
-    parent = ["--parent", parent_id] if (parent_id := tracking.wait_for_id()) else []
-    planned = []
-    for index, ((job, settings), label) in enumerate(zip(checked, labels, strict=True)):
-        own = folder / str(index)
-        placed = [assignment("run.dir", str(own)), assignment("run.name", label.replace("${", "{"))]
-        planned.append(Job(label, ["-d", str(project.folder), *parent, *job, *placed], own, settings))
-    state: State = "failed"
-    try:
-        results = run_jobs(planned)
-        state = "stopped" if results.stopped_by else "failed" if any(results.statuses) else "finished"
-    finally:
-        tracking.close(state)
-
-    terminal.say()
-    say_results(labels, folder)
-    if results.stopped_by:
-        return 128 + results.stopped_by
-    return 2 if set(results.statuses) == {2} else int(any(results.statuses))
-
-
-def _checked(project: Project, jobs: list[list[str]]) -> list[tuple[list[str], Settings]]:
-    """Refuse a bad config before the first job spends an hour, and give each listed model a job."""
-    problems, expanded, folders = Problems(), [], set()
-    for job in jobs:
-        with problems.collecting():
-            config = (settings := load_settings(project.folder, job)).config
-            folders.add(config.run.dir)
-            paths = {"model.path": config.model.path, "teacher.path": config.teacher.path}
-            # Each job becomes `last` in its turn, so what that means now is pinned.
-            job += [assignment(key, str(RunFolder.find(LAST).path)) for key in paths if paths[key] == LAST]
-            if isinstance(config.model.path, list):
-                local = (
-                    project.folder / path if (project.folder / path).is_dir() else path
-                    for path in config.model.path
-                )
-                expanded += [([*job, assignment("model.path", str(path))], settings) for path in local]
-            else:
-                expanded.append((job, settings))
-    problems.refuse_if_any()
-    if len(folders) > 1:
-        raise Refused("run.dir differs between the jobs", "give the sweep one folder; job N goes in its folder N")
-    return expanded
+    return train_sweep(project, jobs, as_json=False)
 
 
 def say_results(labels: list[str], folder: Path) -> None:
-    rows, scores = [["job", "state", "last reward", "held-out", "folder"]], dict[str, Result]()
-    for index, label in enumerate(labels):
-        if not is_run(path := folder / str(index)):
-            rows.append([label, "not started", "-", "-", "-"])
-            continue
-        run = RunFolder(path)
-        last = run.last_metrics()
-        counts = count_episodes(
-            last.get("episodes/failed", 0), last.get("episodes/errors", 0), last.get("episodes/total", 0)
-        )
-        held_out = "-"
-        if result := load_score(run, last.get("step", 0)):
-            held_out = noted(headline(result)["value"], headline(result)["note"])
-            if has_score(result):
-                scores[label] = result
-        rows.append([label, run.state(), noted(last.get("reward/mean"), counts), held_out, display_path(path)])
-    terminal.say_table(rows)
-    for (first, a), (label, b) in pairwise(scores.items()):
-        if reasons := [reason for aspect, reason in differences(a, b).items() if aspect != "sampling"]:
-            terminal.say(f"The held-out scores of {first} and {label} can't be compared: {'; '.join(reasons)}.")
+    say_jobs([JobResult.read(label, [], folder / str(index)) for index, label in enumerate(labels)])

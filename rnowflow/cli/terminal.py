@@ -1,4 +1,4 @@
-"""All that the command prints passes through here: redacted, and never read as markup or escapes."""
+"""Terminal output. Everything that a command prints is redacted here, and never read as markup or escapes."""
 
 import json
 import logging
@@ -10,6 +10,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 from rnowflow.errors import Refused
+from rnowflow.utils import events
 from rnowflow.utils.redaction import redact
 
 if TYPE_CHECKING:
@@ -19,17 +20,21 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\
 
 
 def safe(text: str) -> str:
-    return _CONTROLS.sub(lambda found: ascii(found[0])[1:-1], redact(text))
+    """Redact secrets, and escape the control characters that could drive a terminal."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], redact(text))
 
 
 def say(text: str = "") -> None:
-    """A result, on stdout."""
+    """Print a result on stdout."""
     encoding = sys.stdout.encoding or "utf-8"
     print(safe(text).encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def say_json(document: Any) -> None:
-    print(json.dumps(redact(document), indent=2), flush=True)
+    """Print the document of `--json`. A detached or submitted command hands it to its launcher instead."""
+    document = redact(document)
+    if not events.send("result", document):
+        print(json.dumps(document, indent=2), flush=True)
 
 
 def say_table(rows: list[list[str]]) -> None:
@@ -40,6 +45,7 @@ def say_table(rows: list[list[str]]) -> None:
 
 
 def say_rows(rows: list[dict[str, Any]], as_json: bool, if_empty: str) -> int:
+    """Print a listing as JSON or as a table, and return the exit status 0."""
     if as_json:
         say_json(rows)
     elif rows:
@@ -50,7 +56,7 @@ def say_rows(rows: list[dict[str, Any]], as_json: bool, if_empty: str) -> int:
 
 
 def ask(question: str) -> str:
-    """Without a terminal there is nobody to ask, and the answer is empty."""
+    """Ask the user a question. The answer is empty if there is no terminal to ask at."""
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         return ""
     print(safe(question), end="", file=sys.stderr, flush=True)
@@ -60,12 +66,15 @@ def ask(question: str) -> str:
 
 
 def confirm(question: str) -> bool:
-    """Yes is the default."""
+    """Ask a yes-or-no question, to which the default answer is yes."""
     return (ask(f"{question} [Y/n] ") or "y")[0] in "yY"
 
 
 def note(text: str, style: str | None = None) -> None:
-    """Anything else, on stderr. A reader that has gone, as `tee` has after Ctrl-C, must not break the run."""
+    """Print progress or a message on stderr.
+
+    Write errors are ignored, because a reader that has gone, as `tee` has after Ctrl-C, must not break the run.
+    """
     with suppress(OSError):
         if sys.stderr.isatty():
             console().print(safe(text), style=style, soft_wrap=True)
@@ -84,10 +93,12 @@ def report_refusal(refusal: Refused, *, as_json: bool) -> None:
     problems = refusal.problems
     note(f"{problems}" + (f"\n{len(problems):,} problems." if len(problems) > 1 else ""))
     if as_json:
-        say_json({"ok": False, "problems": [asdict(one) for one in problems.found], "omitted": problems.omitted})
+        say_json({"ok": False, "problems": list(map(asdict, problems.found)), "omitted": problems.omitted})
 
 
 class LogHandler(logging.Handler):
+    """Prints log records on stderr, with warnings marked as notes."""
+
     def __init__(self) -> None:
         super().__init__(logging.INFO)
 
@@ -99,7 +110,13 @@ class LogHandler(logging.Handler):
 
 
 def cell(value: Any) -> str:
+    """Format a value for a table."""
     return "-" if value is None else f"{value:.3f}" if isinstance(value, float) else str(value)
+
+
+def with_note(score: object, note: str) -> str:
+    """Format a score with a note beside it, such as the count of its failed episodes."""
+    return cell(score) + (f" ({note})" if note else "")
 
 
 def duration(seconds: float) -> str:

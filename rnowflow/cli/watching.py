@@ -8,10 +8,10 @@ from contextlib import suppress
 from typing import Any
 
 from rnowflow.cli import terminal
-from rnowflow.cli.remotely import list_runs
 from rnowflow.errors import Failed, Refused
 from rnowflow.evaluation.results import count_episodes, headline
 from rnowflow.remote.accounts import selected_account
+from rnowflow.remote.runs import list_runs
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import RunFolder, known_runs
 from rnowflow.utils.textfiles import display_path

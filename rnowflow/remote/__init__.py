@@ -1,1 +1,1 @@
-"""A team's cluster, reached through the Ray Jobs API. This side of it needs no Ray."""
+"""Runs on a team's cluster, which is reached through the Ray Jobs API. The client side never imports Ray."""

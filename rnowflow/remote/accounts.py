@@ -13,11 +13,13 @@ from rnowflow.utils.home import home
 from rnowflow.utils.textfiles import display_path
 
 ON_CLUSTER = "RNOWFLOW_ON_CLUSTER"
-"""Set for a submitted command, so that it is not submitted again where the head node is logged in too."""
+"""This variable is set for a submitted command, so that a logged-in head node doesn't submit it again."""
 
 
 @dataclass
 class Account:
+    """A saved cluster: its Ray Jobs address and what is needed to use it."""
+
     name: str
     address: str
     token: str | None = field(default=None, repr=False)
@@ -32,6 +34,8 @@ class Account:
 
 @dataclass
 class Accounts:
+    """The contents of clusters.json: the saved clusters by name, and the one that runs are sent to."""
+
     saved: dict[str, Account] = field(default_factory=dict)
     selected: str | None = None
 
@@ -39,12 +43,15 @@ class Accounts:
     def load(cls) -> Self:
         try:
             stored = json.loads(_file().read_bytes())
-            return cls({one["name"]: Account(**one) for one in stored["clusters"]}, stored["selected"])
+            saved = {cluster["name"]: Account(**cluster) for cluster in stored["clusters"]}
+            return cls(saved, stored["selected"])
         except (FileNotFoundError, NotADirectoryError):
             return cls()
         except (ValueError, KeyError, TypeError) as error:
             raise Refused(
-                f"is damaged: {error!r}", "remove it, and log in again", display_path(_file())
+                f"the list of saved clusters is damaged: {error!r}",
+                "remove it, and log in again",
+                display_path(_file()),
             ) from error
 
     def save(self) -> None:
@@ -63,6 +70,7 @@ class Accounts:
 
 
 def selected_account() -> Account | None:
+    """Return the cluster that runs are sent to, or None if they are trained on this machine."""
     if ON_CLUSTER in os.environ:
         return None
     accounts = Accounts.load()

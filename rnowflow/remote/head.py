@@ -1,4 +1,9 @@
-"""What a submitted job runs on the cluster's head node: python -m rnowflow.remote.head ACTION ARGUMENT..."""
+"""The program that a job runs on the cluster's head node: python -m rnowflow.remote.head ACTION ARGUMENT...
+
+`train` and `become` last as long as the training, and report through `rnowflow.utils.events` in the job's log. The
+other actions print one line of JSON, which the client reads as an `Answer`. Clients of other releases call this
+module and its actions by name, so the names are fixed.
+"""
 
 import hashlib
 import json
@@ -8,59 +13,77 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, replace
 from pathlib import Path
 from secrets import token_hex
-from typing import Any
+from typing import NoReturn
 
-from rnowflow.remote.jobs import ANSWER_MARK
-from rnowflow.runs.folder import GIVEN_ID
+from rnowflow import __version__
+from rnowflow.remote.jobs import ANSWER_MARK, Answer
+from rnowflow.runs.folder import GIVEN_ID, RunFolder
+from rnowflow.utils import events
 from rnowflow.utils.home import home
 
 _COMMAND = [sys.executable, "-P", "-m", "rnowflow"]
 
 
-def train(run: str, *arguments: str) -> None:
-    """Ray removes a job's folder when it ends, so the project is copied to where its run can stay."""
+def train(run_id: str, project_name: str, *arguments: str) -> NoReturn:
+    """Train the uploaded project. It is copied first, because Ray removes a job's folder when the job ends."""
     (submitted := home() / "submitted").mkdir(parents=True, exist_ok=True, mode=0o700)
-    project = shutil.copytree(Path.cwd(), submitted / run / Path(arguments[0]).name)
-    os.chdir(project)
-    os.environ[GIVEN_ID] = run
-    become(*arguments[1:])
+    os.chdir(shutil.copytree(Path.cwd(), submitted / run_id / Path(project_name).name))
+    os.environ[GIVEN_ID] = run_id
+    become(*arguments)
 
 
-def become(*arguments: str) -> None:
+def become(*arguments: str) -> NoReturn:
+    """Replace this process with `rnowflow ARGUMENTS`, whose events then go to the job's log."""
+    os.environ[events.CHANNEL_VARIABLE] = str(sys.stdout.fileno())
     os.execv(sys.executable, [*_COMMAND, *arguments])
 
 
-def ask(*arguments: str) -> dict[str, Any]:
-    """A job's log mixes its two streams, and `--json` needs them apart."""
-    done = subprocess.run([*_COMMAND, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True)
-    return {"status": done.returncode, "out": done.stdout, "err": done.stderr}
+def ask(command: str, *arguments: str) -> Answer:
+    """Run a command, and return its stdout and stderr apart, which a job's log would mix.
+
+    The RUN of a command that takes one must be the first of `arguments`.
+    """
+    run_found = bool(arguments and RunFolder.locate(arguments[0]))
+    process = subprocess.run(
+        [*_COMMAND, command, *arguments], stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    return Answer(process.returncode, process.stdout, process.stderr, run_found, __version__)
 
 
-def pack(*arguments: str) -> dict[str, Any]:
-    """`download`, into an archive beside this job's log."""
+def pack(*arguments: str) -> Answer:
+    """Run `download`, and archive the model in Ray's log folder, from where the client can fetch it."""
     home().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home()) as scratch:
         answer = ask("download", *arguments, "-o", scratch)
-        if answer["status"]:
+        if answer.status:
             return answer
         with tarfile.open(archive := _log_folder() / f"rnowflow-{token_hex(8)}.tar", "w") as tar:
             tar.add(scratch, ".")
     with archive.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return answer | {"out": answer["out"].rpartition(" to ")[0], "file": archive.name, "sha256": digest}
+        return replace(answer, file=archive.name, sha256=hashlib.file_digest(file, "sha256").hexdigest())
 
 
-def discard(name: str) -> dict[str, Any]:
+def discard(name: str) -> Answer:
+    """Remove an archive that `pack` made."""
     (_log_folder() / Path(name).name).unlink(missing_ok=True)
-    return {}
+    return Answer()
 
 
 def _log_folder() -> Path:
     return Path("/proc/self/fd/1").resolve().parent
 
 
+_ACTIONS: dict[str, Callable[..., Answer]] = {
+    "train": train,
+    "become": become,
+    "ask": ask,
+    "pack": pack,
+    "discard": discard,
+}
+
 if __name__ == "__main__":
-    actions: dict[str, Any] = {one.__name__: one for one in (train, become, ask, pack, discard)}
-    print(ANSWER_MARK + json.dumps(actions[sys.argv[1]](*sys.argv[2:])))
+    print(ANSWER_MARK + json.dumps(asdict(_ACTIONS[sys.argv[1]](*sys.argv[2:]))))

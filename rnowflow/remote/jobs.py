@@ -1,139 +1,181 @@
-"""The Ray Jobs REST API. Ray's own client takes a second to import, and must match the cluster's version."""
+"""A client of the Ray Jobs REST API, which runs `rnowflow.remote.head` on a cluster's head node.
+
+Ray's own `JobSubmissionClient` can't be used here. It lets RAY_ADDRESS override the address that it is given,
+which would send a saved token and a project's secrets to another cluster. It also follows redirects, sets no
+timeouts, can't download a file, and imports Ray, which `status` must not do.
+"""
 
 import json
+import re
 import shlex
-import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from http.client import HTTPException, HTTPResponse
+from dataclasses import dataclass, fields
 from secrets import token_hex
-from typing import IO, Any
-from urllib.error import HTTPError
-from urllib.parse import quote, urlencode
-from urllib.request import HTTPRedirectHandler, Request, build_opener
+from typing import IO, TYPE_CHECKING, Any, Self
+from urllib.parse import quote
 
 from rnowflow.errors import Failed, Refused
 from rnowflow.remote.accounts import ON_CLUSTER, Account
 
-ENDED = ("SUCCEEDED", "FAILED", "STOPPED")
+if TYPE_CHECKING:
+    import httpx2
+
 ANSWER_MARK = "rnowflow answers: "
 
-_ALWAYS = {ON_CLUSTER: "1", "RAY_JOB_STOP_WAIT_TIME_S": "600"}  # a job that is stopped has time to save
-_SECONDS = 20
-_STARTING_SECONDS = 120
+_JOB_VARIABLES = {ON_CLUSTER: "1", "RAY_JOB_STOP_WAIT_TIME_S": "600"}  # a stopped job needs time to save
+_REQUEST_SECONDS = 20
+_STARTUP_SECONDS = 120
 _TRANSFER_SECONDS = 3600
 _POLL_SECONDS = 0.2
+_RAY_LOG_LINE = re.compile(r"^(?:.*\sINFO job_manager\.py:\d+ -- |Running entrypoint for job ).*\n", re.MULTILINE)
 
 
 class Unreachable(Failed):
-    pass
+    """The cluster did not answer, or did not answer as a Ray Jobs server does."""
 
 
-class _NoRedirects(HTTPRedirectHandler):
-    """The token is for the address that the user named."""
+@dataclass(frozen=True)
+class JobInfo:
+    """The fields of Ray's description of a job that rnowflow reads."""
 
-    def redirect_request(self, *_: Any) -> None:
-        return None
+    submission_id: str
+    status: str
+    message: str | None
+    start_time: int | None
+    """Milliseconds since the epoch."""
+    metadata: dict[str, str] | None
+    driver_exit_code: int | None
+    driver_node_id: str | None
+
+    @classmethod
+    def from_json(cls, description: dict[str, Any]) -> Self:
+        values: dict[str, Any] = {field.name: description.get(field.name) for field in fields(cls)}
+        return cls(**values)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.status in ("SUCCEEDED", "FAILED", "STOPPED")
 
 
-class Jobs:
+@dataclass(frozen=True)
+class Answer:
+    """What `rnowflow.remote.head` reports of a short action. An action fills only the fields that apply to it."""
+
+    status: int = 0
+    out: str = ""
+    err: str = ""
+    run_found: bool = True
+    """Whether the run that the command names had a folder on the cluster."""
+    version: str | None = None
+    """The cluster's version of rnowflow."""
+    file: str = ""
+    sha256: str = ""
+    node: str | None = None
+    """The id of the Ray node that ran the action, and that holds `file`."""
+
+
+class JobsClient:
+    """Submits and watches the jobs of one saved cluster."""
+
     def __init__(self, account: Account) -> None:
         self.account = account
 
-    def version(self) -> str:
+    def ray_version(self) -> str:
         return str(self._json("GET", "/api/version")["ray_version"])
 
-    def upload(self, archive: IO[bytes], size: int) -> str:
+    def upload(self, archive: IO[bytes]) -> str:
+        """Store a zip archive on the cluster, and return the URI that a job takes as its working directory."""
         name = f"_ray_pkg_{token_hex(16)}.zip"
-        with self._open(
-            "PUT", f"/api/packages/gcs/{name}", archive, {"Content-Length": str(size)}, _TRANSFER_SECONDS
-        ):
+        with self._request("PUT", f"/api/packages/gcs/{name}", content=archive, timeout=_TRANSFER_SECONDS):
             return f"gcs://{name}"
 
-    def submit(self, arguments: Sequence[str], *, run: str | None = None, package: str | None = None) -> str:
-        """Starts `rnowflow.remote.head` on the head node, and returns the job's id."""
-        account, job = self.account, f"{run or 'rnowflow'}-{token_hex(4)}"
-        variables = _ALWAYS | ({"MLFLOW_TRACKING_URI": account.mlflow_uri} if account.mlflow_uri else {})
+    def submit(self, arguments: Sequence[str], *, run_id: str | None = None, package: str | None = None) -> str:
+        """Start `rnowflow.remote.head ARGUMENTS` on the head node, and return the job's id."""
+        account, job_id = self.account, f"{run_id or 'rnowflow'}-{token_hex(4)}"
+        variables = _JOB_VARIABLES | ({"MLFLOW_TRACKING_URI": account.mlflow_uri} if account.mlflow_uri else {})
         request = {
-            "submission_id": job,
+            "submission_id": job_id,
             "entrypoint": shlex.join([account.python, "-P", "-m", "rnowflow.remote.head", *arguments]),
             "runtime_env": {"env_vars": variables} | ({"working_dir": package} if package else {}),
-            "metadata": {"rnowflow_run": run} if run else {},
+            "metadata": {"rnowflow_run": run_id} if run_id else {},
         }
         self._json("POST", "/api/jobs/", request)
-        return job
+        return job_id
 
-    def describe(self, job: str) -> dict[str, Any]:
-        return dict(self._json("GET", f"/api/jobs/{quote(job)}"))
+    def describe(self, job_id: str) -> JobInfo:
+        return JobInfo.from_json(self._json("GET", f"/api/jobs/{quote(job_id)}"))
 
-    def output(self, job: str) -> str:
-        return str(self._json("GET", f"/api/jobs/{quote(job)}/logs")["logs"])
+    def output(self, job_id: str) -> str:
+        """Return all that a job has written to stdout and stderr, without the lines that Ray adds."""
+        return _RAY_LOG_LINE.sub("", self._json("GET", f"/api/jobs/{quote(job_id)}/logs")["logs"])
 
-    def stop(self, job: str) -> None:
-        self._json("POST", f"/api/jobs/{quote(job)}/stop")
+    def stop(self, job_id: str) -> None:
+        self._json("POST", f"/api/jobs/{quote(job_id)}/stop")
 
-    def of_runs(self) -> dict[str, dict[str, Any]]:
-        """By run id, the newest job that trains it."""
-        jobs = sorted(self._json("GET", "/api/jobs/"), key=lambda job: job.get("start_time") or 0)
-        return {run: job for job in jobs if (run := (job.get("metadata") or {}).get("rnowflow_run"))}
+    def training_jobs(self) -> dict[str, JobInfo]:
+        """Return the newest job of each run, by run id."""
+        jobs = sorted(map(JobInfo.from_json, self._json("GET", "/api/jobs/")), key=lambda job: job.start_time or 0)
+        return {run_id: job for job in jobs if (run_id := (job.metadata or {}).get("rnowflow_run"))}
 
-    def ask(self, *arguments: str) -> dict[str, Any]:
-        """What a short job answers, with its `node`. The job is then removed from the cluster's list."""
-        job, deadline = self.submit(arguments), time.monotonic() + _STARTING_SECONDS
-        while (described := self.describe(job))["status"] not in ENDED:
-            if described["status"] == "PENDING" and time.monotonic() > deadline:
-                self.stop(job)
-                raise Unreachable(f"{self.account.address} starts no job: {described.get('message')}")
+    def call(self, action: str, *arguments: str) -> Answer:
+        """Run a short action of `rnowflow.remote.head`, and then remove its job from the cluster's list."""
+        job_id, deadline = self.submit([action, *arguments]), time.monotonic() + _STARTUP_SECONDS
+        while not (job := self.describe(job_id)).has_ended:
+            if job.status == "PENDING" and time.monotonic() > deadline:
+                self.stop(job_id)
+                raise Unreachable(f"{self.account.address} did not start the job: {job.message}")
             time.sleep(_POLL_SECONDS)
-        output = self.output(job)
+        output = self.output(job_id)
         with suppress(Failed):
-            self._json("DELETE", f"/api/jobs/{job}")
-        _, marked, answer = output.rpartition(ANSWER_MARK)
-        if not marked:
-            said = (output.strip() or described.get("message") or "nothing").splitlines()[-1]
+            self._json("DELETE", f"/api/jobs/{job_id}")
+        _, mark, rest = output.rpartition(ANSWER_MARK)
+        if not mark:
+            last_line = (output.strip() or job.message or "nothing").splitlines()[-1]
             fix = "install rnowflow there, or name its interpreter: rnowflow login ADDRESS --python PATH"
-            raise Refused(f"rnowflow did not run on {self.account.name}, which said: {said}", fix)
-        return {**json.loads(answer.partition("\n")[0]), "node": described.get("driver_node_id")}
+            raise Refused(f"rnowflow did not run on {self.account.name}, which said: {last_line}", fix)
+        answer = json.loads(rest.partition("\n")[0]) | {"node": job.driver_node_id}
+        # A newer release on the cluster may report fields that this one doesn't know.
+        return Answer(**{field.name: answer[field.name] for field in fields(Answer) if field.name in answer})
 
-    def fetch(self, node: str, file: str, into: IO[bytes]) -> None:
-        """A file in Ray's log folder, which is the only kind that its API serves."""
-        query = urlencode({"node_id": node, "filename": file, "lines": -1, "timeout": _TRANSFER_SECONDS})
-        with self._open("GET", f"/api/v0/logs/file?{query}") as response:
-            shutil.copyfileobj(response, into)
+    def fetch(self, node: str | None, file: str, destination: IO[bytes]) -> None:
+        """Download a file from a node's Ray log folder, which is the only folder that the API serves."""
+        query = {"node_id": node, "filename": file, "lines": -1, "timeout": _TRANSFER_SECONDS}
+        with self._request("GET", "/api/v0/logs/file", params=query) as response:
+            destination.writelines(response.iter_bytes())
 
     def _json(self, method: str, path: str, body: object = None) -> Any:
-        data = None if body is None else json.dumps(body).encode()
-        with self._open(method, path, data, {"Content-Type": "application/json"}) as response:
+        with self._request(method, path, json=body) as response:
             try:
-                return json.load(response)
+                return json.loads(response.read())
             except ValueError as error:
                 raise Unreachable(
                     f"{self.account.address} is not a Ray Jobs server: its answer is not JSON"
                 ) from error
 
     @contextmanager
-    def _open(
-        self,
-        method: str,
-        path: str,
-        data: Any = None,
-        headers: Mapping[str, str] | None = None,
-        seconds: float = _SECONDS,
-    ) -> Iterator[HTTPResponse]:
-        account = self.account
-        token = {"Authorization": f"Bearer {account.token}"} if account.token else {}
-        request = Request(account.address + path, data, {**(headers or {}), **token}, method=method)
+    def _request(
+        self, method: str, path: str, timeout: float = _REQUEST_SECONDS, **options: Any
+    ) -> Iterator["httpx2.Response"]:
+        import httpx2  # a command on a local run imports this module too
+
+        address, token = self.account.address, self.account.token
+        headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
-            with build_opener(_NoRedirects).open(request, timeout=seconds) as response:
+            # The token and the project are meant only for the address that the user named.
+            with httpx2.stream(
+                method, address + path, headers=headers, timeout=timeout, follow_redirects=False, **options
+            ) as response:
+                if response.status_code in (401, 403):
+                    raise Refused(
+                        f"{address} {'refused the token' if token else 'wants a token'}",
+                        "set RAY_AUTH_TOKEN to the cluster's token, and run `rnowflow login` again",
+                    )
+                if not response.is_success:
+                    lines = response.read().decode(errors="replace").strip().splitlines()
+                    reason = lines[-1][:300] if lines else response.reason_phrase
+                    raise Unreachable(f"{address} answered {response.status_code}: {reason}")
                 yield response
-        except HTTPError as error:
-            if error.code in (401, 403):
-                cause = f"{account.address} {'refused the token' if token else 'wants a token'}"
-                raise Refused(
-                    cause, "set RAY_AUTH_TOKEN to the cluster's, and run `rnowflow login` with it"
-                ) from error
-            said = error.read().decode(errors="replace").strip().splitlines()[-1:] or [error.reason]
-            raise Unreachable(f"{account.address} answered {error.code}: {said[0][:300]}") from error
-        except (OSError, HTTPException) as error:
-            raise Unreachable(f"{account.address} can't be reached: {getattr(error, 'reason', error)}") from error
+        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+            raise Unreachable(f"{address} can't be reached: {str(error) or type(error).__name__}") from error

@@ -12,6 +12,7 @@ from rnowflow.project.dataset import Dataset
 from rnowflow.project.images import inline_images
 from rnowflow.project.load import Project
 from rnowflow.rollouts.demonstrations import Demonstrations
+from rnowflow.runtime.rollouts import make_demonstrations
 from rnowflow.types import Entry
 
 Counting = Callable[[str, int], AbstractContextManager[Callable[[], None]]]
@@ -51,7 +52,10 @@ def data_stats(project: Project, counting: Counting) -> dict[str, Any]:
 async def _lengths(
     project: Project, chat: ChatFormat, data: Dataset, advance: Callable[[], None]
 ) -> dict[str, Any]:
-    context, unbounded = project.settings.config.rollout.max_context_window, Demonstrations(project, chat, 2**62)
+    context, unbounded = (
+        project.settings.config.rollout.max_context_window,
+        make_demonstrations(project, chat, 2**62),
+    )
     columns: dict[str, list[int]] = {}
     too_long = []
     for entry in data:

@@ -88,7 +88,7 @@ async def _constants(project: Project, rollouts: _Scores, groups: Sequence[Group
         except Unavailable:
             break
         blank = Episode(segments=[], messages=[], ended="stop", token_limit=0)
-        episodes = with_failure_totals([verdict.on(blank) for verdict in verdicts])
+        episodes = with_failure_totals([verdict.apply_to(blank) for verdict in verdicts])
         if any(episode.scores or episode.failure for episode in episodes):
             reward, passed = (
                 fmean(episode.reward for episode in episodes),

@@ -11,8 +11,8 @@ from rnowflow.interfaces import ChatFormat
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.images import inline_images
 from rnowflow.project.load import Project
-from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.rollouts.dialogue import split_prefill
+from rnowflow.runtime.rollouts import make_demonstrations
 from rnowflow.types import Entry, Segment
 from rnowflow.utils.redaction import redact
 
@@ -71,7 +71,7 @@ def _segments(project: Project, chat: ChatFormat, entry: Entry, context: int) ->
         )
         prompt = (*prompt, *begun)
         return [Segment(tokens=prompt, sampled=[], logprobs=[], versions=[])], len(prompt) >= context
-    episodes = asyncio.run(Demonstrations(project, chat, context).group(entry)).episodes
+    episodes = asyncio.run(make_demonstrations(project, chat, context).group(entry)).episodes
     if episodes[0].error:
         raise ValueError(episodes[0].error)
     return [segment for episode in episodes for segment in episode.segments], episodes[0].ended == "context"

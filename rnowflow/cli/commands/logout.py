@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
+from rnowflow.cli import terminal
 from rnowflow.cli.commands.options import Name
 
 app = typer.Typer()
@@ -12,9 +13,13 @@ app = typer.Typer()
 
 @app.command()
 def logout(
-    name: Name = None, everywhere: Annotated[bool, Option("--all", help="Forget them all.")] = False
+    name: Name = None, everywhere: Annotated[bool, Option("--all", help="Forget every saved cluster.")] = False
 ) -> int:
     """Forget a cluster and its token. Default: the selected one."""
-    from rnowflow.cli import accounts
+    from rnowflow.remote.login import log_out
 
-    return accounts.logout(name, everywhere=everywhere)
+    if forgotten := log_out(name, everywhere=everywhere):
+        terminal.say(f"Logged out of {', '.join(forgotten)}. Runs there continue.")
+    else:
+        terminal.say("You are not logged in to a cluster.")
+    return 0

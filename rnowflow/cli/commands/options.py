@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 if TYPE_CHECKING:
-    from rnowflow.cli.remotely import RemoteRun
+    from rnowflow.cli.cluster import ClusterCommands
 
 Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...", show_default=False)]
 Run = Annotated[str, Argument(metavar="RUN", help="A run's id or folder, or `last`.")]
@@ -23,15 +23,20 @@ STORED_SCORE = "A saved eval's id, a RUN for its last held-out result, or RUN@ST
 
 
 def assignments(values: dict[str, object]) -> list[str]:
-    """Flags that stand for config keys, as overrides."""
+    """Turn the values of flags that stand for config keys into overrides. A value of None gives no override."""
     from rnowflow.config.overrides import assignment
 
-    given = {key: value for key, value in values.items() if value is not None}
-    return [assignment(key, one) if isinstance(one, str) else f"{key}={one}" for key, one in given.items()]
+    return [
+        assignment(key, value) if isinstance(value, str) else f"{key}={value}"
+        for key, value in values.items()
+        if value is not None
+    ]
 
 
-def on_cluster(run: str) -> "RemoteRun | None":
-    """The RUN, if it is to be looked for on the cluster that the user is logged in to."""
-    from rnowflow.cli.remotely import RemoteRun
+def on_cluster(run: str) -> "ClusterCommands | None":
+    """Return the commands for RUN if it is to be looked for on the selected cluster, or None if it is local."""
+    from rnowflow.cli.cluster import ClusterCommands
+    from rnowflow.remote.runs import RemoteRun
 
-    return RemoteRun.find(run)
+    remote = RemoteRun.find(run)
+    return ClusterCommands(remote) if remote else None

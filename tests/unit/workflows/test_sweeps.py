@@ -3,15 +3,15 @@
 import pytest
 
 from rnowflow import cli
-from rnowflow.cli import sweep
-from rnowflow.cli.sweep_jobs import Results
+from rnowflow.workflows import sweep
+from rnowflow.workflows.sweep_jobs import JobExits
 from tests.support.projects import CONFIG, weights, write_project
 
 
 @pytest.fixture(autouse=True)
 def jobs_in_this_process(monkeypatch):
     monkeypatch.setattr(
-        sweep, "run_jobs", lambda jobs: Results([cli.run(["run", *job.arguments]) for job in jobs])
+        sweep, "run_jobs", lambda jobs, *_: JobExits([cli.run(["run", *job.arguments]) for job in jobs])
     )
 
 
