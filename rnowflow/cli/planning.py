@@ -15,6 +15,7 @@ from rnowflow.interfaces import GIB, RemoteEngine
 from rnowflow.project.load import DEMO, Project, load_project, project_or_demo
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.runs.sources import ModelSource
+from rnowflow.runtime.fitting import planner_for
 from rnowflow.runtime.planning import Gpus, Plan, Planner, advice
 from rnowflow.runtime.planning.usage import Usage
 from rnowflow.utils.machine import this_machine
@@ -60,7 +61,7 @@ def compare_presets(
 
 
 def _row(project: Project, hardware: list[Gpus]) -> dict[str, Any]:
-    planner, cells = Planner(project), dict.fromkeys(map(str, hardware), "no")
+    planner, cells = planner_for(project), dict.fromkeys(map(str, hardware), "no")
     for gpus in hardware:
         with suppress(Refused):
             if (plan := planner.plan(gpus)).fits:
@@ -105,10 +106,10 @@ def _planner(project: Project) -> Planner:
         chat = project.load_format(datetime.now().astimezone())
     except Refused as refusal:
         log.warning("The rows' lengths are estimated, since %s.", refusal.problems.found[0].cause.rstrip("."))
-        return Planner(project)
+        return planner_for(project)
     if project.settings.config.samples:
         check_room_to_answer(project.settings.config.rollout, chat)
-    return Planner(project, chat)
+    return planner_for(project, chat)
 
 
 def _say_plan(plan: Plan) -> None:

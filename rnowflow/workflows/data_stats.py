@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager
 from datetime import datetime
 from typing import Any
 
-from rnowflow.data.keys import task_key
 from rnowflow.interfaces import ChatFormat
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.images import inline_images
 from rnowflow.project.load import Project
+from rnowflow.project.splits import task_key
 from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.runtime.rollouts import make_demonstrations
 from rnowflow.types import Entry
@@ -32,7 +32,7 @@ def data_stats(project: Project, counting: Counting) -> dict[str, Any]:
         seen: set[int] = set()
         repeats, shared = [], []
         for entry in data:
-            key = task_key(project, entry)
+            key = task_key(entry, project.tools)
             repeats += [entry.line] if key in seen else []
             shared += [entry.line] if key in trained else []
             seen.add(key)
