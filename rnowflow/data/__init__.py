@@ -1,1 +1,1 @@
-"""Making a project's rows from other data, and describing them."""
+"""Converts tables and data sets into a project's rows."""

@@ -1,4 +1,4 @@
-"""Multiple-choice questions: their options, and which of them an answer names."""
+"""Reads the options of a multiple-choice question, and finds the one that its answer names."""
 
 import random
 import re
@@ -8,20 +8,20 @@ from string import ascii_uppercase
 from typing import Any
 
 from rnowflow.data.answers import marked_correct
-from rnowflow.data.columns import BadRecord, Columns, Record, as_text, folded, is_empty, parsed
+from rnowflow.data.columns import BadRecord, Columns, Record, as_text, is_empty, normalize_name, parse_cell
 from rnowflow.errors import Refused
 
 CHOICE_LISTS = ("choices", "options", "endings", "answer_choices", "answer_options", "candidates", "alternatives")
-_ONE_EACH = re.compile(r"(?:option|choice|answer|ans|ending|sol|opt?)_?(?:[a-j]|\d\d?)|[a-j]")
-_WRONG = re.compile(r"(?:distractors?|(?:incorrect|wrong)_answers?)_?\d*")
-_RIGHT = ("best_answer", "correct_answer", "answer")
-_PICKS = ("label", "correct", "correct_answer", "correct_option", "answer_index", "answer_idx")
+_OPTION_COLUMN = re.compile(r"(?:option|choice|answer|ans|ending|sol|opt?)_?(?:[a-j]|\d\d?)|[a-j]")
+_DISTRACTOR_COLUMN = re.compile(r"(?:distractors?|(?:incorrect|wrong)_answers?)_?\d*")
+_CORRECT_COLUMNS = ("best_answer", "correct_answer", "answer")
+_INDEX_COLUMNS = ("label", "correct", "correct_answer", "correct_option", "answer_index", "answer_idx")
 _LABEL = re.compile(r"\s*\(?([A-Za-z])\s?[.):]\s*")
-_MEANINGS = {
+_ANSWER_TYPES = {
     "text": "the option itself",
     "letter": "its letter",
-    "index0": "its place counted from 0",
-    "index1": "its place counted from 1",
+    "index0": "its index counted from 0",
+    "index1": "its index counted from 1",
 }
 
 
@@ -31,7 +31,7 @@ class Choices:
 
     texts: list[str]
     labels: list[str] | None = None
-    """The source's own names for them, if it has any."""
+    """The source's labels for the options, if it has any."""
 
     def __post_init__(self) -> None:
         if not 2 <= len(self.texts) <= len(ascii_uppercase):
@@ -47,29 +47,29 @@ class Choices:
         if self.labels and text in self.labels:
             return {"label": self.labels.index(text)}
         options = [option.strip().casefold() for option in self.texts]
-        found = {"text": options.index(text.casefold())} if text.casefold() in options else {}
+        indices = {"text": options.index(text.casefold())} if text.casefold() in options else {}
         if text in (exact := [option.strip() for option in self.texts]):
-            found["text"] = exact.index(text)
+            indices["text"] = exact.index(text)
         if letter := re.fullmatch(r"\(?([A-Za-z])(?:[.):]\s*(.*))?", text, re.DOTALL):
             index = ascii_uppercase.index(letter[1].upper())
             if not letter[2] or [letter[2].casefold()] == options[index : index + 1]:
-                found["letter"] = index
+                indices["letter"] = index
         if re.fullmatch(r"[0-9]{1,2}", text):
-            found |= {"index0": int(text), "index1": int(text) - 1}
-        return {kind: index for kind, index in found.items() if 0 <= index < len(options)}
+            indices |= {"index0": int(text), "index1": int(text) - 1}
+        return {kind: index for kind, index in indices.items() if 0 <= index < len(options)}
 
 
 def take_choices(record: Record, columns: Columns) -> Choices | str | None:
-    """Take the record's options. A text that lists them is returned as it is."""
-    names = [record.named(name) for name in columns.choices] or record.find(CHOICE_LISTS)[:1]
-    if not names and any(not isinstance(record.values[name], bool) for name in record.find(_PICKS)):
-        lists = {name: parsed(record.values[name]) for name in record.find(["answers"])}
+    """Take the record's options. If they are listed in a single string, return that string."""
+    names = [record.resolve(name) for name in columns.choices] or record.find(CHOICE_LISTS)[:1]
+    if not names and any(not isinstance(record.values[name], bool) for name in record.find(_INDEX_COLUMNS)):
+        lists = {name: parse_cell(record.values[name]) for name in record.find(["answers"])}
         names = [name for name, value in lists.items() if isinstance(value, list) and len(value) > 1]
     if len(names) == 1:
         return read_choices(record.take(names[0], "choices"), names[0])
     if not names:
-        names = sorted(record.matching(_ONE_EACH), key=lambda name: (len(name), folded(name)))
-        is_lettered = list(map(folded, names[:3])) == ["a", "b", "c"] or names == ["A", "B"]
+        names = sorted(record.matching(_OPTION_COLUMN), key=lambda name: (len(name), normalize_name(name)))
+        is_lettered = list(map(normalize_name, names[:3])) == ["a", "b", "c"] or names == ["A", "B"]
         if len(names) < 2 or (len(names[0].strip()) == 1 and not is_lettered):
             return None
     values = {name: record.take(name, "choices") for name in names}
@@ -78,7 +78,7 @@ def take_choices(record: Record, columns: Columns) -> Choices | str | None:
     letters = [name.strip()[-1].upper() for name in filled]
     if len(set(letters)) == len(letters) and set(letters) <= set("ABCDEFGHIJ"):
         return Choices(texts, letters)
-    numbers = [int(found[0]) for name in filled if (found := re.search(r"\d+$", name))]
+    numbers = [int(match[0]) for name in filled if (match := re.search(r"\d+$", name))]
     skips_a_number = not columns.choices and numbers and numbers[-1] - min(numbers[0], 1) >= len(numbers)
     if skips_a_number or filled != names[: len(filled)]:
         cause = "a choice before the last is empty, so the others would move up"
@@ -87,12 +87,12 @@ def take_choices(record: Record, columns: Columns) -> Choices | str | None:
 
 
 def take_distractors(record: Record, columns: Columns, question: str) -> tuple[Choices, str] | None:
-    """Shuffle a right answer among wrong ones, the same way every time. Return them and the right one's letter."""
-    rights = [record.named(columns.answer)] if columns.answer else record.find(_RIGHT)
-    if rights and (wrongs := record.matching(_WRONG)):
-        texts = [as_text(record.take(rights[0], "answer"), rights[0]).strip()]
-        for name in wrongs:
-            value = parsed(record.take(name, "choices"))
+    """Shuffle the correct answer among distractors, seeded by the question. Return the options and its letter."""
+    correct_columns = [record.resolve(columns.answer)] if columns.answer else record.find(_CORRECT_COLUMNS)
+    if correct_columns and (distractor_columns := record.matching(_DISTRACTOR_COLUMN)):
+        texts = [as_text(record.take(correct_columns[0], "answer"), correct_columns[0]).strip()]
+        for name in distractor_columns:
+            value = parse_cell(record.take(name, "choices"))
             texts += [as_text(item, name).strip() for item in (value if isinstance(value, list) else [value])]
     elif columns.answer or not (texts := _take_flagged_answers(record)):
         return None
@@ -103,7 +103,7 @@ def take_distractors(record: Record, columns: Columns, question: str) -> tuple[C
 def _take_flagged_answers(record: Record) -> list[str]:
     """Take `answers` if it flags some as wrong, and return their texts with the right one first."""
     for name in record.find(["answers"]):
-        items = parsed(record.values[name])
+        items = parse_cell(record.values[name])
         flags = list(map(marked_correct, items)) if isinstance(items, list) else []
         if False not in flags or None in flags:
             continue
@@ -117,7 +117,8 @@ def _take_flagged_answers(record: Record) -> list[str]:
 
 
 def read_choices(value: Any, column: str) -> Choices | str:
-    value, labels = parsed(value), None
+    """Read a cell that lists options, in any of the layouts that public data sets use."""
+    value, labels = parse_cell(value), None
     if isinstance(value, dict):
         if isinstance(value.get("text"), list):  # ARC
             labels, value = value.get("label"), value["text"]
@@ -133,7 +134,7 @@ def read_choices(value: Any, column: str) -> Choices | str:
     if not isinstance(value, list):
         return as_text(value, column)
     texts = [as_text(item, column) for item in value]
-    prefixes = [found[1].upper() if (found := _LABEL.match(text)) else "" for text in texts]
+    prefixes = [match[1].upper() if (match := _LABEL.match(text)) else "" for text in texts]
     if prefixes == list(ascii_uppercase[: len(texts)]):
         texts = [_LABEL.sub("", text, count=1) for text in texts]
     return Choices(
@@ -143,15 +144,15 @@ def read_choices(value: Any, column: str) -> Choices | str:
 
 def infer_answer_type(readings: Iterable[dict[str, int]]) -> str:
     """Find the one answer type that fits every question. An index of 0, for example, rules out counting from 1."""
-    possible, seen = set(_MEANINGS), []
+    possible, seen = set(_ANSWER_TYPES), []
     for reading in readings:
         if possible & reading.keys():
             possible &= reading.keys()
             seen += [reading] if reading not in seen else []
         if len(possible) == 1:
             break
-    kinds = [kind for kind in _MEANINGS if kind in possible]
+    kinds = [kind for kind in _ANSWER_TYPES if kind in possible]
     if all(len({reading[kind] for kind in kinds}) == 1 for reading in seen):
         return kinds[0]
-    flags = ", or ".join(f"--answer-type {kind} if it is {_MEANINGS[kind]}" for kind in kinds)
+    flags = ", or ".join(f"--answer-type {kind} if it is {_ANSWER_TYPES[kind]}" for kind in kinds)
     raise Refused("the answers can name a choice in more than one way", f"add {flags}")

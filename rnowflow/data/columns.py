@@ -1,4 +1,4 @@
-"""The usual names of a data set's columns, and a record whose columns are given their roles one by one."""
+"""The common column names of data sets, the `Record` class, and helpers that read a cell."""
 
 import ast
 import json
@@ -27,7 +27,7 @@ class BadRecord(Exception):
 
 @dataclass(frozen=True)
 class Columns:
-    """What the user has said about the columns. In their names, case and spacing don't count."""
+    """The roles that the user gave to columns. Names are matched ignoring case and spacing."""
 
     prompt: Sequence[str] = ()
     answer: str | None = None
@@ -43,50 +43,53 @@ class Columns:
         return [name for name in (*self.prompt, self.answer, *self.choices, self.reasoning, self.keep_if) if name]
 
     def is_header(self, names: Iterable[str], *, text: bool = False) -> bool:
+        """Tell whether `names` includes the prompt column, and so is a table's header."""
         wanted = self.prompt or (["text"] if text else [*CONVERSATIONS, *PROMPTS])
-        return not set(map(folded, wanted)).isdisjoint(map(folded, names))
+        return not set(map(normalize_name, wanted)).isdisjoint(map(normalize_name, names))
 
 
 class Record:
-    """One record of the source. Taking a column notes its role, so that what is left over can be accounted for."""
+    """One record of the source. It tracks the role of each column, so that unused columns can be reported."""
 
     def __init__(self, values: Any, columns: Columns) -> None:
         if not isinstance(values, dict):
             raise BadRecord("the record is not an object", 'write it as {"question": ..., "answer": ...}')
         self.values: dict[str, Any] = values
         self.roles: dict[str, str] = {}
-        self._names = {folded(name): name for name in self.values}
-        self._reserved = set(map(folded, [*columns.named, *columns.ignore]))
-        self._ignored = set(map(folded, columns.ignore))
+        self._names = {normalize_name(name): name for name in self.values}
+        self._reserved = set(map(normalize_name, [*columns.named, *columns.ignore]))
+        self._ignored = set(map(normalize_name, columns.ignore))
 
     @property
-    def rest(self) -> dict[str, Any]:
-        """The columns that have no role and are not empty."""
+    def unused(self) -> dict[str, Any]:
+        """The non-empty columns that have no role yet."""
         return {name: value for name, value in self.values.items() if name not in self.roles and value != ""}
 
-    def named(self, name: str) -> str:
-        """Return the column that the user calls `name`."""
-        if folded(name) not in self._names:
+    def resolve(self, name: str) -> str:
+        """Return the record's spelling of a column that the user named."""
+        if normalize_name(name) not in self._names:
             raise BadRecord(f"there is no column {name!r}", suggest(name, self.values))
-        return self._names[folded(name)]
+        return self._names[normalize_name(name)]
 
     def find(self, names: Iterable[str], *, or_empty: bool = False) -> list[str]:
-        """Return those of these usual columns that are present and free, in the order given."""
+        """Return those of `names` that are present, have no role and weren't named by the user, in order."""
         found = (self._names[name] for name in names if name in self._names and name not in self._reserved)
         return [name for name in found if name not in self.roles and (or_empty or not is_empty(self.values[name]))]
 
     def matching(self, pattern: re.Pattern[str]) -> list[str]:
+        """Return the columns that `find` would, for the names that match `pattern`."""
         return self.find(filter(pattern.fullmatch, self._names))
 
     def is_ignored(self, name: str) -> bool:
-        return folded(name) in self._ignored
+        return normalize_name(name) in self._ignored
 
     def take(self, name: str, role: str) -> Any:
+        """Give a column its role, and return its value."""
         self.roles[name] = role
         return self.values[name]
 
 
-def folded(name: str) -> str:
+def normalize_name(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip().casefold())
 
 
@@ -98,14 +101,14 @@ def as_text(value: Any, column: str) -> str:
     if is_empty(value):
         raise BadRecord(f"`{column}` is empty", "fill it in, or remove the row")
     if is_spreadsheet_error(value):
-        raise BadRecord(f"`{column}` holds a spreadsheet's error, {value}", "mend its formula")
+        raise BadRecord(f"`{column}` holds a spreadsheet's error, {value}", "correct its formula")
     if isinstance(value, dict | list | bool):
         return json.dumps(value, ensure_ascii=False, default=str)
     return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
 
 
-def parsed(value: Any) -> Any:
-    """Return the list or object that a cell holds as JSON or as pandas writes one, or else the cell as it is."""
+def parse_cell(value: Any) -> Any:
+    """Parse a cell that holds a list or an object, in JSON or as pandas writes it. Return others unchanged."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
     with suppress(ValueError, RecursionError):
@@ -114,8 +117,8 @@ def parsed(value: Any) -> Any:
         # NumPy leaves out the commas, and Python would join the strings.
         literal = _REPR_ITEM.sub(lambda item: item[1] + ("," if item[2] else ""), value.strip())
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            if isinstance(found := ast.literal_eval(literal), list | dict):
-                return found
+            if isinstance(evaluated := ast.literal_eval(literal), list | dict):
+                return evaluated
     return value
 
 
@@ -124,12 +127,15 @@ def is_number(value: Any) -> bool:
 
 
 def contains(text: str, part: str) -> bool:
-    """Tell whether `part` occurs in `text` as whole words, however either is spaced."""
+    """Tell whether `part` occurs in `text` as whole words, ignoring differences in whitespace."""
     text, part = " ".join(text.split()), " ".join(part.split())
-    at = text.find(part)
-    while at >= 0:
-        edges = text[max(0, at - 1) : at] + part[:1], part[-1:] + text[at + len(part) : at + len(part) + 1]
+    start = text.find(part)
+    while start >= 0:
+        edges = (
+            text[max(0, start - 1) : start] + part[:1],
+            part[-1:] + text[start + len(part) : start + len(part) + 1],
+        )
         if not any(len(edge) == 2 and edge.isascii() and edge.isalnum() for edge in edges):
             return True
-        at = text.find(part, at + 1)
+        start = text.find(part, start + 1)
     return False

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TextIO
 
+from rnowflow.data.encodings import ENCODING_FIX, undecodable_cause
 from rnowflow.errors import Refused
 from rnowflow.utils.textfiles import UNDECODABLE
 
@@ -10,19 +11,17 @@ ROW_CHARACTERS = 16_000
 
 
 def read_document(file: TextIO, name: str) -> Iterator[tuple[int, dict[str, str]]]:
-    """Yield pieces of the text with their first lines. Each ends at a paragraph, a line or a word if it can."""
+    """Yield chunks with their line numbers. A chunk ends at a paragraph, a line or a word where possible."""
     line, text = 1, ""
     while text := text + file.read(ROW_CHARACTERS + 1 - len(text)):
         end = len(text)
         if end > ROW_CHARACTERS:
-            breaks = (text.rfind(mark, ROW_CHARACTERS // 2) for mark in ("\n\n", "\n", " "))
-            end = next((at for at in breaks if at > 0), ROW_CHARACTERS)
-        piece, text = text[:end], text[end:]
-        if bad := UNDECODABLE.search(piece):
-            fix = "save it as UTF-8, or name its encoding with --encoding"
-            raise Refused(
-                "has bytes that are not in its encoding", fix, name, line + piece.count("\n", 0, bad.start())
-            )
-        if trimmed := piece.strip("\n\ufeff\x1a").rstrip():
+            breaks = (text.rfind(separator, ROW_CHARACTERS // 2) for separator in ("\n\n", "\n", " "))
+            end = next((offset for offset in breaks if offset > 0), ROW_CHARACTERS)
+        chunk, text = text[:end], text[end:]
+        if undecodable := UNDECODABLE.search(chunk):
+            line += chunk.count("\n", 0, undecodable.start())
+            raise Refused(undecodable_cause("the line", file), ENCODING_FIX, name, line)
+        if trimmed := chunk.strip("\n\ufeff\x1a").rstrip():
             yield line, {"text": trimmed}
-        line += piece.count("\n")
+        line += chunk.count("\n")

@@ -1,4 +1,4 @@
-"""Recognises the usual shapes of training data, and reads each record as a prompt, a reply and a gold answer."""
+"""Recognises the common formats of training data, and reads a record as a prompt, a reply and a gold answer."""
 
 import re
 from collections.abc import Callable
@@ -17,44 +17,45 @@ from rnowflow.data.columns import (
     Record,
     as_text,
     contains,
-    folded,
     is_empty,
-    parsed,
+    normalize_name,
+    parse_cell,
 )
-from rnowflow.data.conversations import as_context, as_messages, said
+from rnowflow.data.conversations import as_context, as_messages, text_message
 from rnowflow.sdk import text_of
 from rnowflow.types import Message
 
 
 @dataclass
 class Sample:
-    """What one record asks and how it is answered."""
+    """One record, read as a prompt with its reply and its gold answer."""
 
     shape: str
     prompt: list[Message]
-    is_whole: bool = False
+    is_from_messages: bool = False
     """Whether the prompt came as messages, so that no other column can be a missing part of it."""
     choices: Choices | None = None
     reply: list[Message] = field(default_factory=list)
-    """What SFT teaches after the prompt."""
+    """The messages after the prompt, which SFT trains on."""
     gold: Any = None
-    """What a reward compares with. A list means any of its items."""
+    """The answer that a reward compares the reply with. In a list, any item is right."""
     is_extracted: bool = False
     """Whether the gold is the final answer of a longer reply, so that a reward has to find it in one."""
     solution: str | None = None
-    """That longer reply, for a judge to read."""
+    """The worked solution that the gold answer came from, for an LLM judge to read."""
     tools: Any = None
 
 
 def read_text(record: Record, columns: Columns) -> str:
-    names = [record.named(name) for name in columns.prompt] or record.find(["text"], or_empty=True)
+    """Return the record's raw text, for midtraining."""
+    names = [record.resolve(name) for name in columns.prompt] or record.find(["text"], or_empty=True)
     if not names:
-        raise _no_column("texts", "--prompt COLUMN", record)
-    return _joined(record, names, "text")
+        raise _missing_column_error("texts", "--prompt COLUMN", record)
+    return _join_columns(record, names, "text")
 
 
-def read_sample(record: Record, columns: Columns, *, teach: bool, answer_type: Callable[[], str]) -> Sample:
-    """Read a record for SFT if `teach`, and otherwise for rewards. `answer_type` is called only if it matters."""
+def read_sample(record: Record, columns: Columns, *, for_sft: bool, answer_type: Callable[[], str]) -> Sample:
+    """Read a record for SFT or for RL. `answer_type` scans the source, so it is called only when needed."""
     sample = read_prompt(record, columns)
     _add_system_and_tools(sample, record)
     from_prompt_column = sample.shape == "prompt/completion" and not columns.prompt
@@ -67,45 +68,46 @@ def read_sample(record: Record, columns: Columns, *, teach: bool, answer_type: C
         raise BadRecord("the row is a preference pair", "add --answer chosen to use its better reply")
     is_conversation = bool(sample.reply) and not columns.answer
 
-    if column and not (teach and is_conversation):
-        _add_answer(sample, record, column, answer_type, worked=teach and not columns.answer)
-        if not (teach or columns.answer or sample.choices):
+    if column and not (for_sft and is_conversation):
+        _add_answer(sample, record, column, answer_type, worked=for_sft and not columns.answer)
+        if not (for_sft or columns.answer or sample.choices):
             answers.check_no_better_gold(record, column)
     elif sample.reply and sample.reply[-1].get("weight") != 0:
         _extract_gold(sample, text_of(sample.reply[-1].get("content")))
     if not columns.answer and (grading := _verl_grading(record)):
         sample.shape, sample.gold = "verl", grading["ground_truth"]
-        sample.reply = sample.reply or [_verl_reply(record, sample.gold, teach=teach)]
+        sample.reply = sample.reply or [_verl_reply(record, sample.gold, for_sft=for_sft)]
 
-    if teach and sample.reply:
-        if sample.is_whole and not is_conversation:
+    if for_sft and sample.reply:
+        if sample.is_from_messages and not is_conversation:
             sample.prompt = as_context(sample.prompt)
         last = sample.reply[-1]
         has_reasoning = last.get("reasoning_content") or "</think>" in str(last.get("content"))
         if (columns.reasoning or not has_reasoning) and (reasoning := answers.take_reasoning(record, columns)):
             sample.reply[-1] = last | {"reasoning_content": reasoning}
-    elif teach and is_continued:
+    elif for_sft and is_continued:
         sample.prompt = as_context(sample.prompt)
     conversations.with_call_ids([*sample.prompt, *sample.reply])
     return sample
 
 
 def read_prompt(record: Record, columns: Columns) -> Sample:
-    names = [record.named(name) for name in columns.prompt]
+    """Read the record's prompt, with its context, history and choices."""
+    names = [record.resolve(name) for name in columns.prompt]
     if not names:
-        usual = [*CONVERSATIONS, *PROMPTS]
-        names = (record.find(usual) or record.find(usual, or_empty=True))[:1]
+        candidates = [*CONVERSATIONS, *PROMPTS]
+        names = (record.find(candidates) or record.find(candidates, or_empty=True))[:1]
     if not names:
-        raise _no_column("prompts", "--prompt COLUMN --answer COLUMN", record)
+        raise _missing_column_error("prompts", "--prompt COLUMN --answer COLUMN", record)
     if len(names) == 1 and (sample := _read_conversation(record, names[0])):
         return sample
 
-    name, choices = folded(names[0]), None
+    name, choices = normalize_name(names[0]), None
     if isinstance(nested := record.values[names[0]], dict) and {"stem", "choices"} <= nested.keys():  # ARC
         record.take(names[0], "prompt")
         text, choices = as_text(nested["stem"], "stem"), read_choices(nested["choices"], "choices")
     else:
-        text = _joined(record, names, "prompt")
+        text = _join_columns(record, names, "prompt")
     if len(names) == 1:
         text = _with_context(record, text, is_alpaca=name == "instruction")
     shape = {"instruction": "Alpaca", "prompt": "prompt/completion"}.get(name, "question and answer")
@@ -113,41 +115,43 @@ def read_prompt(record: Record, columns: Columns) -> Sample:
     choices = choices or take_choices(record, columns)
     if not choices and (shuffled := take_distractors(record, columns, text)):
         choices, sample.gold = shuffled
-        sample.reply, sample.is_extracted = [said("assistant", sample.gold)], True
+        sample.reply, sample.is_extracted = [text_message("assistant", sample.gold)], True
     if choices:
         sample.shape, sample.choices = "multiple choice", choices if isinstance(choices, Choices) else None
         text = f"{text.rstrip()}\n\n{choices}"
-    sample.prompt.append(said("user", text))
+    sample.prompt.append(text_message("user", text))
     return sample
 
 
 def _read_conversation(record: Record, column: str) -> Sample | None:
-    value, is_usual = record.values[column], folded(column) in CONVERSATIONS
+    value, is_conversation_column = record.values[column], normalize_name(column) in CONVERSATIONS
     if messages := as_messages(value):
-        first = written[0] if isinstance(written := parsed(value), list) else written
+        first = raw[0] if isinstance(raw := parse_cell(value), list) else raw
         shape = "ShareGPT" if "from" in first else "OpenAI chat"
-    elif isinstance(value, str) and folded(column) not in PROMPTS:
+    elif isinstance(value, str) and normalize_name(column) not in PROMPTS:
         messages, shape = conversations.from_transcript(value), "transcripts"
     if not messages:
-        if is_usual or isinstance(value, list):
+        if is_conversation_column or isinstance(value, list):
             fix = 'write each as {"role": ..., "content": ...}, or name another column with --prompt'
             raise BadRecord(f"`{column}` is not a list of messages", fix)
         return None
     record.take(column, "prompt")
-    return Sample("prompt/completion" if folded(column) in PROMPTS else shape, messages, is_whole=True)
+    return Sample(
+        "prompt/completion" if normalize_name(column) in PROMPTS else shape, messages, is_from_messages=True
+    )
 
 
-def _joined(record: Record, names: list[str], role: str) -> str:
+def _join_columns(record: Record, names: list[str], role: str) -> str:
     values = {name: record.take(name, role) for name in names}
     filled = [name for name in names if not is_empty(values[name])] or names
-    return "\n\n".join(_prose(values[name], name) for name in filled)
+    return "\n\n".join(_as_prose(values[name], name) for name in filled)
 
 
 def _with_context(record: Record, text: str, *, is_alpaca: bool) -> str:
-    """Add the instruction and the passage before a question, and the input after it, unless it holds them."""
+    """Add the instruction and passage before a question and the input after it, unless it includes them."""
 
-    def missing(*usual: str) -> list[str]:
-        found = (_prose(record.take(name, "prompt"), name) for name in record.find(usual))
+    def missing(*names: str) -> list[str]:
+        found = (_as_prose(record.take(name, "prompt"), name) for name in record.find(names))
         return [part for part in found if len(part.split()) < 3 or not contains(text, part)]
 
     if is_alpaca:
@@ -155,7 +159,7 @@ def _with_context(record: Record, text: str, *, is_alpaca: bool) -> str:
     return "\n\n".join([*missing("instruction", *CONTEXTS), text, *missing("input")])
 
 
-def _prose(value: Any, column: str) -> str:
+def _as_prose(value: Any, column: str) -> str:
     is_paragraphs = isinstance(value, list) and all(isinstance(item, str) and " " in item for item in value)
     return as_text("\n\n".join(value) if is_paragraphs else value, column)
 
@@ -163,13 +167,17 @@ def _prose(value: Any, column: str) -> str:
 def _history(record: Record) -> list[Message]:
     if not (found := record.find(["history"])):
         return []
-    history = parsed(record.take(found[0], "prompt"))
+    history = parse_cell(record.take(found[0], "prompt"))
     if messages := as_messages(history):
         return as_context(messages)
     if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
         fix = "write it as [[question, answer], ...], or add --ignore history"
         raise BadRecord("`history` is not a list of pairs", fix)
-    return [said(role, text) for pair in history for role, text in zip(("user", "assistant"), pair, strict=True)]
+    return [
+        text_message(role, text)
+        for pair in history
+        for role, text in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def _add_system_and_tools(sample: Sample, record: Record) -> None:
@@ -182,7 +190,7 @@ def _add_system_and_tools(sample: Sample, record: Record) -> None:
         if sample.shape == "transcripts":
             system, schemas = conversations.split_glaive_system(system)
             sample.tools = sample.tools or conversations.as_tools(schemas) or None
-        sample.prompt[:0] = [said("system", system)] if system else []
+        sample.prompt[:0] = [text_message("system", system)] if system else []
 
 
 def _add_answer(
@@ -193,27 +201,27 @@ def _add_answer(
     messages = as_messages(value)
     if not messages and isinstance(value, str) and sample.shape == "transcripts":
         messages = conversations.from_transcript(value)
-    if not messages and sample.tools and conversations.are_calls(value):
-        messages = [conversations.calling(value)]
+    if not messages and sample.tools and conversations.are_tool_calls(value):
+        messages = [conversations.tool_call_message(value)]
     if messages:
         sample.reply = _after_prompt(messages, sample.prompt)
         _extract_gold(sample, text_of(sample.reply[-1].get("content")))
         return
 
     if sample.choices:
-        sample.gold = answer = _letter(sample.choices, value, column, answer_type)
+        sample.gold = answer = _answer_letter(sample.choices, value, column, answer_type)
         sample.is_extracted = True
         if len(str(value).split()) > 1 and answers.final_answer(str(value)):
             answer = value
-    elif isinstance(gold := answers.acceptable(value, column), list):
+    elif isinstance(gold := answers.accepted_answers(value, column), list):
         sample.gold, answer = gold, gold[0]
     else:
         _extract_gold(sample, answer := gold)
     if not worked and record.find(answers.SOLUTIONS) and re.search(r"\d", answer):
         sample.is_extracted = True
-    if worked and folded(column) not in answers.REPLIES:
+    if worked and normalize_name(column) not in answers.REPLIES:
         answer = answers.worked_reply(record, answer, column)
-    sample.reply = [said("assistant", answer)]
+    sample.reply = [text_message("assistant", answer)]
 
 
 def _extract_gold(sample: Sample, reply: str) -> None:
@@ -225,7 +233,7 @@ def _extract_gold(sample: Sample, reply: str) -> None:
         sample.shape = marked[1] if sample.shape == "question and answer" else sample.shape
 
 
-def _letter(choices: Choices, value: Any, column: str, answer_type: Callable[[], str]) -> str:
+def _answer_letter(choices: Choices, value: Any, column: str, answer_type: Callable[[], str]) -> str:
     value = value[0] if isinstance(value, list) and len(value) == 1 else value
     text = as_text(value, column)
     readings = choices.readings(value) or choices.readings((answers.final_answer(text) or [text])[0])
@@ -239,8 +247,10 @@ def _letter(choices: Choices, value: Any, column: str, answer_type: Callable[[],
 
 def _after_prompt(messages: list[Message], prompt: list[Message]) -> list[Message]:
     """Drop the prompt from a reply that repeats it, as `chosen` does in UltraFeedback."""
-    asked = [message for message in prompt if message["role"] == "user"]
-    repeats = [at for at, message in enumerate(messages) if asked and _say_the_same(message, asked[-1])]
+    user_turns = [message for message in prompt if message["role"] == "user"]
+    repeats = [
+        index for index, message in enumerate(messages) if user_turns and _same_message(message, user_turns[-1])
+    ]
     reply = messages[repeats[-1] + 1 :] if repeats else messages
     if not reply or reply[0]["role"] != "assistant":
         fix = "if the answer's column holds whole conversations, name it with --prompt instead"
@@ -248,29 +258,29 @@ def _after_prompt(messages: list[Message], prompt: list[Message]) -> list[Messag
     return reply
 
 
-def _say_the_same(first: Message, second: Message) -> bool:
+def _same_message(first: Message, second: Message) -> bool:
     return first["role"] == second["role"] and str(first["content"]).strip() == str(second["content"]).strip()
 
 
 def _verl_grading(record: Record) -> dict[str, Any] | None:
     for name in record.find(["reward_model"]):
-        if isinstance(grading := parsed(record.values[name]), dict) and "ground_truth" in grading:
+        if isinstance(grading := parse_cell(record.values[name]), dict) and "ground_truth" in grading:
             record.take(name, "answer")
             return grading
     return None
 
 
-def _verl_reply(record: Record, gold: Any, *, teach: bool) -> Message:
-    extra = parsed(record.values.get("extra_info"))
+def _verl_reply(record: Record, gold: Any, *, for_sft: bool) -> Message:
+    extra = parse_cell(record.values.get("extra_info"))
     if isinstance(extra, dict) and extra.get("answer"):
-        return said("assistant", extra["answer"])
-    if teach and isinstance(gold, dict) and "target" in gold and len(gold) > 1:
+        return text_message("assistant", extra["answer"])
+    if for_sft and isinstance(gold, dict) and "target" in gold and len(gold) > 1:
         fix = "name a column of replies with --answer, or add --for rl"
-        raise BadRecord("`ground_truth` holds a grader's inputs, not a reply to teach", fix)
-    texts = answers.acceptable(gold, "ground_truth") if teach else gold
-    return said("assistant", texts[0] if isinstance(texts, list) and texts else texts, "ground_truth")
+        raise BadRecord("`ground_truth` holds a grader's inputs, not a reply to train on", fix)
+    texts = answers.accepted_answers(gold, "ground_truth") if for_sft else gold
+    return text_message("assistant", texts[0] if isinstance(texts, list) and texts else texts, "ground_truth")
 
 
-def _no_column(holding: str, flags: str, record: Record) -> BadRecord:
+def _missing_column_error(content: str, flags: str, record: Record) -> BadRecord:
     fix = f"name it with {flags}; there are: {', '.join(record.values)[:300]}"
-    return BadRecord(f"no column is known to hold the {holding}", fix)
+    return BadRecord(f"no column has a name that is recognised for the {content}", fix)

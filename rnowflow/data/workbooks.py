@@ -10,7 +10,7 @@ from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-from rnowflow.data.spreadsheets import HEADER_WITHIN, check_header
+from rnowflow.data.spreadsheets import HEADER_SEARCH_ROWS, check_header
 from rnowflow.errors import Refused, suggest
 
 Rows = Iterator[tuple[int, list[str]]]
@@ -22,46 +22,47 @@ def read_workbook(
     """Yield the numbered rows of the named sheet, or of the only visible one that has a known header."""
     with path.open("rb") as file:
         try:
-            with warnings.catch_warnings(action="ignore"):  # they are about styles and extensions
+            with warnings.catch_warnings(action="ignore"):  # openpyxl warns about styles and extensions
                 workbook = import_module("openpyxl").load_workbook(file, read_only=True, data_only=True)
             chosen = _choose_sheet(workbook, name, sheet, is_header)
-            header_line, header = _header(chosen, is_header)
+            header_line, header = _find_header(chosen, is_header)
             check_header(header, name, header_line)
             for line, cells in _rows(chosen):
                 if line > header_line and cells != header:
-                    yield (
-                        line,
-                        {column: cell for column, cell in zip_longest(header, cells, fillvalue="") if column},
-                    )
+                    pairs = zip_longest(header, cells, fillvalue="")
+                    yield line, {column: cell for column, cell in pairs if column}
         except Refused:
             raise
         except Exception as error:  # openpyxl passes on the errors of zipfile, zlib and the XML parser
             fix = "unpack it if it is a zip file, or else save it as .xlsx or as CSV UTF-8"
-            raise Refused(f"can't be read as a workbook: {error}", fix, name) from error
+            raise Refused(f"the file can't be read as a workbook: {error}", fix, name) from error
 
 
 def _choose_sheet(workbook: Any, name: str, wanted: str | None, is_header: Callable[[Sequence[str]], bool]) -> Any:
     sheets = {sheet.title: sheet for sheet in workbook.worksheets}
     if wanted is not None:
         if wanted not in sheets:
-            raise Refused(f"has no sheet {wanted!r}", suggest(wanted, sheets), name)
+            raise Refused(f"the workbook has no sheet {wanted!r}", suggest(wanted, sheets), name)
         return sheets[wanted]
     headers = {
-        title: _header(sheet, is_header)[1] for title, sheet in sheets.items() if sheet.sheet_state == "visible"
+        title: _find_header(sheet, is_header)[1]
+        for title, sheet in sheets.items()
+        if sheet.sheet_state == "visible"
     }
     known = [title for title, header in headers.items() if is_header(header)]
     titles = known or [title for title, header in headers.items() if header]
     if len(titles) > 1:
-        raise Refused(f"has rows in several sheets: {', '.join(titles)}", "choose one with --sheet NAME", name)
+        cause = f"the workbook has rows in several sheets: {', '.join(titles)}"
+        raise Refused(cause, "choose one with --sheet NAME", name)
     if not titles:
-        raise Refused("has no rows", "is this the right file?", name)
+        raise Refused("the workbook has no rows", "check that this is the right file", name)
     return sheets[titles[0]]
 
 
-def _header(sheet: Any, is_header: Callable[[Sequence[str]], bool]) -> tuple[int, list[str]]:
+def _find_header(sheet: Any, is_header: Callable[[Sequence[str]], bool]) -> tuple[int, list[str]]:
     """Return the first known header that is wider than the titles above it, or else the first widest row."""
     widest: tuple[int, list[str]] = 0, []
-    for line, cells in islice(_rows(sheet), HEADER_WITHIN):
+    for line, cells in islice(_rows(sheet), HEADER_SEARCH_ROWS):
         if sum(map(bool, cells)) > sum(map(bool, widest[1])):
             widest = line, [cell.strip() for cell in cells]
             if is_header(cells):
@@ -72,12 +73,12 @@ def _header(sheet: Any, is_header: Callable[[Sequence[str]], bool]) -> tuple[int
 def _rows(sheet: Any) -> Rows:
     sheet.reset_dimensions()  # some programs store a wrong size, which would cut rows off
     for line, row in enumerate(sheet.iter_rows(), 1):
-        if any(cells := [_text(cell.value, cell.number_format or "") for cell in row]):
+        if any(cells := [_cell_text(cell.value, cell.number_format or "") for cell in row]):
             yield line, cells
 
 
-def _text(value: Any, number_format: str) -> str:
-    """Write a value in full. Of its format only a percent sign and leading zeros count, as they carry meaning."""
+def _cell_text(value: Any, number_format: str) -> str:
+    """Return a cell's unrounded value as text. Of its format, only a percent sign and leading zeros apply."""
     if value is None or isinstance(value, str):
         text = re.sub(r"_x00([01][0-9A-F])_", lambda code: chr(int(code[1], 16)), value or "").replace(
             "\r\n", "\n"

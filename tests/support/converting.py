@@ -10,7 +10,7 @@ import pytest
 from tests.support.projects import jsonl
 
 
-def said(role, content):
+def text_message(role, content):
     return {"role": role, "content": content}
 
 

@@ -13,12 +13,12 @@ from PIL import Image
 from rnowflow import RewardArgs
 from rnowflow.project.images import inline_images
 from rnowflow.registry import registry
-from tests.support.converting import convert, said  # noqa: F401
+from tests.support.converting import convert, text_message  # noqa: F401
 
 FRUIT = "Which is a fruit?"
 OPTIONS = ["stone", "pear", "iron"]
 LETTERED = f"{FRUIT}\n\nA. stone\nB. pear\nC. iron\n\nAnswer with the letter of the correct choice."
-HI, HELLO = said("user", "Hi"), said("assistant", "Hello")
+HI, HELLO = text_message("user", "Hi"), text_message("assistant", "Hello")
 WORKING = r"Half of one is $\boxed{\frac{1}{2}}$."
 HALF = r"\frac{1}{2}"
 
@@ -30,7 +30,12 @@ def rows(convert):
 
 def grade(row, reply):
     (name,) = row["rewards"]
-    return registry().offers["reward"][name].part().score(RewardArgs(row["metadata"]), [said("assistant", reply)])
+    return (
+        registry()
+        .offers["reward"][name]
+        .part()
+        .score(RewardArgs(row["metadata"]), [text_message("assistant", reply)])
+    )
 
 
 MULTIPLE_CHOICE = {
@@ -62,9 +67,9 @@ MULTIPLE_CHOICE = {
 @pytest.mark.parametrize("records", MULTIPLE_CHOICE.values(), ids=MULTIPLE_CHOICE)
 def test_choices_join_the_prompt_and_the_gold_is_their_letter(records, rows):
     row = rows(records, "--for", "rl")[0]
-    assert (row["messages"], row["metadata"]["answer"]) == ([said("user", LETTERED)], "B")
+    assert (row["messages"], row["metadata"]["answer"]) == ([text_message("user", LETTERED)], "B")
     assert (grade(row, "The answer is B."), grade(row, "A")) == (1, 0)
-    assert rows(records)[0]["messages"] == [said("user", LETTERED), said("assistant", "B")]
+    assert rows(records)[0]["messages"] == [text_message("user", LETTERED), text_message("assistant", "B")]
 
 
 @pytest.mark.parametrize(
@@ -90,7 +95,10 @@ def test_answers_with_flags_are_choices(rows):
     record = {"question": FRUIT, "answers": [{"text": text, "correct": text == "pear"} for text in OPTIONS]}
     (row,) = rows([record], "--for", "rl")
     assert f"{row['metadata']['answer']}. pear" in row["messages"][0]["content"]
-    assert rows([record], "--answer", "answers")[0]["messages"] == [said("user", FRUIT), said("assistant", "pear")]
+    assert rows([record], "--answer", "answers")[0]["messages"] == [
+        text_message("user", FRUIT),
+        text_message("assistant", "pear"),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -100,8 +108,8 @@ def test_scored_choices_are_shown_without_their_scores(scores, rows):
     records = [{"input": FRUIT, "target_scores": scores, "target": "pear"}]
     assert "--choices target_scores" in rows(records, status=2)
     assert rows(records, "--choices", "target_scores")[0]["messages"] == [
-        said("user", LETTERED),
-        said("assistant", "B"),
+        text_message("user", LETTERED),
+        text_message("assistant", "B"),
     ]
 
 
@@ -110,7 +118,7 @@ def test_choices_may_differ_only_in_case(rows):
     assert row["metadata"]["answer"] == "B"
 
 
-ASKING = {"prompt": [said("user", r"Six sevens? Use \boxed{}.")], "data_source": "math"}
+ASKING = {"prompt": [text_message("user", r"Six sevens? Use \boxed{}.")], "data_source": "math"}
 GRADED = {
     "SVAMP": ({"Body": "Al has 5.", "Question": "How many?", "Answer": 5.0}, "Al has 5.\n\nHow many?", "5", "5"),
     "SQuAD": (
@@ -131,7 +139,7 @@ GRADED = {
     "OlympiadBench": ({"question": "x?", "solution": ["So 2."], "final_answer": ["$2$"]}, "x?", "$2$", "So x = 2"),
     "final_answer": ({"problem": "x?", "solution": "1 + 1", "final_answer": [2, -2]}, "x?", ["2", "-2"], "So -2"),
     "OpenR1": (
-        {"problem": "x?", "answer": "2", "solution": "1 + 1", "messages": [said("user", "x?"), HELLO]},
+        {"problem": "x?", "answer": "2", "solution": "1 + 1", "messages": [text_message("user", "x?"), HELLO]},
         *("x?", "2", r"\boxed{2}"),
     ),
     "MetaMath": (
@@ -168,7 +176,7 @@ GRADED = {
 @pytest.mark.parametrize(("record", "prompt", "gold", "right"), GRADED.values(), ids=GRADED)
 def test_the_prompt_is_whole_and_a_right_reply_scores(record, prompt, gold, right, rows):
     (row,) = rows([record], "--for", "rl")
-    assert (row["messages"], row["metadata"]["answer"]) == ([said("user", prompt)], gold)
+    assert (row["messages"], row["metadata"]["answer"]) == ([text_message("user", prompt)], gold)
     assert (grade(row, right), grade(row, "17")) == (1, 0)
 
 
@@ -188,13 +196,19 @@ TAUGHT = {
     "beside messages": ({"messages": [HI, HELLO], "thinking": "<think>Greet them.</think>"}, [HI, THOUGHT]),
     "a reasoning mode": ({"messages": [HI, HELLO], "reasoning": "off"}, [HI, HELLO]),
     "KTO": ({"messages": [HI, HELLO, HI, HELLO], "label": True}, [HI, CONTEXT, HI, HELLO]),
-    "a solution": ({"problem": "Hi", "solution": WORKING, "answer": HALF}, [HI, said("assistant", WORKING)]),
-    "no conclusion": ({"problem": "Hi", "solution": "Add", "answer": 2}, [HI, said("assistant", "Add\n\n2")]),
-    "a list to write": ({"instruction": "Hi", "output": [1, 2]}, [HI, said("assistant", "[1, 2]")]),
+    "a solution": (
+        {"problem": "Hi", "solution": WORKING, "answer": HALF},
+        [HI, text_message("assistant", WORKING)],
+    ),
+    "no conclusion": (
+        {"problem": "Hi", "solution": "Add", "answer": 2},
+        [HI, text_message("assistant", "Add\n\n2")],
+    ),
+    "a list to write": ({"instruction": "Hi", "output": [1, 2]}, [HI, text_message("assistant", "[1, 2]")]),
     "Alpaca's text": ({"instruction": "Hi", "output": "Hello", "text": "Do this.\nHi\nHello"}, [HI, HELLO]),
     "value parts": (
-        {"messages": [HI, said("assistant", [{"type": "text", "value": "Hello"}])]},
-        [HI, said("assistant", [{"type": "text", "text": "Hello"}])],
+        {"messages": [HI, text_message("assistant", [{"type": "text", "value": "Hello"}])]},
+        [HI, text_message("assistant", [{"type": "text", "text": "Hello"}])],
     ),
 }
 
@@ -208,8 +222,8 @@ def test_what_sft_is_taught(record, messages, rows):
     "record",
     [
         {"conversations": SHARED[:1], "chosen": SHARED[1]},
-        {"prompt": "Hi", "chosen": [HI, HELLO], "rejected": [HI, said("assistant", "Go")]},
-        {"messages": [HI, said("assistant", "Go")], "chosen": json.dumps([HI, HELLO])},
+        {"prompt": "Hi", "chosen": [HI, HELLO], "rejected": [HI, text_message("assistant", "Go")]},
+        {"messages": [HI, text_message("assistant", "Go")], "chosen": json.dumps([HI, HELLO])},
         {"prompt": "Hi", "chosen": {"content": "Hello"}},
     ],
     ids=["ShareGPT", "UltraFeedback", "beside another reply", "no role"],
@@ -331,7 +345,7 @@ def test_a_record_that_would_be_misread_is_refused(record, flags, cause, rows):
 
 @pytest.mark.parametrize("content", [[None], [{"type": "text"}], {"text": "Hello"}])
 def test_malformed_content_is_refused_by_line(content, rows):
-    refusal = rows([{"messages": [HI, said("assistant", content)]}], "--for", "rl", status=2)
+    refusal = rows([{"messages": [HI, text_message("assistant", content)]}], "--for", "rl", status=2)
     assert "a.jsonl:1: a message has malformed content" in refusal
 
 
@@ -339,7 +353,7 @@ def test_one_prompt_with_many_golds_lacks_something(rows):
     records = [{"question": "Double it", "number": n, "answer": 2 * n} for n in range(5)]
     assert "--prompt" in rows(records, "--for", "rl", status=2)
     converted = rows(records, "--for", "rl", "--prompt", "question", "--prompt", "number")
-    assert converted[3]["messages"] == [said("user", "Double it\n\n3")]
+    assert converted[3]["messages"] == [text_message("user", "Double it\n\n3")]
 
 
 @pytest.mark.parametrize("flags", ["--ignore nothing", "--answer-type text", "--sheet A", "--eval-split test"])
@@ -351,10 +365,10 @@ def test_images_are_placed_where_the_text_says(convert):
     Path("source").mkdir()
     Image.new("RGB", (2, 2)).save("source/cat.png")
     stored, seen = {"bytes": Path("source/cat.png").read_bytes()}, {"type": "text", "text": "What?"}
-    slotted = said("user", [seen, {"type": "image"}])
+    slotted = text_message("user", [seen, {"type": "image"}])
     layouts = {
         "llava.json": ({"image": "cat.png", "conversations": [{"from": "human", "value": "<image>\nWhat?"}]}, 0),
-        "verl.parquet": ({"images": [stored], "prompt": [said("user", "What?<image>")]}, 1),
+        "verl.parquet": ({"images": [stored], "prompt": [text_message("user", "What?<image>")]}, 1),
         "trl.parquet": ({"images": [stored], "messages": [slotted]}, 1),
         "vqa.parquet": ({"image": stored, "question": "What?"}, 0),
     }
