@@ -4,7 +4,7 @@ This module needs the standard library only, because it also loads in a project'
 """
 
 from rnowflow.judge import llm_judge
-from rnowflow.sdk import RewardArgs, ToolArgs, Unavailable, get_response, reward, tool
+from rnowflow.sdk import RewardArgs, ToolArgs, Unavailable, get_response, reward, tool, trl_reward
 
 __version__ = "0.1.0"
-__all__ = ["RewardArgs", "ToolArgs", "Unavailable", "get_response", "llm_judge", "reward", "tool"]
+__all__ = ["RewardArgs", "ToolArgs", "Unavailable", "get_response", "llm_judge", "reward", "tool", "trl_reward"]

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 _THINKING = re.compile(r"\A\s*<think>.*?(?:</think>\s*|\Z)", re.DOTALL)
+_TRL_ARGUMENTS = ("prompts", "completions", "log_extra", "log_metric")
+_TRL_ARGUMENTS_NOT_PASSED = ("completion_ids", "trainer_state", "environments")
 
 _deadline = math.inf
 
@@ -26,11 +29,13 @@ class Unavailable(Exception):
 
 @dataclass
 class RewardArgs:
-    """The entry's `metadata` and `variables`, and the project's `.env`."""
+    """A reward's first argument: the row's `metadata` and `variables`, and the project's `.env` as `secrets`."""
 
     metadata: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, Any] = field(default_factory=dict)
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    prompt_length: int | None = None
+    """The number of leading messages that came from the row. The rest are the episode's."""
 
 
 @dataclass
@@ -100,6 +105,91 @@ def _marker(kind: str, timeout: float | None, **options: Any) -> Callable[[Any],
         return function
 
     return mark
+
+
+def trl_reward(function: Callable[..., Any], /, *, conversational: bool | None = None) -> TrlReward:
+    """Adapt a sync or async reward in TRL's form, `(completions, **columns) -> list[float]`, and mark it as one.
+
+    The function is called for each episode, with lists of one item: `prompts`, `completions`, and a column for
+    each key of the row's `metadata`. A score of None counts as 0, as it does in TRL's sum. `log_extra` and
+    `log_metric` are passed and do nothing. `completion_ids`, `trainer_state` and `environments` are not passed.
+
+    Prompts and completions are lists of messages, or strings with `conversational=False`. By default they are
+    strings only for a row that was given to `rnowflow.train` with a string as its `prompt`.
+    """
+    return TrlReward(function, conversational)
+
+
+class TrlReward:
+    """A reward `(args, messages)` that calls a function in TRL's form. `trl_reward` creates it."""
+
+    def __init__(self, function: Callable[..., Any], conversational: bool | None) -> None:
+        inner = getattr(function, "func", function)  # of a partial
+        self.__name__ = getattr(inner, "__name__", type(inner).__name__)
+        self.__wrapped__, self.__signature__ = function, inspect.signature(self.__call__)
+        self._conversational = conversational
+        self._bound = set(getattr(function, "keywords", ()))
+
+        parameters = inspect.signature(function).parameters.values()
+        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+        self._accepted = None if any(p.kind is p.VAR_KEYWORD for p in parameters) else {p.name for p in named}
+        self.required_columns = [p.name for p in named if p.default is p.empty and p.name not in _TRL_ARGUMENTS]
+        for name in _TRL_ARGUMENTS_NOT_PASSED:
+            if name in self.required_columns:
+                raise TypeError(
+                    f"the reward {self.__name__} needs `{name}`, which trl_reward doesn't pass. "
+                    "Compute the score from `prompts`, `completions` and the row's columns"
+                )
+        reward(**getattr(inner, "rnowflow_reward", {}))(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Run folders keep pickled rewards, so a pickle holds no private attribute.
+        state = {"__name__": self.__name__, "rnowflow_reward": vars(self)["rnowflow_reward"]}
+        return TrlReward, (self.__wrapped__, self._conversational), state
+
+    def __call__(self, args: RewardArgs, messages: Sequence[Mapping[str, Any]]) -> float | Awaitable[float]:
+        prompt, completion = self._split(args, messages)
+        columns = {name: [value] for name, value in args.metadata.items() if name not in self._bound}
+        columns.update(prompts=[prompt], completions=[completion])
+        arguments = {**columns, "log_extra": _discard, "log_metric": _discard}
+        if self._accepted is not None:
+            arguments = {name: value for name, value in arguments.items() if name in self._accepted}
+        scores = self.__wrapped__(**arguments)
+        return self._awaited_score(scores) if inspect.isawaitable(scores) else self._score(scores)
+
+    def _split(self, args: RewardArgs, messages: Sequence[Mapping[str, Any]]) -> tuple[Any, Any]:
+        """Return the prompt and the completion, as messages or as strings."""
+        length = args.prompt_length
+        if length is None:
+            length = max((end for end, message in enumerate(messages, 1) if message["role"] == "user"), default=0)
+        prompt, completion = list(messages[:length]), list(messages[length:])
+        conversational = self._conversational
+        if conversational is None:
+            conversational = args.variables.get("prompt_format") != "text"
+        if conversational:
+            return prompt, completion
+        replies = [message for message in completion if message["role"] == "assistant"]
+        return _joined_text(prompt), _joined_text(replies)
+
+    async def _awaited_score(self, scores: Awaitable[Any]) -> float:
+        return self._score(await scores)
+
+    def _score(self, scores: Any) -> float:
+        try:
+            (score,) = scores
+        except (TypeError, ValueError):
+            found = f"{len(scores)} scores" if isinstance(scores, (list, tuple)) else type(scores).__name__
+            cause = f"the reward {self.__name__} must return a list with one score for each completion"
+            raise TypeError(f"{cause}, but it returned {found} for one completion") from None
+        return 0.0 if score is None else score
+
+
+def _discard(*_: Any, **__: Any) -> None:
+    pass
+
+
+def _joined_text(messages: Sequence[Mapping[str, Any]]) -> str:
+    return "\n".join(text_of(message.get("content")) for message in messages)
 
 
 def seconds_left() -> float:

@@ -2,8 +2,8 @@
 
 import json
 import re
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from rnowflow.types import Entry, Message
 Fault = tuple[str, str]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_FIELDS = ("messages", "rewards", "metadata", "variables", "tools", "docker", "docker_env")
+FIELDS = ("messages", "rewards", "metadata", "variables", "tools", "docker", "docker_env")
 _VARIABLE = re.compile(r"[^=\0]+")
 _EXAMPLE = '"messages": [{"role": "user", "content": "..."}]'
 
@@ -35,6 +35,8 @@ class EntryRules:
     sandboxed_mcp: bool = False
     folder: Path = Path()
     dataset_type: str = "rl"
+    required_columns: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For each reward in TRL's form, the keys that it needs in a row's `metadata`."""
 
     def faults(self, row: Any) -> Iterator[Fault]:
         if not isinstance(row, dict):
@@ -44,11 +46,11 @@ class EntryRules:
             if not (isinstance(row.get("text"), str) and row["text"].strip()):
                 yield "`text` is missing, empty or not a string", 'write {"text": "..."}'
             return
-        for field in ("metadata", "variables"):
-            if not isinstance(row.get(field), dict | None):
-                yield f"`{field}` must be an object", f'write "{field}": {{"name": value}}'
+        for key in ("metadata", "variables"):
+            if not isinstance(row.get(key), dict | None):
+                yield f"`{key}` must be an object", f'write "{key}": {{"name": value}}'
         for key in row:
-            if (meant := _misspelt_field(key)) and meant not in row:
+            if (meant := misspelt_field(key)) and meant not in row:
                 yield f"unknown field `{key}`", f"did you mean '{meant}'?"
         yield from (malformed := list(_message_faults(row.get("messages"), self.folder)))
         if not malformed and _has_loose_images(row):
@@ -66,6 +68,7 @@ class EntryRules:
         elif faults := [*self._reward_faults(row.get("rewards")), *self._tool_faults(row.get("tools"))]:
             yield from faults
         else:
+            yield from self._column_faults(row)
             yield from self._sandbox_faults(row)
 
     def sandbox_users(self, row: dict[str, Any]) -> list[str]:
@@ -76,6 +79,16 @@ class EntryRules:
         if self.sandboxed_mcp and (tools is None or set(tools) - set(self.tool_names or ())):
             users.append("an MCP server on localhost (this machine is 127.0.0.1)")
         return users
+
+    def _column_faults(self, row: dict[str, Any]) -> Iterator[Fault]:
+        columns = row["metadata"] if isinstance(row.get("metadata"), dict) else {}
+        for reward in row.get("rewards") or ():
+            for column in self.required_columns.get(reward, ()):
+                if column not in columns:
+                    yield (
+                        f"the reward {reward} needs the column `{column}`, which the row's `metadata` lacks",
+                        f'add "metadata": {{"{column}": ...}}, or give that parameter a default',
+                    )
 
     def _tool_faults(self, names: Any) -> Iterator[Fault]:
         if names is None:
@@ -215,9 +228,9 @@ def _part_faults(number: int, parts: list[Any], folder: Path) -> Iterator[Fault]
 
 
 @lru_cache(maxsize=1024)
-def _misspelt_field(key: str) -> str | None:
+def misspelt_field(key: str) -> str | None:
     """Other fields are allowed, so only a near miss counts. `reward` and `n_variables` are plausible columns."""
-    meant = closest(key, _FIELDS, cutoff=0.87)
+    meant = closest(key, FIELDS, cutoff=0.87)
     return None if meant is None or meant in key or meant == f"{key}s" else meant
 
 

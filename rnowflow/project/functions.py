@@ -61,7 +61,11 @@ class Functions:
         for name, fields in described.items():
             file = self._own_file(fields["file"], root)
             self.defined[name] = function = FunctionInfo(**fields | {"file": file and str(file)})
-            if function.fault:
+            if function.needs_trl_adapter:
+                cause = f"the reward {name} has TRL's form, (completions, **columns), and not (args, messages)"
+                fix = f"adapt it with rnowflow.trl_reward: put @trl_reward above it, or use trl_reward({name})"
+                problems.add(cause, fix, *function.place)
+            elif function.fault:
                 cause = f"the {self.kind} {name} has the wrong parameters: {function.fault}"
                 problems.add(cause, _FIXES[self.kind], *function.place)
         problems.refuse_if_any()
@@ -136,13 +140,20 @@ async def _describe(spec: WorkerSpec) -> dict[str, Any]:
 
 
 def _as_written(source: Source, kind: str) -> dict[str, FunctionInfo]:
-    return {
-        node.name: FunctionInfo(sandbox=_says_sandbox(decorator), file=str(source.path), line=decorator.lineno)
-        for node in ast.walk(source.tree)
-        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)
-        for decorator in node.decorator_list
-        if _name(decorator) == kind
-    }
+    markers = ("reward", "trl_reward") if kind == "reward" else (kind,)
+    functions = {}
+    for node in ast.walk(source.tree):
+        match node:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
+                marks = [decorator for decorator in node.decorator_list if _name(decorator) in markers]
+            case ast.Assign([ast.Name(name)], ast.Call() as call) if kind == "reward":
+                marks = [call] if _name(call) == "trl_reward" else []
+            case _:
+                continue
+        if marks:
+            sandbox = any(map(_says_sandbox, marks))
+            functions[name] = FunctionInfo(sandbox=sandbox, file=str(source.path), line=marks[0].lineno)
+    return functions
 
 
 def _says_sandbox(decorator: ast.expr) -> bool:

@@ -245,6 +245,7 @@ def _entry_rules(
         sandboxed_mcp=any(map(sandbox_port, servers)),
         folder=folder,
         dataset_type=dataset_type,
+        required_columns={name: reward.required_columns for name, reward in rewards.defined.items()},
     )
 
 

@@ -49,6 +49,9 @@ class FunctionInfo:
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     hidden: str | None = None
+    required_columns: list[str] = field(default_factory=list)
+    """The keys of a row's `metadata` that a `trl_reward` can't be called without."""
+    needs_trl_adapter: bool = False
     fault: str | None = None
     file: str | None = None
     line: int | None = None

@@ -24,6 +24,9 @@ from typing import Any
 MAX_ERROR = 20_000
 MAX_TEXT = 2**20
 
+_SDK_NAMES = ("RewardArgs", "ToolArgs", "Unavailable", "get_response", "llm_judge", "reward", "tool", "trl_reward")
+"""The names of `rnowflow` that user code imports. Its other names need the trainer's packages."""
+
 _SHIPPED_ROOTS = ("/project/", "/rnowflow/", "/opt/rnowflow/packages/")
 """In a sandbox, the folders of the project's code, of ours, and of the project's requirements."""
 
@@ -83,7 +86,7 @@ class Worker:
         self._secrets, self._sandboxed = secrets, folder is None
         sys.meta_path.insert(0, Sources(sources))
         if plugins is None:
-            _provide_rnow()
+            _provide_sdk()
             # A sandbox's working folder comes last, since the model may have written a json.py there.
             sys.path[:] = [folder, *sys.path] if folder else [*sys.path, ""]
             members = vars(importlib.import_module(f"{kind}s")).items()
@@ -98,10 +101,13 @@ class Worker:
             self._functions[name] = part(**settings).score
         return {"functions": {name: _describe(function, kind) for name, function in self._functions.items()}}
 
-    def score(self, name: str, metadata: Any, variables: Any, messages: Any, seed: int) -> dict[str, Any]:
+    def score(
+        self, name: str, metadata: Any, variables: Any, messages: Any, seed: int, prompt_length: int | None = None
+    ) -> dict[str, Any]:
         from rnowflow.sdk import RewardArgs
 
-        result = self._run(name, seed, RewardArgs(metadata, variables, dict(self._secrets)), messages)
+        args = RewardArgs(metadata, variables, dict(self._secrets), prompt_length)
+        result = self._run(name, seed, args, messages)
         if not hasattr(result, "__float__") or not math.isfinite(result):
             raise TypeError(f"the reward {name} must return a finite number, not {_shortened(repr(result), 80)}")
         return {"score": float(result)}
@@ -152,10 +158,22 @@ def _describe(function: Callable[..., Any], kind: str) -> dict[str, Any]:
             from rnowflow.usercode.signatures import describe_tool
 
             return described | describe_tool(function)
-        inspect.signature(function).bind(None, None)
+        signature = inspect.signature(function)
+        if _has_trl_form(signature):
+            return described | {"needs_trl_adapter": True}
+        signature.bind(None, None)
+        described["required_columns"] = inspect.getattr_static(function, "required_columns", [])
     except (TypeError, NameError) as error:
         described["fault"] = str(error)
     return described
+
+
+def _has_trl_form(signature: inspect.Signature) -> bool:
+    """Tell a reward that takes TRL's arguments from one that merely calls its messages `completions`."""
+    names = list(signature.parameters)
+    if not names or names[0].strip("_") in ("args", "") or "RewardArgs" in str(signature.parameters[names[0]]):
+        return False
+    return not {"prompts", "completions", "completion_ids"}.isdisjoint(names)
 
 
 def _is_image(part: Any) -> bool:
@@ -173,13 +191,15 @@ def _text(part: Any) -> str:
     return part if isinstance(part, str) else json.dumps(part, ensure_ascii=False, default=str)
 
 
-def _provide_rnow() -> None:
-    """ReinforceNow's import paths."""
+def _provide_sdk() -> None:
+    """Offer the SDK under ReinforceNow's import paths, and limit `from rnowflow import *` to it."""
     import rnowflow
 
+    vars(rnowflow)["__all__"] = list(_SDK_NAMES)
+    sdk = {name: getattr(rnowflow, name) for name in _SDK_NAMES}
     for name in ("rnow", "rnow.core", "rnow.core.reward", "rnow.core.tool", "rnow.core.llm_judge", "rnow.models"):
         sys.modules[name] = types.ModuleType(name)
-        vars(sys.modules[name]).update({one: getattr(rnowflow, one) for one in rnowflow.__all__}, __path__=[])
+        vars(sys.modules[name]).update(sdk, __path__=[])
     vars(sys.modules["rnow"]).update(core=sys.modules["rnow.core"], models=sys.modules["rnow.models"])
 
 

@@ -9,7 +9,7 @@ import pytest
 
 from rnowflow import get_response
 from rnowflow.project.load import load_project
-from rnowflow.rollouts.scorer import Scorer
+from rnowflow.runtime.rollouts import make_scorer
 from tests.support.projects import CONFIG, is_running, row, wait_until, write_project
 
 HEADER = """
@@ -31,7 +31,7 @@ def score(tmp_path):
         project = load_project(folder, overrides)
 
         async def run():
-            scorer = Scorer(project)
+            scorer = make_scorer(project)
             try:
                 return await asyncio.gather(*(scorer.score(entry, REPLY, seed=1) for entry in project.train))
             finally:
@@ -193,7 +193,7 @@ def test_an_edit_during_a_run_does_not_reach_its_workers(tmp_path):
         (tmp_path / name).write_text("half saved (")
 
     async def run():
-        scorer = Scorer(project)
+        scorer = make_scorer(project)
         verdict = await scorer.score(project.train[0], REPLY, 0)
         await scorer.close()
         return verdict
@@ -212,7 +212,7 @@ def test_a_plugins_reward_needs_no_rewards_py(tmp_path):
     project = load_project(tmp_path, ["reward=exact_match", "reward.field=gold"])
 
     async def run():
-        scorer = Scorer(project)
+        scorer = make_scorer(project)
         entries = [*project.train, replace(project.train[0], metadata={})]
         verdicts = [await scorer.score(entry, REPLY, 0) for entry in entries]
         await scorer.close()
