@@ -14,8 +14,8 @@ from rnowflow.types import Message
 MAX_BYTES = 20 * 2**20
 DOWNLOAD_SECONDS = 30.0
 
-_KINDS = ("image_url", "image", "input_image")
-_SOURCE_KEYS = ("image_url", "image", "url", "path")
+IMAGE_PART_TYPES = ("image_url", "image", "input_image")
+IMAGE_SOURCE_KEYS = ("image_url", "image", "url", "path")
 _SIZE_KEYS = ("min_pixels", "max_pixels", "resized_height", "resized_width")
 _SIGNATURES = {
     "png": rb"\x89PNG\r\n\x1a\n",
@@ -35,7 +35,7 @@ def image_fault(part: dict[str, Any], folder: Path) -> tuple[str, str] | None:
     try:
         source = _source(part)
         if not _is_remote(source):
-            _format(source, _read(source, folder, _SIGNATURE_BYTES))
+            image_format(_named(source), _read(source, folder, _SIGNATURE_BYTES))
     except Refused as refusal:
         (problem,) = refusal.problems.found
         return problem.cause, problem.fix
@@ -64,22 +64,31 @@ async def with_images(messages: list[Message], folder: Path) -> list[Message]:
     return messages
 
 
+def local_image(source: str, folder: Path) -> bytes | None:
+    """Return the bytes of the image in a file or a data URL, or None if `source` is an http(s) URL."""
+    if _is_remote(source):
+        return None
+    data = _read(source, folder, MAX_BYTES)
+    image_format(_named(source), data)
+    return data
+
+
 def _inlined(part: dict[str, Any], folder: Path) -> dict[str, Any]:
     if part.get("type") == "text":
         return part
     source = _source(part)
     data = _download(source) if _is_remote(source) else _read(source, folder, MAX_BYTES)
-    url = f"data:image/{_format(source, data)};base64,{base64.b64encode(data).decode()}"
+    url = f"data:image/{image_format(_named(source), data)};base64,{base64.b64encode(data).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
 def _source(part: dict[str, Any]) -> str:
-    if (kind := part.get("type")) not in _KINDS:
+    if (kind := part.get("type")) not in IMAGE_PART_TYPES:
         raise Refused(f"a part of type {kind!r} is not supported", f"use text, or an image: {_EXAMPLE}")
     for key in _SIZE_KEYS:
         if part.get(key) is not None:
             raise Refused(f"an image can't set its own `{key}`", "remove it, and set model.max_image_pixels")
-    source = next((part[key] for key in _SOURCE_KEYS if part.get(key)), None)
+    source = next((part[key] for key in IMAGE_SOURCE_KEYS if part.get(key)), None)
     if isinstance(source, dict):
         source = source.get("url") or source.get("path")
     if not (isinstance(source, str) and source.strip()):
@@ -145,12 +154,12 @@ def _check_size(source: str, size: int) -> None:
         raise Refused(f"{_named(source)} is larger than {MAX_BYTES / 2**20:g} MiB", "scale it down")
 
 
-def _format(source: str, data: bytes) -> str:
+def image_format(subject: str, data: bytes) -> str:
     """By content, since names and declared types are often wrong."""
     for name, signature in _SIGNATURES.items():
         if re.match(signature, data, re.DOTALL):
             return name
-    raise Refused(f"{_named(source)} is not a PNG, JPEG, WebP, GIF or BMP", "convert it to one of these")
+    raise Refused(f"{subject} is not a PNG, JPEG, WebP, GIF or BMP", "convert it to one of these")
 
 
 def _named(source: str) -> str:

@@ -35,7 +35,7 @@ _FROM_TEXT: dict[Any, tuple[str | None, abc.Callable[[str], Any]]] = {
 
 def describe_tool(function: abc.Callable[..., Any]) -> dict[str, Any]:
     """Its `description`, the schema of its `parameters`, and the name of the `hidden` one that takes ToolArgs."""
-    hints = _parameter_hints(function)
+    hints = parameter_hints(function)
     schema: dict[str, Any] = {"type": "object", "properties": {}, "required": []}
     hidden = None
     for name, parameter in inspect.signature(function).parameters.items():
@@ -57,11 +57,11 @@ def describe_tool(function: abc.Callable[..., Any]) -> dict[str, Any]:
 
 def typed_arguments(function: abc.Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
     """JSON arguments that fit the tool's schema, converted to the types that it declares."""
-    hints = _parameter_hints(function)
+    hints = parameter_hints(function)
     return {name: _typed(value, hints.get(name, Any)) for name, value in arguments.items()}
 
 
-def _parameter_hints(function: abc.Callable[..., Any]) -> dict[str, Any]:
+def parameter_hints(function: abc.Callable[..., Any]) -> dict[str, Any]:
     """Not the result's, which may name a type that is imported for type checkers only."""
     written = {name: hint for name, hint in getattr(function, "__annotations__", {}).items() if name != "return"}
     scope = getattr(inspect.unwrap(function), "__globals__", {})

@@ -79,6 +79,11 @@ def is_shell_secret(name: str, value: str) -> bool:
     return len(value) >= 8 and bool(_is_secret_name(name) or _ISSUED.search(value)) and is_secret(name, value)
 
 
+def is_issued_key(text: str) -> bool:
+    """Tell whether a whole string has the form of a key that a known service issues, such as `sk-...`."""
+    return bool(_ISSUED.match(text)) and len(text.split()) == 1 and looks_random(text)
+
+
 def looks_random(text: str) -> bool:
     """Whether any of it is neither words, nor numbers, nor the short codes in names like `Qwen3-30B-A3B`."""
     pieces = re.findall(r"[A-Za-z\d]+", text)

@@ -59,6 +59,11 @@ def is_redacted(text: str) -> bool:
     return _PLACEHOLDER.search(text) is not None
 
 
+def secret_names(text: str) -> list[str]:
+    """Return the names of the variables whose placeholders are in `text`."""
+    return [name.partition("#")[0] for name in _PLACEHOLDER.findall(text)]
+
+
 def without_cut_secret(text: str) -> str:
     """Drop the start of a secret from the end of a text that was cut before it could be concealed."""
     starts = (value[:length] for value in _names_by_value for length in range(4, len(value)))

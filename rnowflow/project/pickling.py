@@ -1,0 +1,243 @@
+"""Pickles functions from a notebook or a script, so that another process can load them after it has ended.
+
+This adds three things to cloudpickle. Modules that a new interpreter couldn't import are pickled by value. A
+secret is replaced by the name of its environment variable. Each function's source is kept for tracebacks.
+"""
+
+import dis
+import functools
+import hashlib
+import importlib.util
+import inspect
+import io
+import os
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import cloudpickle
+
+from rnowflow.errors import Refused
+from rnowflow.utils import redaction
+from rnowflow.utils.credentials import is_issued_key, is_shell_secret, looks_random
+
+_SOURCE_FOLDER = "inline/"
+_NO_FILE = "<dynamic-code>"  # what cloudpickle puts in place of a file name
+_CACHED_FUNCTION = type(functools.cache(print))
+_FIND_MODULE = "import importlib.util as u, sys; s = u.find_spec(sys.argv[1]); print(s and s.origin)"
+
+
+@dataclass(frozen=True)
+class Pickled:
+    """Functions as `usercode.unpickling` loads them, and what they need where they are loaded."""
+
+    data: bytes
+    secret_names: set[str]
+    """The environment variables whose values the functions captured."""
+    local_imports: dict[str, Path]
+    """The uninstalled modules that function bodies import, each with the folder that it is imported from."""
+
+
+class _CapturedSecret(Exception):
+    """A function holds a secret that no environment variable has. The argument says where."""
+
+
+def pickle_functions(kind: str, functions: Mapping[str, Callable[..., Any]]) -> Pickled:
+    """Pickle rewards or tools together, so that they go on sharing their globals."""
+    redaction.register({})  # the secrets of the environment
+    try:
+        return _pickle(dict(functions))
+    except Exception:
+        for name, function in functions.items():
+            _refuse_if_unpicklable(f"the {kind} {name}", function)
+        raise
+
+
+def _pickle(value: object) -> Pickled:
+    buffer = io.BytesIO()
+    with ExitStack() as cleanup:
+        pickler = _Pickler(buffer, cleanup)
+        pickler.dump(value)
+        pickler.dump(pickler.sources)
+    return Pickled(buffer.getvalue(), pickler.secret_names, pickler.local_imports)
+
+
+def _refuse_if_unpicklable(subject: str, function: Callable[..., Any]) -> None:
+    try:
+        _pickle(function)
+    except _CapturedSecret as secret:
+        cause = f"{subject} holds a secret ({secret}), which would be saved in the run folder"
+        fix = "put the secret in an environment variable such as MY_API_KEY; only the variable's name is saved"
+        raise Refused(cause, fix) from None
+    except Exception as error:
+        culprit = _unpicklable_variable(function, set())
+        what = f"uses `{culprit}`, which can't be pickled" if culprit else "can't be pickled"
+        cause = f"{subject} {what} for its worker process ({type(error).__name__}: {error})"
+        fix = "create clients, connections, locks and files inside the function, or in a @functools.cache helper"
+        raise Refused(redaction.redact(cause), fix) from None
+
+
+def _unpicklable_variable(value: object, seen: set[int]) -> str | None:
+    """Return the name of the innermost variable that keeps `value` from being pickled."""
+    seen.add(id(value))
+    for name, member in _variables(value).items():
+        if id(member) not in seen:
+            try:
+                _pickle(member)
+            except Exception:
+                inner = _unpicklable_variable(member, seen) if callable(member) else None
+                if inner or not callable(member):
+                    return inner or name
+    return None
+
+
+def _variables(value: object) -> dict[str, Any]:
+    """Return the globals, closure variables, bound arguments or attributes that are pickled with `value`."""
+    if isinstance(value, functools.partial):
+        return {"func": value.func, **value.keywords}
+    if inspect.ismethod(value):
+        return {**_variables(value.__self__), **_variables(value.__func__)}
+    if not isinstance(value, FunctionType):
+        return dict(getattr(value, "__dict__", {}))
+    names = (name for code in _nested_code(value.__code__) for name in code.co_names)
+    variables = {name: value.__globals__[name] for name in names if name in value.__globals__}
+    for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
+        with suppress(ValueError):  # the variable is not assigned yet
+            variables[name] = cell.cell_contents
+    return variables
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, file: io.BytesIO, cleanup: ExitStack) -> None:
+        super().__init__(file)
+        self.sources: dict[str, str] = {}
+        self.secret_names: set[str] = set()
+        self.local_imports: dict[str, Path] = {}
+        self._cleanup = cleanup
+
+    def persistent_id(self, value: object) -> list[str] | None:
+        if value is os.environ:
+            return ["environ"]
+        if type(value) is bytes and value.isascii():  # as in an HTTP header
+            return self._without_secrets("bytes", value.decode())
+        return self._without_secrets("text", value) if type(value) is str else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, ModuleType):
+            self._pickle_by_value_if_local(value.__name__)
+        elif isinstance(value, FunctionType | type):
+            self._pickle_by_value_if_local(value.__module__)
+        elif isinstance(value, CodeType):
+            code = value if value.co_filename.startswith(_SOURCE_FOLDER) else self._with_source(value)
+            constructor, fields = self.dispatch_table[CodeType](code)
+            return constructor, tuple(code.co_filename if field == _NO_FILE else field for field in fields)
+        elif isinstance(value, _CACHED_FUNCTION):  # pickle would look it up by name in a `__main__` that is gone
+            return functools.lru_cache(**value.cache_parameters()), (value.__wrapped__,)
+
+        reduced = super().reducer_override(value)
+        if isinstance(value, FunctionType) and reduced is not NotImplemented:
+            self._inspect_function(value)
+        return reduced
+
+    def _without_secrets(self, kind: str, text: str) -> list[str] | None:
+        concealed = redaction.conceal(text)
+        if concealed != text:
+            if redaction.restore(concealed, os.environ) != text:
+                raise _CapturedSecret(f"the value of {redaction.secret_names(concealed)[0]}")
+            self.secret_names.update(redaction.secret_names(concealed))
+            return [kind, concealed]
+        if is_issued_key(text):
+            raise _CapturedSecret("a string in the form of an API key")
+        return None
+
+    def _pickle_by_value_if_local(self, module_name: str | None) -> None:
+        package = str(module_name).partition(".")[0]
+        if package in sys.modules and package not in cloudpickle.list_registry_pickle_by_value():  # noqa: SIM102
+            if _local_folder(package):
+                cloudpickle.register_pickle_by_value(sys.modules[package])
+                self._cleanup.callback(cloudpickle.unregister_pickle_by_value, sys.modules[package])
+
+    def _inspect_function(self, function: FunctionType) -> None:
+        for name, value in _variables(function).items():
+            is_secret = isinstance(value, str) and is_shell_secret(name, value) and looks_random(value)
+            if is_secret and redaction.conceal(value) == value:
+                raise _CapturedSecret(f"the variable `{name}`")
+        for module in _imports(function):
+            if folder := _local_folder(module.partition(".")[0]):
+                self.local_imports[module] = folder
+
+    def _with_source(self, code: CodeType) -> CodeType:
+        """Move `code` to a file name that depends only on its source, and not on the kernel or the cell.
+
+        The name also mustn't start with `<`, which a worker takes for text that a reward passed to `exec`.
+        """
+        try:
+            lines, first_line = inspect.getsourcelines(code)
+        except (OSError, SyntaxError):
+            lines, first_line = [], code.co_firstlineno
+        text = redaction.conceal("".join(lines))
+        file = f"{_SOURCE_FOLDER}{code.co_name.strip('<>')}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py"
+        self.sources[file] = text
+        return _relocated(code, file, max(first_line - 1, 0))
+
+
+def _relocated(code: CodeType, file: str, lines_before: int) -> CodeType:
+    constants = tuple(
+        _relocated(constant, file, lines_before) if isinstance(constant, CodeType) else constant
+        for constant in code.co_consts
+    )
+    first_line = max(code.co_firstlineno - lines_before, 1)
+    return code.replace(co_filename=file, co_firstlineno=first_line, co_consts=constants)
+
+
+def _nested_code(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested_code(constant)
+
+
+def _imports(function: FunctionType) -> Iterator[str]:
+    """Yield every name that may be a module which the function's body imports."""
+    for code in _nested_code(function.__code__):
+        steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
+        for level, members, step in zip(steps, steps[1:], steps[2:], strict=False):
+            if step.opname == "IMPORT_NAME":
+                relative_name = "." * level.argval + step.argval
+                module = importlib.util.resolve_name(relative_name, function.__globals__.get("__package__"))
+                yield module
+                yield from (f"{module}.{member}" for member in members.argval or ())
+
+
+def _local_folder(package: str) -> Path | None:
+    """Return the folder that holds a top-level module or package, unless a new interpreter can import it."""
+    if package in ("__main__", "rnowflow") or package in sys.builtin_module_names:
+        return None
+    try:
+        spec = importlib.util.find_spec(package)
+    except ValueError:  # a module that was made at run time
+        return None
+    locations = (
+        [*(spec.submodule_search_locations or [spec.origin if spec.has_location else None])] if spec else []
+    )
+    if not (spec and locations and locations[0]):
+        return None
+    folder = Path(locations[0]).absolute().parent
+    if str(folder) in sysconfig.get_paths().values() or (
+        spec.origin and _installed_origin(package) == spec.origin
+    ):
+        return None
+    return folder
+
+
+@functools.cache
+def _installed_origin(package: str) -> str:
+    """Ask a new interpreter, since only it knows what editable installs and `.pth` files provide."""
+    command = [sys.executable, "-E", "-P", "-c", _FIND_MODULE, package]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip()
