@@ -1,6 +1,7 @@
 """Chooses the files of a project that may go into a box."""
 
 import hashlib
+import json
 import os
 import tarfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -114,10 +115,9 @@ def _generated_entries(files: Mapping[str, bytes]) -> Iterator[tuple[tarfile.Tar
 
 
 def read_text(path: Path) -> str:
-    """Windows shells write UTF-16, and Windows editors a byte-order mark."""
+    """Read a file in any Unicode encoding. Windows shells write UTF-16, and Windows editors add a BOM."""
     data = path.read_bytes()
-    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    return data.decode(encoding, errors="replace").replace("\r\n", "\n")
+    return data.decode(json.detect_encoding(data), errors="replace").replace("\r\n", "\n")
 
 
 def tail(log: str, lines: int = 20) -> str:
