@@ -1,1 +1,1 @@
-"""Reading a run to say why it isn't learning. The rules themselves are plugins."""
+"""The doctor, which reads a run to explain why it isn't learning. Its rules are plugins."""

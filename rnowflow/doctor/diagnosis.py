@@ -1,4 +1,4 @@
-"""Applies the rules to a chart, and ranks what they find."""
+"""Applies the doctor's rules to a run's chart, and ranks their findings."""
 
 import logging
 from collections.abc import Collection, Mapping
@@ -13,31 +13,35 @@ log = logging.getLogger(__name__)
 
 Finding = dict[str, Any]
 
-_FEWEST_STEPS = 15
+_MIN_CONCLUSIVE_STEPS = 15
 _LIKELIHOODS = {True: "likely", None: "possible", False: "unlikely"}
 
 
 @dataclass
 class Diagnosis:
+    """The findings of the rules on one run, and which rules could be applied to it."""
+
     findings: list[Finding] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     too_short: dict[str, int] = field(default_factory=dict)
-    """Rules, each with the steps that it needs."""
+    """The rules for which the run is too short, each with the number of steps that it needs."""
     unsupported: dict[str, str] = field(default_factory=dict)
-    """Rules, each with what the run lacks for it."""
+    """The rules that could not be applied, each with the reason."""
     conclusive: bool = True
-    """Whether finding nothing means something: every rule had its steps, or the run is plainly learning."""
+    """Whether no findings mean a healthy run: every rule had enough steps, or the run is clearly learning."""
 
 
 def rules(ignored: Collection[str] = ()) -> dict[str, Rule]:
+    """Return an instance of every installed rule, by name."""
     return {name: offer.part() for name, offer in registry().offers["rule"].items() if name not in ignored}
 
 
-def diagnose(chart: Chart, chosen: Mapping[str, Rule]) -> Diagnosis:
+def diagnose(chart: Chart, selected: Mapping[str, Rule]) -> Diagnosis:
+    """Apply the selected rules. Serious findings come first, and root causes before their consequences."""
     diagnosis = Diagnosis()
-    for name, rule in chosen.items():
+    for name, rule in selected.items():
         if missing := [key for key in rule.needs if key not in chart.keys and chart.rows]:
-            diagnosis.unsupported[name] = f"it logs no {missing[0]}"
+            diagnosis.unsupported[name] = f"the run logs no {missing[0]}"
         elif len(chart.rows) < rule.min_steps:
             diagnosis.too_short[name] = rule.min_steps
         else:
@@ -45,11 +49,11 @@ def diagnose(chart: Chart, chosen: Mapping[str, Rule]) -> Diagnosis:
                 if symptom := rule.examine(chart):
                     diagnosis.findings.append(_finding(name, rule, symptom, chart))
                 diagnosis.checked.append(name)
-            except Exception as error:  # a team's own rule must not end a run, or hide the other findings
+            except Exception as error:  # A plugin's rule must not end a run, or hide the other findings.
                 log.debug("The rule %s failed.", name, exc_info=True)
                 diagnosis.unsupported[name] = f"the rule failed with {type(error).__name__}: {error}"
-    diagnosis.conclusive = not diagnosis.too_short or (len(chart.rows) >= _FEWEST_STEPS and chart.learning)
-    diagnosis.findings.sort(key=lambda one: (one["severity"] != "serious", -chosen[one["id"]].depth))
+    diagnosis.conclusive = not diagnosis.too_short or (len(chart.rows) >= _MIN_CONCLUSIVE_STEPS and chart.learning)
+    diagnosis.findings.sort(key=lambda finding: (finding["severity"] != "serious", -selected[finding["id"]].depth))
     return diagnosis
 
 
@@ -81,6 +85,7 @@ def _finding(name: str, rule: Rule, symptom: Symptom, chart: Chart) -> Finding:
 
 
 def _example(symptom: Symptom, chart: Chart) -> dict[str, Any] | None:
+    """Return a rollout that shows the symptom, from the last three steps in which it was seen."""
     steps = [row["step"] for row in chart.rows if row["step"] <= symptom.steps[1]]
     for step in reversed(steps[-3:]):
         for rollout in filter(symptom.shown_by, chart.rollouts(step)):

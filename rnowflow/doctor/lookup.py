@@ -1,4 +1,4 @@
-"""Finds the rules and topics that a description in words means. It needs no run and no network."""
+"""Finds the rules and topics that match a symptom described in words. This needs no run and no network."""
 
 import math
 import re
@@ -9,13 +9,16 @@ from typing import Any
 from rnowflow.doctor.diagnosis import rules
 from rnowflow.doctor.topics import TOPICS
 
-_SHOWN = 3
-_FILLER = re.compile("a|an|and|are|do|does|for|how|i|in|is|it|my|of|on|or|should|the|to|what|when|which|why|with")
-_ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|es|s|e)$")
+_MAX_MATCHES = 3
+_STOP_WORD = re.compile(
+    "a|an|and|are|do|does|for|how|i|in|is|it|my|of|on|or|should|the|to|what|when|which|why|with"
+)
+_SUFFIX = re.compile(r"(?<=\w{3})(?:ing|ed|es|s|e)$")
 
 
 def entries() -> list[dict[str, Any]]:
-    of_rules = [
+    """Return every rule and topic in the form that `look_up` returns."""
+    rule_entries = [
         {
             "id": name,
             "summary": rule.summary,
@@ -25,22 +28,22 @@ def entries() -> list[dict[str, Any]]:
         }
         for name, rule in rules().items()
     ]
-    return [*of_rules, *map(asdict, TOPICS)]
+    return [*rule_entries, *map(asdict, TOPICS)]
 
 
 def look_up(description: str) -> list[dict[str, Any]]:
-    """The best few. A word counts for more the fewer entries have it."""
+    """Return the few entries that best match `description`. Rare words weigh more, as in TF-IDF."""
     known = entries()
-    vocabularies = [_words(f"{one['id']} {one['summary']} {one['keywords']}") for one in known]
-    counts, asked = Counter(word for words in vocabularies for word in words), _words(description)
+    vocabularies = [_word_stems(f"{entry['id']} {entry['summary']} {entry['keywords']}") for entry in known]
+    counts, query = Counter(word for words in vocabularies for word in words), _word_stems(description)
     scores = [
-        sum(math.log(1 + len(known) / counts[word]) for word in asked & words) + 100 * (one["id"] == description)
-        for one, words in zip(known, vocabularies, strict=True)
+        sum(math.log(1 + len(known) / counts[word]) for word in query & words) + 100 * (entry["id"] == description)
+        for entry, words in zip(known, vocabularies, strict=True)
     ]
-    ranked = sorted(zip(scores, known, strict=True), key=lambda pair: -pair[0])[:_SHOWN]
-    return [one for score, one in ranked if score > 0.7 * max(scores)]
+    ranked = sorted(zip(scores, known, strict=True), key=lambda pair: -pair[0])[:_MAX_MATCHES]
+    return [entry for score, entry in ranked if score > 0.7 * max(scores)]
 
 
-def _words(text: str) -> set[str]:
+def _word_stems(text: str) -> set[str]:
     words = re.findall(r"[a-z0-9@]+", text.casefold().replace("\u2019", "'").replace("n't", " not"))
-    return {_ENDING.sub("", word) for word in words if not _FILLER.fullmatch(word)}
+    return {_SUFFIX.sub("", word) for word in words if not _STOP_WORD.fullmatch(word)}

@@ -1,4 +1,4 @@
-"""Charts of our own runs, and of TRL's."""
+"""Builds the chart of an rnowflow run, or of a TRL run from its trainer_state.json."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from rnowflow.utils.yamlfiles import read_yaml
 
 _TRL_FILE = "trainer_state.json"
 _MAX_CHARACTERS = 2**30
-_FROM_TRL = {
+_TRL_METRICS = {
     "loss": "loss",
     "grad_norm": "grad_norm",
     "learning_rate": "learning_rate",
@@ -27,25 +27,26 @@ _FROM_TRL = {
     "clip_ratio/region_mean": "ratio/clipped",
     "sampling/sampling_logp_difference/mean": "logprob/mean_gap",
     "tools/call_frequency": "tools/calls",
-    # TRL logs shares, which are our counts out of a total of 1.
+    # TRL logs these as fractions, so they become counts out of a total of 1.
     "completions/clipped_ratio": "episodes/truncated",
     "frac_reward_zero_std": "groups/no_spread",
 }
 
 
 def open_chart(name: str) -> tuple[str, Chart, RunFolder | None]:
-    """A label, the chart, and its run if it is ours."""
+    """Return a label for the run that `name` refers to, its chart, and its folder unless it is TRL's."""
     path = Path(name).expanduser()
     if not is_run(path):
-        checkpoints = sorted(path.glob(f"checkpoint-*/{_TRL_FILE}"), key=lambda one: (len(str(one)), one))
+        checkpoints = sorted(path.glob(f"checkpoint-*/{_TRL_FILE}"), key=lambda file: (len(str(file)), file))
         for file in (path, path / _TRL_FILE, *checkpoints[-1:]):
             if file.is_file():
-                return display_path(file), _of_trl(file), None
+                return display_path(file), _trl_chart(file), None
     run = RunFolder.find(name)
-    return run.record()["id"], chart_of(run, run.metrics(), read_yaml(run.config_file).values), run
+    return run.record()["id"], run_chart(run, run.metrics(), read_yaml(run.config_file).values), run
 
 
-def chart_of(run: RunFolder, rows: Sequence[Row], config: Mapping[str, Any]) -> Chart:
+def run_chart(run: RunFolder, rows: Sequence[Row], config: Mapping[str, Any]) -> Chart:
+    """Return a run's chart, with its first held-out score and the latest eight."""
     settings = {
         f"{section}.{key}": value
         for section, values in config.items()
@@ -56,22 +57,19 @@ def chart_of(run: RunFolder, rows: Sequence[Row], config: Mapping[str, Any]) -> 
     return Chart(rows, settings, comparable_scores(run, {*steps[:1], *steps[-8:]}), run.rollouts)
 
 
-def _of_trl(file: Path) -> Chart:
+def _trl_chart(file: Path) -> Chart:
     try:
         history = json.loads(read_text(file, _MAX_CHARACTERS))["log_history"]
         rows = [_trl_row(logged) for logged in history if "loss" in logged]
-        held_out = [
-            (int(logged["step"]), {ours: float(logged[theirs])})
-            for logged in history
-            for theirs, ours in [
-                ("eval_reward", "reward/mean") if "eval_reward" in logged else ("eval_loss", "loss")
-            ]
-            if theirs in logged
-        ]
+        held_out = []
+        for logged in history:
+            if "eval_reward" in logged:
+                held_out.append((int(logged["step"]), {"reward/mean": float(logged["eval_reward"])}))
+            elif "eval_loss" in logged:
+                held_out.append((int(logged["step"]), {"loss": float(logged["eval_loss"])}))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
-        raise Refused(
-            f"is not a {_TRL_FILE}: {error}", "name a run, or that file of a checkpoint", display_path(file)
-        ) from error
+        cause, fix = f"this file is not a {_TRL_FILE}: {error}", f"name a run, or a TRL checkpoint's {_TRL_FILE}"
+        raise Refused(cause, fix, display_path(file)) from error
     return Chart(rows, held_out=held_out)
 
 
@@ -79,6 +77,6 @@ def _trl_row(logged: Mapping[str, Any]) -> Row:
     row: dict[str, Any] = {"step": int(logged["step"]), "episodes/total": 1, "groups/total": 1}
     for key, value in logged.items():
         reward = re.fullmatch(r"(rewards/.+)/mean", key)
-        if (ours := reward[1] if reward else _FROM_TRL.get(key)) and value is not None:
-            row[ours] = float(value)
+        if (name := reward[1] if reward else _TRL_METRICS.get(key)) and value is not None:
+            row[name] = float(value)
     return row

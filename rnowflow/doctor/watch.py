@@ -1,4 +1,4 @@
-"""The rules during training: each warns once, and a guard interrupts."""
+"""Applies the doctor's rules during training. Each rule warns once, and a guard interrupts the run."""
 
 import logging
 from collections.abc import Mapping
@@ -6,18 +6,18 @@ from typing import Any
 
 from rnowflow.config.schema import Doctor
 from rnowflow.doctor.diagnosis import Finding, diagnose, rules
-from rnowflow.doctor.reading import chart_of
+from rnowflow.doctor.reading import run_chart
 from rnowflow.interfaces.chart import Row
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.tracking import Tracking
 
 log = logging.getLogger(__name__)
 
-_CHECKS_A_DOUBLING = 16
+_CHECKS_PER_DOUBLING = 16
 
 
 class GuardTriggered(Exception):
-    """A guard's rule has found something."""
+    """A rule in `doctor.stop_on` or `doctor.rollback_on` has made a finding."""
 
     def __init__(self, finding: Finding) -> None:
         super().__init__(finding["id"])
@@ -25,28 +25,35 @@ class GuardTriggered(Exception):
 
 
 class LiveMonitor:
+    """Examines a run after its steps, and reports each new finding to the log and the tracker."""
+
     def __init__(self, config: Doctor, resolved: Mapping[str, Any], run: RunFolder, tracking: Tracking) -> None:
         self._resolved, self._run, self._tracking = resolved, run, tracking
         self._guards = {*config.stop_on, *config.rollback_on}
         self._warned: dict[str, int] = run.record().get("warned", {})
         self._rules = {
-            name: one for name, one in rules(config.ignore).items() if config.live or name in self._guards
+            name: rule for name, rule in rules(config.ignore).items() if config.live or name in self._guards
         }
         self._rows: list[Row] = list(run.metrics())
 
-    def reread(self) -> None:
+    def reload(self) -> None:
+        """Read the metrics from the run's folder again, after steps have been discarded."""
         self._rows = list(self._run.metrics())
 
     def after_step(self, metrics: Row) -> None:
-        """A check reads every step so far, so checks are spaced to cost each step the same."""
+        """Add a step's metrics, and apply the rules if a check is due. Raise `GuardTriggered` for a guard.
+
+        A check reads every step so far, so checks become rarer as the run grows. Their cost per step stays level.
+        """
         self._rows.append(metrics)
         step = int(metrics["step"])
         due = {
             name: rule for name, rule in self._rules.items() if name in self._guards or name not in self._warned
         }
-        if not due or step % (1 << max(0, (step // _CHECKS_A_DOUBLING).bit_length() - 1)):
+        interval = 1 << max(0, (step // _CHECKS_PER_DOUBLING).bit_length() - 1)
+        if not due or step % interval:
             return
-        findings = diagnose(chart_of(self._run, self._rows, self._resolved), due).findings
+        findings = diagnose(run_chart(self._run, self._rows, self._resolved), due).findings
         for finding in findings:
             if finding["id"] not in self._warned:
                 self._warn(step, finding)

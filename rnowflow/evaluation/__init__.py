@@ -1,1 +1,1 @@
-"""Scoring a model on rows, keeping the result, and comparing two results."""
+"""Evaluation: scoring a model on rows, storing the result, and comparing two results."""

@@ -1,4 +1,4 @@
-"""Brings two stored scores to one standard, so that their difference is the models' and not the graders'."""
+"""Grades two stored scores by one standard, so that their difference comes from the models, not the graders."""
 
 import asyncio
 import logging
@@ -6,18 +6,17 @@ import shlex
 from dataclasses import replace
 
 from rnowflow.errors import Failed, Refused
-from rnowflow.evaluation.episodes import Record, grade_of, read_episodes
+from rnowflow.evaluation.episodes import Record, episode_grade, read_episodes
 from rnowflow.evaluation.lookup import StoredScore
 from rnowflow.evaluation.plan import EvalPlan
-from rnowflow.evaluation.provenance import GRADING, differences, provenance_of
+from rnowflow.evaluation.provenance import GRADING_ASPECTS, differences, provenance_of
 from rnowflow.evaluation.results import Result, has_score, keyed
 from rnowflow.evaluation.saved import SavedEval
-from rnowflow.evaluation.scoring import measure, with_passes
+from rnowflow.evaluation.scoring import decide_passes, score_records
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
 from rnowflow.rollouts.failures import FailureTally
-from rnowflow.rollouts.rescoring import can_rescore, start_rescoring
-from rnowflow.rollouts.rubric import Rubric
+from rnowflow.runtime.rollouts import can_rescore, make_rubric, start_rescoring
 from rnowflow.utils.redaction import is_redacted
 from rnowflow.utils.seeds import derive_seed
 from rnowflow.utils.tasks import for_each
@@ -25,7 +24,7 @@ from rnowflow.utils.textfiles import display_path
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 64
+_CONCURRENT_EPISODES = 64
 _UNFINISHED = ("timeout", "aborted", "unavailable", "bad_prompt")
 """An episode that ended in one of these ways never reached its rewards."""
 
@@ -37,7 +36,7 @@ class _CannotRescore(Exception):
 def on_equal_terms(a: StoredScore, b: StoredScore) -> tuple[Result, Result]:
     """Return results of A and B whose shared entries can be compared, or refuse.
 
-    If they were graded differently, their stored replies are graded again with the present rewards of B's project.
+    If they were graded differently, their stored replies are graded again with the current rewards of B's project.
     The sampling settings may differ, since they are part of what is compared.
     """
     for score in (a, b):
@@ -48,12 +47,12 @@ def on_equal_terms(a: StoredScore, b: StoredScore) -> tuple[Result, Result]:
     if not a.result["per_entry"].keys() & b.result["per_entry"].keys():
         cause = f"{a.label} and {b.label} have no entry and measure in common"
         raise Refused(cause, "score both on the same rows: rnowflow eval --eval-id ID --model OTHER")
-    found = differences(a.result, b.result)
-    obstacles = {aspect: reason for aspect, reason in found.items() if aspect not in ("rows", "sampling")}
+    mismatches = differences(a.result, b.result)
+    obstacles = {aspect: reason for aspect, reason in mismatches.items() if aspect not in ("rows", "sampling")}
     if not obstacles:
         return a.result, b.result
     cause = f"A and B can't be compared, since {'; '.join(obstacles.values())}"
-    if not GRADING.issuperset(obstacles):
+    if not GRADING_ASPECTS.issuperset(obstacles):
         raise Refused(cause, _how_to_repeat(a, b))
     try:
         results = _rescored(a, b, "; ".join(obstacles.values()))
@@ -67,7 +66,8 @@ def on_equal_terms(a: StoredScore, b: StoredScore) -> tuple[Result, Result]:
     return results
 
 
-def _rescored(a: StoredScore, b: StoredScore, why: str) -> tuple[Result, Result]:
+def _rescored(a: StoredScore, b: StoredScore, reason: str) -> tuple[Result, Result]:
+    """Return both results as B's current rewards and B's pass threshold grade them."""
     try:
         project, data = b.load_project()
     except Refused as refusal:
@@ -75,38 +75,38 @@ def _rescored(a: StoredScore, b: StoredScore, why: str) -> tuple[Result, Result]
     shared = a.result["per_entry"].keys() & b.result["per_entry"].keys()
     if data is None or not shared <= {key for key, _ in keyed(data)}:
         raise _CannotRescore("B's rows have changed since it was scored")
-    standard = _plan_of(b)
-    present = {"provenance": provenance_of(project, data, standard)}
+    plan_b = _plan_of(b)
+    current = {"provenance": provenance_of(project, data, plan_b)}
 
-    sides = []
+    graded = []
     for name, score in zip("AB", (a, b), strict=True):
         if not score.episodes_file.is_file():
             raise _CannotRescore(f"{display_path(score.episodes_file)} is missing")
         records = read_episodes(score.episodes_file)
-        if regraded := not GRADING.isdisjoint(differences(score.result, present)):
+        if regraded := not GRADING_ASPECTS.isdisjoint(differences(score.result, current)):
             records = [record for record in records if record["key"] in shared]
             _check_rescorable(project, data, records)
-            message = (
-                "Since %s, the %d stored replies of %s are scored again, with the rewards that are now in %s."
-            )
-            log.warning(message, why, len(records), name, project.folder)
-            records = asyncio.run(_regrade(project, data, records, standard.threshold))
-        sides.append((score, records, regraded))
+            message = "Since %s, the %d stored replies of %s are scored again, with the current rewards in %s."
+            log.warning(message, reason, len(records), name, project.folder)
+            records = asyncio.run(_regrade(project, data, records, plan_b.threshold))
+        graded.append((score, records, regraded))
 
-    # A reward that is no penalty in one eval is none in the other.
-    rubric = Rubric(project)
-    penalties = rubric.penalties(record["rewards"] for _, records, _ in sides for record in records)
+    # A reward counts as a penalty only if it looks like one in both evals.
+    rubric = make_rubric(project)
+    penalties = rubric.penalties(record["rewards"] for _, records, _ in graded for record in records)
     rubric.warn_of_guesses(penalties)
     results = []
-    for score, records, regraded in sides:
-        decided = with_passes(records, rubric, penalties, standard.threshold)
+    for score, records, regraded in graded:
+        decided = decide_passes(records, rubric, penalties, plan_b.threshold)
         if decided == records and not regraded:
             results.append(score.result)
             continue
         if not regraded:
-            log.warning("Since %s, the passes of %s are decided again, by the scores of both.", why, score.label)
-        plan = replace(_plan_of(score), threshold=standard.threshold, answer_pattern=standard.answer_pattern)
-        results.append(measure(decided, plan) | {"provenance": score.result["provenance"], "rescored": True})
+            log.warning(
+                "Since %s, the passes of %s are decided again, by the scores of both.", reason, score.label
+            )
+        plan = replace(_plan_of(score), threshold=plan_b.threshold, answer_pattern=plan_b.answer_pattern)
+        results.append(score_records(decided, plan) | {"provenance": score.result["provenance"], "rescored": True})
     return results[0], results[1]
 
 
@@ -117,7 +117,7 @@ def _check_rescorable(project: Project, data: Dataset, records: list[Record]) ->
             continue
         turns = [message for message in record["messages"] if message["role"] in ("assistant", "tool")]
         if is_redacted(str(turns)):
-            raise _CannotRescore("a secret in them was not stored")
+            raise _CannotRescore("they held a secret, which was not stored")
         if not can_rescore(project, entries[record["key"]], record["messages"]):
             raise _CannotRescore(
                 "the rewards need what was not stored: a sandbox's files, an image or raw thinking"
@@ -126,7 +126,7 @@ def _check_rescorable(project: Project, data: Dataset, records: list[Record]) ->
 
 async def _regrade(project: Project, data: Dataset, records: list[Record], threshold: float) -> list[Record]:
     entries, regraded, tally = dict(keyed(data)), list(records), FailureTally()
-    for_all = [name] if (name := project.settings.config.reward.name) else []
+    global_rewards = [name] if (name := project.settings.config.reward.name) else []
 
     async with start_rescoring(project) as rescore:
 
@@ -135,9 +135,9 @@ async def _regrade(project: Project, data: Dataset, records: list[Record], thres
                 entry = entries[record["key"]]
                 episode = await rescore(entry, record["messages"], derive_seed(0, record["key"], record["sample"]))
                 tally.add(episode, f"{data.file}:{entry.line}")
-                regraded[position] = record | grade_of(episode, [*entry.rewards, *for_all], threshold)
+                regraded[position] = record | episode_grade(episode, [*entry.rewards, *global_rewards], threshold)
 
-        await for_each(range(len(records)), regrade, _AT_ONCE)
+        await for_each(range(len(records)), regrade, _CONCURRENT_EPISODES)
     return regraded
 
 
@@ -146,6 +146,7 @@ def _plan_of(score: StoredScore) -> EvalPlan:
 
 
 def _how_to_repeat(a: StoredScore, b: StoredScore) -> str:
+    """Return the fix for two scores that can't be compared."""
     if saved := next((score.owner for score in (b, a) if isinstance(score.owner, SavedEval)), None):
         command = f"rnowflow eval --eval-id {shlex.quote(display_path(saved.path))} --model MODEL"
     else:

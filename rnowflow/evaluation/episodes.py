@@ -1,4 +1,4 @@
-"""The episodes of an eval, as they are stored beside its score."""
+"""The records of an eval's episodes, which are stored beside its score."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -15,26 +15,26 @@ from rnowflow.utils.textfiles import display_path
 Record = dict[str, Any]
 
 OUTCOMES = ("failed", "lost", "wrong", "passed", "unscored")
-"""In the order in which they are shown. An episode of a row without rewards is unscored."""
+"""The outcomes of an episode, in display order. An episode is unscored if its row has no rewards."""
 
 
-def record_of(
+def episode_record(
     episode: Episode,
     key: str,
     entry: Entry,
     sample: int,
     temperature: float,
     threshold: float = 1.0,
-    for_all: Sequence[str] = (),
+    global_rewards: Sequence[str] = (),
 ) -> Record:
-    """`for_all` names the rewards that every row has besides its own."""
+    """Return an episode as it is stored. `global_rewards` names the rewards that apply to every row."""
     return {
         "key": key,
         "entry": entry.index,
         "line": entry.line,
         "sample": sample,
         "temperature": temperature,
-        **grade_of(episode, [*entry.rewards, *for_all], threshold),
+        **episode_grade(episode, [*entry.rewards, *global_rewards], threshold),
         "ended": episode.ended,
         "tokens": episode.length,
         "calls": redact([vars(call) for call in episode.calls]),
@@ -43,8 +43,8 @@ def record_of(
     }
 
 
-def grade_of(episode: Episode, reward_names: Sequence[str], threshold: float) -> Record:
-    """The part of an episode's record that its rewards decide."""
+def episode_grade(episode: Episode, reward_names: Sequence[str], threshold: float) -> Record:
+    """Return the fields of an episode's record that its rewards decide."""
     if episode.error is not None:
         outcome = "lost"
     elif episode.failure:
@@ -72,7 +72,6 @@ def read_episodes(file: Path) -> list[Record]:
                 records.append(record := json.loads(line))
                 OUTCOMES.index(record["outcome"])
             except (ValueError, KeyError, TypeError) as error:
-                raise Refused(
-                    "is not an episode", "restore the file from a backup", display_path(file), number
-                ) from error
+                cause, fix = "this line is not an episode", "restore the file from a backup"
+                raise Refused(cause, fix, display_path(file), number) from error
     return records

@@ -1,4 +1,4 @@
-"""How a model does on held-out rows, in the terms of what it is trained for."""
+"""Scores a model on held-out rows by what it is trained for: its loss, its rewards or its KL to a teacher."""
 
 import logging
 import math
@@ -9,10 +9,10 @@ from itertools import islice, takewhile
 from statistics import fmean
 
 from rnowflow.errors import Failed
-from rnowflow.evaluation.episodes import Record, record_of
+from rnowflow.evaluation.episodes import Record, episode_record
 from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.results import MAX_LOST_SHARE, Evaluation, has_score, keyed, summarise, without_score
-from rnowflow.evaluation.scoring import circumstances, evaluate, has_rewards
+from rnowflow.evaluation.scoring import eval_metadata, evaluate, has_rewards
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
 from rnowflow.rollouts.failures import FailureTally
@@ -24,7 +24,7 @@ from rnowflow.utils.tasks import gather
 
 log = logging.getLogger(__name__)
 
-_ROWS_AT_ONCE = 128
+_BATCH_ROWS = 128
 
 
 async def measure_held_out(
@@ -35,42 +35,54 @@ async def measure_held_out(
     advance: Callable[[], None],
     seconds_left: Callable[[], float] = lambda: math.inf,
 ) -> Evaluation:
-    """Supervised rows give a `loss`, rows with rewards what the plan asks for, and a teacher a `teacher/kl`."""
+    """Evaluate the workers' model on `data`, calling `advance` after each row.
+
+    Supervised rows give a `loss`, rows with rewards the measures of `plan`, and a teacher a `teacher/kl`.
+    """
     started = time.time()
+    temperature = project.settings.config.rollout.temperature
     entries = takewhile(lambda _: seconds_left() > 0, data)
-    per_token = partial(_per_token, project, workers, data.file)
+    per_token = partial(_mean_per_token, workers, data.file, temperature, project.supervised)
     if project.supervised or (workers.teacher and not has_rewards(project, data)):
         evaluation = await per_token("loss" if project.supervised else "teacher/kl", entries, advance)
-        evaluation.result.update(circumstances(project, data, plan, len(data), started))
+        evaluation.result.update(eval_metadata(project, data, plan, len(data), started))
         return evaluation
     evaluation = await evaluate(project, workers.episodes, data, plan, advance, seconds_left())
     if workers.teacher and has_score(evaluation.result) and seconds_left() > 0:
-        of_teacher = (await per_token("teacher/kl", entries, lambda: None)).result
-        if has_score(of_teacher):
-            evaluation.result["teacher/kl"] = of_teacher["teacher/kl"]
+        teacher_result = (await per_token("teacher/kl", entries, lambda: None)).result
+        if has_score(teacher_result):
+            evaluation.result["teacher/kl"] = teacher_result["teacher/kl"]
         else:
-            log.warning("teacher/kl: %s", of_teacher["no_score"])
+            log.warning("teacher/kl: %s", teacher_result["no_score"])
     return evaluation
 
 
-async def _per_token(
-    project: Project, workers: Workers, file: str, name: str, entries: Iterable[Entry], advance: Callable[[], None]
+async def _mean_per_token(
+    workers: Workers,
+    file: str,
+    temperature: float,
+    supervised: bool,
+    name: str,
+    entries: Iterable[Entry],
+    advance: Callable[[], None],
 ) -> Evaluation:
-    """For the KL, replies are sampled as in training: greedy ones would not estimate it."""
-    temperature = project.settings.config.rollout.temperature
+    """Return the mean over all tokens of the loss or, if there is a teacher, of the reverse KL to it.
 
-    async def terms_of(episodes: list[Episode]) -> list[list[float]]:
+    For the KL, replies are sampled at training's temperature, because greedy ones would not estimate it.
+    """
+
+    async def token_values(episodes: list[Episode]) -> list[list[float]]:
         if workers.teacher:
             return list(map(reverse_kl, await workers.teacher.annotate(episodes)))
         rows = await workers.learner.logprobs([episode.segments for episode in episodes])
         return [[-logprob for logprob in row] for row in rows]
 
     per_entry: dict[str, dict[str, float]] = {}
-    taught: dict[str, str] = {}
+    target_hashes: dict[str, str] = {}
     records: list[Record] = []
     errors: list[Episode] = []
     remaining, tally, count, total, tokens = keyed(entries), FailureTally(), 0, 0.0, 0
-    while batch := dict(islice(remaining, _ROWS_AT_ONCE)):
+    while batch := dict(islice(remaining, _BATCH_ROWS)):
         groups = await gather(
             workers.episodes.group(entry, 1, "held out", temperature) for entry in batch.values()
         )
@@ -82,15 +94,15 @@ async def _per_token(
                 errors.append(first)
             elif first.segments:
                 scored[key] = group.episodes
-            if not project.supervised:
-                records.append(record_of(first, key, entry, 0, temperature))
-        rows = iter(await terms_of([episode for episodes in scored.values() for episode in episodes]))
-        for key, episodes in scored.items():  # a long text is several episodes
-            terms = [term for row in islice(rows, len(episodes)) for term in row]
-            per_entry[key] = {f"{name}/entry": fmean(terms or [0.0])}
-            total, tokens = total + math.fsum(terms), tokens + len(terms)
-            if project.supervised:
-                taught[key] = _taught_tokens(episodes)
+            if not supervised:
+                records.append(episode_record(first, key, entry, 0, temperature))
+        rows = iter(await token_values([episode for episodes in scored.values() for episode in episodes]))
+        for key, episodes in scored.items():  # A long text is split into several episodes.
+            values = [value for row in islice(rows, len(episodes)) for value in row]
+            per_entry[key] = {f"{name}/entry": fmean(values or [0.0])}
+            total, tokens = total + math.fsum(values), tokens + len(values)
+            if supervised:
+                target_hashes[key] = _hash_target_tokens(episodes)
         count += len(batch)
         for _ in batch:
             advance()
@@ -105,13 +117,13 @@ async def _per_token(
     if len(lost) > MAX_LOST_SHARE * count:
         return Evaluation(without_score(counts, str(lost[0].error)), records)
     if not tokens:
-        first_error = f" The first:\n{errors[0].error}" if errors else ""
+        first_error = f" The first error:\n{errors[0].error}" if errors else ""
         raise Failed(f"No entry of {file} could be scored.{first_error}")
-    details = {"tokens": tokens, "taught": taught, "samples": []}
+    details = {"tokens": tokens, "taught": target_hashes, "samples": []}
     return Evaluation({name: total / tokens} | summarise(per_entry) | counts | details, records)
 
 
-def _taught_tokens(episodes: list[Episode]) -> str:
+def _hash_target_tokens(episodes: list[Episode]) -> str:
     """Hash the tokens that a loss is over. Two losses can be compared only if these are the same."""
     segments = (segment for episode in episodes for segment in episode.segments)
-    return key_of([segment.tokens[at] for segment in segments for at in segment.sampled])[:8]
+    return key_of([segment.tokens[position] for segment in segments for position in segment.sampled])[:8]

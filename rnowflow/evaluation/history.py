@@ -1,4 +1,4 @@
-"""The scores that a run has stored: those of its held-out rows, and those of each periodic eval, by name."""
+"""The scores that a run has stored. `name` selects a periodic eval, and an empty one the held-out rows."""
 
 import itertools
 from collections.abc import Iterable, Iterator
@@ -13,9 +13,10 @@ _SUPERSEDED = "superseded-evals"
 
 
 def load_score(run: RunFolder, step: int, name: str = "") -> Result | None:
+    """Return the stored result of a step, or None if it has none."""
     if (result := run.load_eval(step, name)) is None or "provenance" in result:
         return result
-    # An earlier release didn't record the rewards. Only a resume could have changed them within a run.
+    # The result is from a release that didn't record the rewards. Within a run, only a resume can change them.
     resumed = run.log_file.is_file() and b"Resuming after step" in run.log_file.read_bytes()
     return with_provenance(result, f"{run.record()['id']}/{name}/{step if resumed else ''}")
 
@@ -36,13 +37,16 @@ def periodic_names(run: RunFolder) -> list[str]:
 
 
 def comparable_scores(run: RunFolder, steps: Iterable[int]) -> list[tuple[int, Result]]:
-    """The held-out scores of these steps that can be set beside the latest of them."""
+    """Return the held-out scores of `steps` that can be compared with the latest of them, in order."""
     scores = [(step, result) for step in sorted(steps) if (result := load_score(run, step)) and has_score(result)]
-    return [score for score in scores[:-1] if not unlike(score[1], scores[-1][1])] + scores[-1:]
+    if not scores:
+        return []
+    *earlier, (last_step, latest) = scores
+    return [(step, result) for step, result in earlier if not unlike(result, latest)] + [(last_step, latest)]
 
 
 def tracked_scores(run: RunFolder) -> Iterator[tuple[int, dict[str, float]]]:
-    """Every stored score's step and metrics, as the tracker gets them."""
+    """Yield the step and the tracker's metrics of every stored score."""
     for name in ("", *periodic_names(run)):
         for step in run.evaluated_steps(name):
             if result := run.load_eval(step, name):
@@ -50,12 +54,13 @@ def tracked_scores(run: RunFolder) -> Iterator[tuple[int, dict[str, float]]]:
 
 
 def tracked_metrics(result: Result, name: str = "") -> dict[str, float]:
+    """Return a result's measures and counts under the names that the tracker shows."""
     counts = {key: result[key] for key in ("episodes", "failed", "errors") if key in result}
     prefix = f"evals/{name}" if name else "eval"
     return {f"{prefix}/{key}": value for key, value in (measures(result) | counts).items()}
 
 
-def set_aside(run: RunFolder, steps: Iterable[int], name: str = "") -> Path:
+def archive_scores(run: RunFolder, steps: Iterable[int], name: str = "") -> Path:
     """Move these steps' scores and episodes out of the run's history, and return their new folder."""
     folders = (run.path / _SUPERSEDED / f"{name or 'held-out'}-{number}" for number in itertools.count(1))
     (folder := next(folder for folder in folders if not folder.exists())).mkdir(parents=True)

@@ -16,7 +16,7 @@ from rnowflow.utils.home import eval_folder
 
 log = logging.getLogger(__name__)
 
-# Stored replies are scored without their model, which may be gone.
+# Rescoring stored replies doesn't need their model, which may have been deleted.
 _NO_MODEL = ["model.path=none", "evals=[]"]
 
 
@@ -30,7 +30,7 @@ class StoredScore:
     owner: SavedEval | RunFolder
 
     def load_project(self) -> tuple[Project, Dataset | None]:
-        """Load the project that was scored, with its present code and its stored settings, and the rows."""
+        """Load the project that was scored, with its current code and its stored settings, and the rows."""
         if isinstance(self.owner, SavedEval):
             project = self.owner.load_project(None, _NO_MODEL, warn=False)
         else:
@@ -42,15 +42,17 @@ class StoredScore:
 
 
 def find_score(name: str, periodic: str = "") -> StoredScore:
-    """`periodic` names one of a run's periodic evals, in place of its held-out rows."""
+    """Return the score that `name` refers to. `periodic` selects one of a run's periodic evals."""
     if eval_folder(name):
         if periodic:
-            raise Refused(f"{name} is a saved eval, and --eval chooses among a run's", "remove --eval")
+            raise Refused(
+                f"{name} is a saved eval, but --eval selects one of a run's periodic evals", "remove --eval"
+            )
         saved = SavedEval.find(name)
         return StoredScore(f"{saved.id}, of {saved.result['model']}", saved.result, saved.episodes_file, saved)
 
-    run_name, at, step = name.rpartition("@")
-    run_name, step = (run_name, step) if at and step.isdecimal() else (name, "")
+    run_name, separator, step = name.rpartition("@")
+    run_name, step = (run_name, step) if separator and step.isdecimal() else (name, "")
     if RunFolder.locate(run_name) is None:
         fix = "see `rnowflow evals` and `rnowflow status`; for any other model, first run `rnowflow eval -m MODEL`"
         raise Refused(f"{name!r} is neither a saved eval nor a run", fix)
@@ -58,13 +60,13 @@ def find_score(name: str, periodic: str = "") -> StoredScore:
     if periodic and periodic not in (names := history.periodic_names(run)):
         raise Refused(f"{run_name} has no periodic eval {periodic!r}", suggest(periodic, names))
     steps = run.evaluated_steps(periodic)
-    chosen, what = int(step) if step else max(steps, default=0), periodic or "held-out"
+    chosen, kind = int(step) if step else max(steps, default=0), periodic or "held-out"
     if (result := history.load_score(run, chosen, periodic)) is None:
         fix = (
             f"it has one for step {', '.join(map(str, steps))}" if steps else f"run `rnowflow eval -m {run_name}`"
         )
-        raise Refused(f"{run_name} has no {what} result{f' for step {step}' if step else ''}", fix)
+        raise Refused(f"{run_name} has no {kind} result{f' for step {step}' if step else ''}", fix)
     if not step and chosen < (last := run.last_metrics().get("step", 0)):
-        log.warning("%s has trained to step %d, but its last %s result is of step %d.", name, last, what, chosen)
+        log.warning("%s has trained to step %d, but its last %s result is of step %d.", name, last, kind, chosen)
     label = f"{run.record()['id']} at step {chosen}" + (f", on {periodic}" if periodic else "")
     return StoredScore(label, result, history.episodes_file(run, chosen, periodic), run)

@@ -1,11 +1,11 @@
-"""What a score depends on besides the model, and whether two scores can be set side by side."""
+"""Records what a score depends on besides the model, and tells whether two scores can be compared."""
 
 import ast
 import inspect
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from hashlib import file_digest
 from pathlib import Path
 from typing import Any
@@ -35,6 +35,7 @@ _SAMPLING_KEYS = (
     "tool_timeout",
 )
 _POOL_KEYS = ("warm", "max_boxes")
+"""These sandbox settings affect speed only, so they are no part of a score's provenance."""
 _DATA_SUFFIXES = {
     ".json",
     ".jsonl",
@@ -64,8 +65,8 @@ _ASPECTS = {
     "sampling": "they were sampled differently",
 }
 
-GRADING = frozenset({"rewards", "passing"})
-"""The aspects that scoring the stored replies again makes equal."""
+GRADING_ASPECTS = frozenset({"rewards", "passing"})
+"""A difference in these aspects can be removed by scoring the stored replies again."""
 
 
 def provenance_of(project: Project, data: Dataset, plan: EvalPlan, started: float = math.inf) -> dict[str, Any]:
@@ -85,7 +86,8 @@ def provenance_of(project: Project, data: Dataset, plan: EvalPlan, started: floa
     if project.supervised:
         return provenance
 
-    built_in = _built_in_rewards(project, data)
+    config = project.settings.config
+    built_in = _hash_plugin_rewards({config.reward.name, *data.reward_names} - project.rewards.defined.keys())
     settings = {f"reward.{key}": value for key, value in resolved["reward"].items() if value}
     sampling = {f"rollout.{key}": rollout[key] for key in _SAMPLING_KEYS}
     if data.image_rows:
@@ -94,22 +96,22 @@ def provenance_of(project: Project, data: Dataset, plan: EvalPlan, started: floa
         }
     provenance |= {
         "rewards": {
-            **_code(project.rewards),
-            **_files(_existing(project.folder, ["requirements.txt"]), project.folder),
+            **_hash_code(project.rewards),
+            **_hash_files(_existing_files(project.folder, ["requirements.txt"]), project.folder),
             **built_in,
-            **_variables(project, project.rewards),
+            **_hash_variables(project.rewards, project.secrets),
             **{key: key_of(redact(value)) for key, value in settings.items()},
             **{f"rollout.{key}": rollout[key] for key in ("include_thinking", "reward_timeout")},
         },
         "passing": {"--pass-threshold": plan.threshold, "--answer-pattern": plan.answer_pattern},
         "tools": {
-            **_code(project.tools),
-            **_files(_environment_files(project, data), project.folder),
-            **_variables(project, project.tools),
+            **_hash_code(project.tools),
+            **_hash_files(_environment_files(project.folder, data, config.rollout.mcp_addresses), project.folder),
+            **_hash_variables(project.tools, project.secrets),
         },
         "data_files": {
-            "rewards": _data_files(project.rewards, started),
-            "tools": _data_files(project.tools, started),
+            "rewards": _hash_data_files(project.rewards, started),
+            "tools": _hash_data_files(project.tools, started),
         },
         "teacher": {"teacher.path": teacher.fingerprint or teacher.revision or teacher.base} if teacher else {},
         "sampling": {f"pass@{k} temperature": value for k, value in sorted(plan.temperatures.items())} | sampling,
@@ -127,16 +129,16 @@ def with_provenance(result: Result, code: str) -> Result:
 
 
 def unlike(a: Result, b: Result) -> list[str]:
-    """The reasons why two results can't be set side by side as they are. The list is empty if they can."""
+    """Return the reasons why two results can't be compared as they are. The list is empty if they can."""
     return list(differences(a, b).values())
 
 
 def differences(a: Result, b: Result) -> dict[str, str]:
-    """Say in which aspects two results were measured differently, and how. The model is not such an aspect."""
+    """Return a description of each aspect in which two results were measured differently, the model aside."""
     first, second = a["provenance"], b["provenance"]
     found = {} if first["rows"] == second["rows"] else {"rows": "the rows differ"}
-    taught_a, taught_b = a.get("taught", {}), b.get("taught", {})
-    if any(taught_a[key] != taught_b[key] for key in taught_a.keys() & taught_b.keys()):
+    targets_a, targets_b = a.get("taught", {}), b.get("taught", {})
+    if any(targets_a[key] != targets_b[key] for key in targets_a.keys() & targets_b.keys()):
         found["tokens"] = "the losses are over different tokens, from another tokenizer or chat format"
     if not (first.get("recorded", True) and second.get("recorded", True)):
         return found | _unrecorded_differences(a, b)
@@ -149,14 +151,16 @@ def differences(a: Result, b: Result) -> dict[str, str]:
             if aspect in ("passing", "sampling"):
                 names = [f"{name} is {before.get(name)} and {after.get(name)}" for name in names]
             found[aspect] = f"{summary} ({', '.join(names)})"
-    taken_a, taken_b = a.get("penalties", {}), b.get("penalties", {})
-    if names := [name for name, taken in taken_a.items() if taken_b.get(name, taken) != taken]:
+    penalties_a, penalties_b = a.get("penalties", {}), b.get("penalties", {})
+    if names := [
+        name for name, is_penalty in penalties_a.items() if penalties_b.get(name, is_penalty) != is_penalty
+    ]:
         found.setdefault("passing", f"only one of them took {', '.join(names)} for a penalty")
     return found
 
 
 def _unrecorded_differences(a: Result, b: Result) -> dict[str, str]:
-    """An old result is like another only where the little that it recorded proves that."""
+    """Compare results of which one has no provenance. They are alike only if what it did record proves that."""
     old = [result for result in (a, b) if not result["provenance"].get("recorded", True)]
     found = {}
     if left_out := sum(result["errors"] for result in old):
@@ -179,13 +183,13 @@ def _has_penalty(result: Result) -> bool:
     return len(means) > 1 and min(means) <= 0
 
 
-def _code(functions: Functions) -> dict[str, str]:
+def _hash_code(functions: Functions) -> dict[str, str]:
     """Hash each module's syntax tree, so that comments and formatting don't count."""
     sources = functions.sources.values()
     return {str(source.path.relative_to(functions.folder)): key_of(ast.unparse(source.tree)) for source in sources}
 
 
-def _files(paths: Iterable[Path], folder: Path) -> dict[str, str]:
+def _hash_files(paths: Iterable[Path], folder: Path) -> dict[str, str]:
     return {str(path.relative_to(folder)): _digest(path) for path in sorted(set(paths))}
 
 
@@ -194,8 +198,8 @@ def _digest(path: Path) -> str:
         return file_digest(file, "sha256").hexdigest()[:32]
 
 
-def _strings(functions: Functions) -> set[str]:
-    """The strings in the code. An f-string has `*` in place of each field."""
+def _string_literals(functions: Functions) -> set[str]:
+    """Return the string literals in the code. An f-string has `*` in place of each field."""
     found = set()
     for node in (node for source in functions.sources.values() for node in ast.walk(source.tree)):
         match node:
@@ -206,40 +210,46 @@ def _strings(functions: Functions) -> set[str]:
     return found
 
 
-def _variables(project: Project, functions: Functions) -> dict[str, str]:
+def _hash_variables(functions: Functions, secrets: Mapping[str, str]) -> dict[str, str]:
     """Hash the environment variables that the code names. Secrets are left out, since a hash lets one be guessed.
 
     So are the shell's paths, which differ between machines.
     """
     shell = {name: value for name, value in os.environ.items() if name.isupper() and not value.startswith("/")}
-    variables = shell | project.secrets
-    named = {name: variables[name] for name in sorted(_strings(functions) & variables.keys())}
+    variables = {**shell, **secrets}
+    named = {name: variables[name] for name in sorted(_string_literals(functions) & variables.keys())}
     return {f"${name}": key_of(redact(value)) for name, value in named.items() if not is_secret(name, value)}
 
 
-def _data_files(functions: Functions, started: float) -> dict[str, str]:
-    """Hash the project's files that the code names, such as an answer key: whole, piece by piece or by pattern."""
+def _hash_data_files(functions: Functions, started: float) -> dict[str, str]:
+    """Hash the project's files that the code names, such as an answer key.
+
+    The code may give a file's whole path, build it from several strings, or match it with an f-string or a glob.
+    """
     root = functions.folder
-    names = {name for name in _strings(functions) if _RELATIVE_PATH.fullmatch(name)}
+    names = {name for name in _string_literals(functions) if _RELATIVE_PATH.fullmatch(name)}
     patterns = {re.sub(r"\*+", "*", name) for name in names if Path(name).suffix in _DATA_SUFFIXES}
     folders = list({root, *(source.path.parent for source in functions.sources.values())})
-    for folder in folders:  # it grows, so that folders inside those that are found are tried too
+    for folder in folders:  # The list grows, so that the folders inside those found are searched too.
         inside = {folder / name for name in names if os.path.isdir(folder / name)}  # noqa: PTH112
         folders += (path for path in inside if path.resolve() not in map(Path.resolve, folders))
     paths = (path for folder in folders for pattern in patterns for path in folder.glob(pattern))
-    whole = _existing(root, _strings(functions))
-    return _files((path for path in (*whole, *paths) if path.is_file() and path.stat().st_mtime < started), root)
+    whole = _existing_files(root, _string_literals(functions))
+    return _hash_files(
+        (path for path in (*whole, *paths) if path.is_file() and path.stat().st_mtime < started), root
+    )
 
 
-def _environment_files(project: Project, data: Dataset) -> Iterator[Path]:
-    """The Dockerfiles of the rows' sandboxes, and the scripts of the project's own MCP servers."""
+def _environment_files(folder: Path, data: Dataset, mcp_addresses: Iterable[str]) -> Iterator[Path]:
+    """Yield the Dockerfiles of the rows' sandboxes, and the scripts of the project's own MCP servers."""
     if data.image_rows:
-        yield from filter(Path.is_file, project.folder.glob("Dockerfile*"))
-    words = " ".join(project.settings.config.rollout.mcp_addresses).replace(":", " ").split()
-    yield from _existing(project.folder, words)
+        yield from filter(Path.is_file, folder.glob("Dockerfile*"))
+    words = " ".join(mcp_addresses).replace(":", " ").split()
+    yield from _existing_files(folder, words)
 
 
-def _existing(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+def _existing_files(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    """Yield the data files inside `folder` that are among `names`, which may be any strings."""
     for name in names:
         if len(name) < 200 and name.isprintable() and Path(name).suffix in _DATA_SUFFIXES:
             path = folder / name
@@ -247,20 +257,21 @@ def _existing(folder: Path, names: Iterable[str]) -> Iterator[Path]:
                 yield path
 
 
-def _built_in_rewards(project: Project, data: Dataset) -> Mapping[str, str]:
-    """Hash the source of each plugin reward that is used: its modules, or all of its package if it is one."""
-    used = {project.settings.config.reward.name, *data.reward_names} - project.rewards.defined.keys()
+def _hash_plugin_rewards(names: Collection[str | None]) -> Mapping[str, str]:
+    """Hash the source of each of these plugin rewards: its modules, or all of its package if it is one."""
     hashes = {}
     for name, offer in registry().offers["reward"].items():
-        if name in used:
+        if name in names:
             file = Path(inspect.getfile(offer.part))
-            files = sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else _with_siblings(file)
+            files = (
+                sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else _with_imported_siblings(file)
+            )
             hashes[f"the built-in reward {name}"] = key_of(list(map(_digest, files)))
     return hashes
 
 
-def _with_siblings(module: Path) -> list[Path]:
-    """A module, and those in its folder that it imports, directly or not."""
+def _with_imported_siblings(module: Path) -> list[Path]:
+    """Return a module's file, and the files in its folder that it imports, directly or not."""
     files = [module]
     for file in files:
         imports = [

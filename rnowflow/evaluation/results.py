@@ -1,4 +1,4 @@
-"""A result's entries: how they are told apart, summed up, and paired with another result's."""
+"""Eval results: how their entries are identified, summarised, and paired with those of another result."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,7 +15,7 @@ Result = dict[str, Any]
 PerEntry = Mapping[str, Mapping[str, float]]
 
 HEADLINES = ("pass@1", "reward/mean", "loss", "teacher/kl")
-"""A held-out result holds some of these, depending on what is trained."""
+"""The main measures. Which of them a held-out result has depends on what is trained."""
 
 MAX_LOST_SHARE = 0.05
 """An eval that loses more of its episodes than this to outages gives no score."""
@@ -23,14 +23,14 @@ MAX_LOST_SHARE = 0.05
 
 @dataclass(frozen=True)
 class Evaluation:
-    """A result, and a record of every episode behind it."""
+    """An eval's result, with a record of every episode behind it."""
 
     result: Result
     episodes: list[dict[str, Any]]
 
 
 def keyed(entries: Iterable[Entry]) -> Iterator[tuple[str, Entry]]:
-    """A key depends on what an entry says and not on its place, so it pairs the rows of different files."""
+    """Yield each entry with a unique key. It hashes the content, not the position, to pair rows across files."""
     seen: Counter[str] = Counter()
     for entry in entries:
         content = key_of(conceal(asdict(replace(entry, index=0, line=0))))[:16]
@@ -39,7 +39,10 @@ def keyed(entries: Iterable[Entry]) -> Iterator[tuple[str, Entry]]:
 
 
 def summarise(per_entry: PerEntry) -> Result:
-    columns = {name: [row[name] for row in per_entry.values() if name in row] for name in _measures_of(per_entry)}
+    """Return the mean and the confidence interval of each measure over the entries."""
+    columns = {
+        name: [row[name] for row in per_entry.values() if name in row] for name in _measure_names(per_entry)
+    }
     return {name: fmean(values) for name, values in columns.items()} | {
         "intervals": {name: interval(name, values) for name, values in columns.items()},
         "per_entry": dict(per_entry),
@@ -47,6 +50,7 @@ def summarise(per_entry: PerEntry) -> Result:
 
 
 def measures(result: Result) -> dict[str, float]:
+    """Return a result's measures by name, without its counts and details."""
     return {name: result[name] for name in (*result.get("intervals", ()), *HEADLINES) if name in result}
 
 
@@ -55,7 +59,7 @@ def has_score(result: Result) -> bool:
 
 
 def without_score(counts: Result, first_outage: str) -> Result:
-    """The result of an eval that lost too many episodes. It has their counts, and no measures."""
+    """Return the result of an eval that lost too many episodes. It has their counts, but no measures."""
     lost, played = counts["errors"], counts.get("episodes", counts["entries"])
     reason = (
         f"There is no score, since {lost:,} of {played:,} episodes were lost to outages, which is over "
@@ -65,7 +69,7 @@ def without_score(counts: Result, first_outage: str) -> Result:
 
 
 def headline(result: Result) -> dict[str, Any]:
-    """A result's main measure, with the counts that must be shown beside it."""
+    """Return a result's main measure, with the counts that must be shown beside it."""
     measure = "loss" if "loss" in result else next(iter(measures(result)), None)
     return {
         "measure": measure,
@@ -78,7 +82,7 @@ def headline(result: Result) -> dict[str, Any]:
 
 
 def caveat(result: Result) -> str:
-    """What must be shown beside a score, such as how many episodes failed. It is empty if there is nothing."""
+    """Return the note that must be shown beside a score, such as how many episodes failed. It may be empty."""
     if "entries" not in result:
         return ""
     text = count_episodes(result.get("failed"), result["errors"], result.get("episodes") or result["entries"])
@@ -93,16 +97,19 @@ def caveat(result: Result) -> str:
 
 
 def count_episodes(failed: int | None, left_out: int, total: int) -> str:
-    """`failed` is None where an earlier release left failed episodes out along with the lost ones."""
+    """Describe how many of `total` episodes failed or were left out. The text is empty if none did.
+
+    `failed` is None for a result of a release that left failed episodes out along with the lost ones.
+    """
     if failed is None:
         return f"{left_out:,} of {total:,} left out, failed ones too, so it may be too high" if left_out else ""
-    parts = [f"{count:,} {what}" for count, what in ((failed, "failed"), (left_out, "left out")) if count]
+    parts = [f"{count:,} {label}" for count, label in ((failed, "failed"), (left_out, "left out")) if count]
     return f"{' and '.join(parts)} of {total:,}" if parts else ""
 
 
 @dataclass(frozen=True)
 class Difference:
-    """Over the entries that both results could score."""
+    """The difference in one measure between two results, over the entries that both could score."""
 
     a: float
     b: float
@@ -110,12 +117,13 @@ class Difference:
     interval: Interval | None
     entries: int
     verdict: str
-    """B is better or worse than A, or the difference is noise."""
+    """Whether B is `better` or `worse` than A, or the difference is `noise`."""
 
 
 def compare(a: PerEntry, b: PerEntry) -> dict[str, Difference]:
+    """Pair the entries of two results, and return the difference in each measure that they share."""
     differences = {}
-    for name in _measures_of(a):
+    for name in _measure_names(a):
         if keys := [key for key in a if name in a[key] and name in b.get(key, ())]:
             before, after = ([side[key][name] for key in keys] for side in (a, b))
             bounds, verdict = paired_interval(before, after), "noise"
@@ -129,6 +137,7 @@ def compare(a: PerEntry, b: PerEntry) -> dict[str, Difference]:
     return differences
 
 
-def _measures_of(per_entry: PerEntry) -> list[str]:
+def _measure_names(per_entry: PerEntry) -> list[str]:
+    """Return the names in display order: rates and losses, then the total reward, then each reward."""
     names = dict.fromkeys(name for row in per_entry.values() for name in row)
     return sorted(names, key=lambda name: name.startswith("reward") + name.startswith("rewards/"))

@@ -1,4 +1,4 @@
-"""Plays each entry as a plan says, and scores it."""
+"""Samples episodes for each entry as an eval's plan says, and computes the measures from them."""
 
 import logging
 import math
@@ -11,8 +11,8 @@ from statistics import fmean
 from typing import Any
 
 from rnowflow.errors import Failed
-from rnowflow.evaluation.episodes import Record, record_of
-from rnowflow.evaluation.estimators import answer_of, majority_at, pass_at
+from rnowflow.evaluation.episodes import Record, episode_record
+from rnowflow.evaluation.estimators import extract_answer, majority_at, pass_at
 from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.provenance import provenance_of
 from rnowflow.evaluation.results import MAX_LOST_SHARE, Evaluation, Result, keyed, summarise, without_score
@@ -20,6 +20,7 @@ from rnowflow.project.dataset import Dataset
 from rnowflow.project.load import Project
 from rnowflow.rollouts.failures import FailureTally
 from rnowflow.rollouts.rubric import Rubric
+from rnowflow.runtime.rollouts import make_rubric
 from rnowflow.runtime.workers import Episodes
 from rnowflow.sdk import get_response, text_of
 from rnowflow.types import Entry, Episode, Failure
@@ -33,7 +34,7 @@ _SAMPLES_KEPT = 3
 
 
 class _TooManyLost(Exception):
-    """No outcome of the remaining episodes could still give a score."""
+    """So many episodes were lost to outages that the eval can give no score, whatever the others do."""
 
 
 def has_rewards(project: Project, data: Dataset) -> bool:
@@ -48,52 +49,54 @@ async def evaluate(
     advance: Callable[[], None],
     seconds: float = math.inf,
 ) -> Evaluation:
-    """Play and score the rows that have rewards, for at most `seconds`."""
-    for_all = [name] if (name := project.settings.config.reward.name) else []
-    entries = [(key, entry) for key, entry in keyed(data) if entry.rewards or for_all]
+    """Sample and score the rows that have rewards, for at most `seconds`. Call `advance` after each row."""
+    global_rewards = [name] if (name := project.settings.config.reward.name) else []
+    entries = [(key, entry) for key, entry in keyed(data) if entry.rewards or global_rewards]
     if skipped := len(data) - len(entries):
         log.warning(
             "%d of the %d rows of %s name no rewards, so they are not scored.", skipped, len(data), data.file
         )
-    per_entry = sum(map(plan.size, plan.rounds.values()))
-    played: dict[int, list[Record]] = {}
+    episodes_per_entry = sum(map(plan.group_size, plan.rounds.values()))
+    records_by_entry: dict[int, list[Record]] = {}
     tally, started = FailureTally(), time.time()
 
     async def play(key: str, entry: Entry, temperature: float) -> list[Record]:
-        # Seeded by what the entry says, so that a saved copy of some rows repeats their episodes.
-        size, label = plan.size(plan.rounds[temperature]), f"eval {key} {temperature:g}"
-        group = await rollouts.group(replace(entry, index=0), size, label, temperature)
+        # The seed comes from the entry's content, so that a saved copy of some rows repeats their episodes.
+        size, seed_key = plan.group_size(plan.rounds[temperature]), f"eval {key} {temperature:g}"
+        group = await rollouts.group(replace(entry, index=0), size, seed_key, temperature)
         records = []
-        for sample, episode in enumerate(map(_held_against_model, group.episodes)):
+        for sample, episode in enumerate(map(_error_as_failure, group.episodes)):
             tally.add(episode, f"{data.file}:{entry.line}")
-            records.append(record_of(episode, key, entry, sample, temperature, plan.threshold, for_all))
+            records.append(
+                episode_record(episode, key, entry, sample, temperature, plan.threshold, global_rewards)
+            )
         return records
 
     async def score(position: int) -> None:
         rounds = await gather(play(*entries[position], temperature) for temperature in plan.rounds)
-        played[position] = [record for records in rounds for record in records]
+        records_by_entry[position] = [record for records in rounds for record in records]
         advance()
-        if tally.left_out.total() > MAX_LOST_SHARE * per_entry * len(entries):
+        if tally.left_out.total() > MAX_LOST_SHARE * episodes_per_entry * len(entries):
             raise _TooManyLost
 
     with suppress(EpisodeTimeout, _TooManyLost):
         async with Clock(seconds).running():
-            await for_each(range(len(entries)), score, max(1, _EPISODES_IN_FLIGHT // per_entry))
-    if not played:
+            await for_each(range(len(entries)), score, max(1, _EPISODES_IN_FLIGHT // episodes_per_entry))
+    if not records_by_entry:
         raise Failed(f"No entry of {data.file} could be scored. The budget ran out first.")
-    records = [record for position in sorted(played) for record in played[position]]
-    rubric = Rubric(project)
+    records = [record for position in sorted(records_by_entry) for record in records_by_entry[position]]
+    rubric = make_rubric(project)
     penalties = rubric.penalties(record["rewards"] for record in records)
     rubric.warn_of_guesses(penalties)
-    records = with_passes(records, rubric, penalties, plan.threshold)
-    result = measure(records, plan) | circumstances(project, data, plan, len(entries), started)
+    records = decide_passes(records, rubric, penalties, plan.threshold)
+    result = score_records(records, plan) | eval_metadata(project, data, plan, len(entries), started)
     return Evaluation(result | {"penalties": penalties}, records)
 
 
-def with_passes(
+def decide_passes(
     records: Sequence[Record], rubric: Rubric, penalties: Mapping[str, bool], threshold: float
 ) -> list[Record]:
-    """Decide each scored episode's pass again, with the same rewards taken for penalties in all of them."""
+    """Decide again whether each scored episode passes, treating the same rewards as penalties in all of them."""
 
     def decided(record: Record) -> Record:
         scores = [record["rewards"][name] for name in rubric.deciders(record["rewards"], penalties)]
@@ -103,18 +106,17 @@ def with_passes(
     return [decided(record) if record["outcome"] in ("passed", "wrong") else record for record in records]
 
 
-def circumstances(project: Project, data: Dataset, plan: EvalPlan, planned: int, started: float) -> Result:
-    """What a result records about the eval that `started` at this time, besides its scores and counts."""
+def eval_metadata(project: Project, data: Dataset, plan: EvalPlan, planned: int, started: float) -> Result:
+    """Return what a result records besides its scores and counts. `started` is the time when the eval began."""
+    leaked = sum(entry.line in project.leaked_lines for entry in data) if project.leaked_lines else 0
     return {
         "planned_entries": planned,
-        "also_trained_on": sum(entry.line in project.leaked_lines for entry in data)
-        if project.leaked_lines
-        else 0,
+        "also_trained_on": leaked,
         "provenance": provenance_of(project, data, plan, started),
     }
 
 
-def measure(records: Sequence[Record], plan: EvalPlan) -> Result:
+def score_records(records: Sequence[Record], plan: EvalPlan) -> Result:
     """Score an eval's episodes. A failed one counts as wrong, and one that was lost to an outage is left out."""
     outcomes = Counter(record["outcome"] for record in records)
     counted = [record for record in records if record["outcome"] != "lost"]
@@ -129,71 +131,70 @@ def measure(records: Sequence[Record], plan: EvalPlan) -> Result:
         "threshold": plan.threshold,
     }
     if outcomes["lost"] > MAX_LOST_SHARE * len(records):
-        return without_score(
-            result, next(record for record in records if record["outcome"] == "lost")["errors"][0]
-        )
+        first_lost = next(record for record in records if record["outcome"] == "lost")
+        return without_score(result, first_lost["errors"][0])
 
     entries: dict[str, dict[float, list[Record]]] = defaultdict(lambda: defaultdict(list))
     for record in counted:
         entries[record["key"]][record["temperature"]].append(record)
-    floors = _floors(counted)
-    rows = {key: _measure_entry(rounds, plan, floors) for key, rounds in entries.items()}
+    failure_values = _failure_values(counted)
+    rows = {key: _measure_entry(rounds, plan, failure_values) for key, rounds in entries.items()}
     first = next(iter(plan.rounds))
-    samples = [_sample(rounds[first][0]) for rounds in list(entries.values())[:_SAMPLES_KEPT] if rounds[first]]
+    samples = [_example(rounds[first][0]) for rounds in list(entries.values())[:_SAMPLES_KEPT] if rounds[first]]
     return summarise({key: row for key, row in rows.items() if row}) | result | {"samples": samples}
 
 
-def _held_against_model(episode: Episode) -> Episode:
-    """Only an outage leaves an episode out of a score. A prompt that a model can't take counts as failed."""
+def _error_as_failure(episode: Episode) -> Episode:
+    """Count an episode as failed if the model can't take its prompt. Only an outage excludes one from a score."""
     if episode.error is None or episode.ended == "unavailable":
         return episode
     return replace(episode, error=None, failure=Failure("the model can't take the prompt", episode.error))
 
 
-def _floors(records: Sequence[Record]) -> dict[str, float]:
-    """What a failed episode earns in each mean: the lowest of 0 and the eval's values, so failing never pays."""
-    floors: dict[str, float] = {}
+def _failure_values(records: Sequence[Record]) -> dict[str, float]:
+    """Return what a failed episode counts as in each mean: 0 or the eval's lowest value, so failing never pays."""
+    failure_values: dict[str, float] = {}
     for record in records:
-        totals = {} if record["outcome"] == "failed" else {"reward/mean": record["total"]}
-        for name, value in (
-            totals | {f"rewards/{name}": score for name, score in record["rewards"].items()}
-        ).items():
-            floors[name] = min(floors.get(name, 0.0), value)
-    return floors
+        values = {} if record["outcome"] == "failed" else {"reward/mean": record["total"]}
+        values |= {f"rewards/{name}": score for name, score in record["rewards"].items()}
+        for name, value in values.items():
+            failure_values[name] = min(failure_values.get(name, 0.0), value)
+    return failure_values
 
 
 def _measure_entry(
-    rounds: dict[float, list[Record]], plan: EvalPlan, floors: dict[str, float]
+    rounds: dict[float, list[Record]], plan: EvalPlan, failure_values: dict[str, float]
 ) -> dict[str, float]:
+    """Return one entry's measures from its episodes by temperature. Rewards use the first temperature only."""
     row = {}
     for temperature, ks in plan.rounds.items():
         passed = [record["outcome"] == "passed" for record in rounds[temperature]]
         answers = [
-            answer_of(get_response(record["messages"]), plan.answer_pattern) for record in rounds[temperature]
+            extract_answer(get_response(record["messages"]), plan.answer_pattern) for record in rounds[temperature]
         ]
         for k in ks:
             if k <= len(passed):
                 row[f"pass@{k}"] = pass_at(k, passed)
             if 1 < k <= len(passed):
                 row[f"majority@{k}"] = majority_at(k, answers, passed)
-    if earned := [_earned(record, floors) for record in rounds[next(iter(plan.rounds))]]:
-        for name in sorted({name for values in earned for name in values}):
-            row[name] = fmean(values[name] for values in earned if name in values)
+    if episodes := [_reward_values(record, failure_values) for record in rounds[next(iter(plan.rounds))]]:
+        for name in sorted({name for episode in episodes for name in episode}):
+            row[name] = fmean(episode[name] for episode in episodes if name in episode)
     return row
 
 
-def _earned(record: Record, floors: dict[str, float]) -> dict[str, float]:
-    """An episode's part in each mean. A reward that never ran for it earns nothing, and is still in the mean."""
+def _reward_values(record: Record, failure_values: dict[str, float]) -> dict[str, float]:
+    """Return an episode's term in each reward's mean. A reward that never ran for it earns nothing, but counts."""
     failed = record["outcome"] == "failed"
     names = ["reward/mean", *(f"rewards/{name}" for name in record["reward_names"])]
-    earned = {name: floors[name] if failed else 0.0 for name in names if name in floors}
-    earned |= {f"rewards/{name}": score for name, score in record["rewards"].items()}
-    return earned if failed else earned | {"reward/mean": record["total"]}
+    values = {name: failure_values[name] if failed else 0.0 for name in names if name in failure_values}
+    values |= {f"rewards/{name}": score for name, score in record["rewards"].items()}
+    return values if failed else values | {"reward/mean": record["total"]}
 
 
-def _sample(record: Record) -> dict[str, Any]:
-    asked = [
+def _example(record: Record) -> dict[str, Any]:
+    prompt_messages = [
         message for message in record["messages"][: record["prompt_messages"]] if message["role"] != "assistant"
     ]
-    prompt = text_of(asked[-1].get("content")) if asked else ""
+    prompt = text_of(prompt_messages[-1].get("content")) if prompt_messages else ""
     return {"entry": record["entry"], "prompt": prompt, "messages": record["messages"], "total": record["total"]}

@@ -1,4 +1,4 @@
-"""The part that recognises one way in which a run goes wrong."""
+"""The interface of the doctor's rules. A rule recognises one way in which a run goes wrong."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,21 +10,28 @@ from rnowflow.interfaces.chart import Chart
 
 @dataclass(frozen=True)
 class Source:
+    """A paper or a page that describes a rule's diagnosis or its fix."""
+
     title: str
     url: str
 
 
 @dataclass(frozen=True)
 class Check:
-    """What a run says of a cause. `holds` is None if it can't tell."""
+    """The result of testing a possible cause against a run."""
 
     holds: bool | None
+    """Whether the run confirms the cause, or None if the run can't tell."""
     observed: str = ""
+    """What the check saw, as a lower-case clause."""
     overrides: Sequence[str] = ()
+    """The `key=value` overrides that would apply the fix."""
 
 
 @dataclass(frozen=True)
 class Cause:
+    """A possible cause of a symptom, with its fix and a check of whether it applies to a run."""
+
     text: str
     fix: str
     check: Callable[[Chart], Check] = lambda chart: Check(None)
@@ -32,27 +39,37 @@ class Cause:
 
 @dataclass(frozen=True)
 class Symptom:
+    """What a rule has found in a run."""
+
     evidence: str
+    """A sentence with the figures that show the problem."""
     steps: tuple[int, int]
-    """From where it began to where it was last seen. A guard rolls back to before the first."""
+    """The step at which the problem began, and where it was last seen. A rollback goes to before the first."""
     serious: bool = True
     shown_by: Callable[[Mapping[str, Any]], bool] | None = None
-    """Picks an example among the last step's rollouts."""
+    """Returns whether a rollout shows the problem. The doctor uses it to pick an example from the last steps."""
 
 
 class Rule(ABC):
+    """One check that the doctor applies to a run, both during training and afterwards."""
+
     summary: ClassVar[str]
+    """A sentence that states the problem."""
     keywords: ClassVar[str] = ""
-    """Other words for it, which `doctor --symptom` searches."""
+    """Other words for the problem, which `doctor --symptom` searches."""
     source: ClassVar[Source | None] = None
     causes: ClassVar[Sequence[Cause]] = ()
-    """The likeliest first. Those that their check confirms move up, and those that it refutes down."""
+    """The possible causes, likeliest first. A cause moves up if its check holds, and down if it doesn't."""
     needs: ClassVar[Sequence[str]] = ()
-    """Metrics without which it is passed over. The report marks it on the curve of the first."""
+    """The rule is skipped for a run without these metrics. The report marks a finding on the first one's curve."""
     min_steps: ClassVar[int] = 1
+    """The rule is skipped until the run has this many steps."""
     depth: ClassVar[int] = 1
-    """Findings are listed from root causes, at 2, to what follows from them, at 0."""
+    """Findings are listed from root causes, at 2, to their consequences, at 0."""
 
     @abstractmethod
     def examine(self, chart: Chart) -> Symptom | None:
-        """It also runs during training, so it should read metrics only. Checks may read rollouts."""
+        """Return the symptom if the run has the problem, or else None.
+
+        This also runs during training, so it should read metrics only. The causes' checks may read rollouts.
+        """

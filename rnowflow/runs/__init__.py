@@ -1,1 +1,1 @@
-"""What a run leaves on disk."""
+"""The files of a run: its folder, its checkpoints and its records, and their copy in a tracker."""

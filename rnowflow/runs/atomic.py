@@ -1,4 +1,4 @@
-"""Files and folders that appear whole or not at all, even across a crash or a full disk."""
+"""Writes files and folders so that they appear complete or not at all, even after a crash or a full disk."""
 
 import os
 import shutil
@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 STAGING = ".partial"
-"""The folder that `filling` works in. A kill leaves it behind, and the next call clears it."""
+"""The subfolder in which `filling` stages its files. A kill leaves it behind, and the next call clears it."""
 
 
 def write_text(path: Path, text: str, mode: int = 0o666) -> None:
@@ -16,7 +16,7 @@ def write_text(path: Path, text: str, mode: int = 0o666) -> None:
 
 
 def write_lines(path: Path, lines: Iterable[str], mode: int = 0o666) -> None:
-    partial = _beside(path, "partial")
+    partial = _hidden_sibling(path, "partial")
     try:
         partial.unlink(missing_ok=True)
         partial.touch(mode)
@@ -31,7 +31,7 @@ def write_lines(path: Path, lines: Iterable[str], mode: int = 0o666) -> None:
 
 @contextmanager
 def naming(path: str | Path) -> Iterator[None]:
-    """Add `path` to an OSError that names no file, as that of a write to a full disk doesn't."""
+    """Add `path` to an OSError that names no file, such as that of a write to a full disk."""
     try:
         yield
     except OSError as error:
@@ -42,10 +42,10 @@ def naming(path: str | Path) -> Iterator[None]:
 
 @contextmanager
 def folder(path: Path) -> Iterator[Path]:
-    """Yields an empty folder, which becomes `path` if the block succeeds."""
-    with _staging(_beside(path, "partial")) as (partial, seal):
+    """Yield an empty folder, which replaces `path` if the block succeeds."""
+    with _staging(_hidden_sibling(path, "partial")) as (partial, finalize):
         yield partial
-        seal()
+        finalize()
         remove_folder(path)
         partial.rename(path)
         sync(path.parent)
@@ -53,26 +53,29 @@ def folder(path: Path) -> Iterator[Path]:
 
 @contextmanager
 def filling(path: Path) -> Iterator[Path]:
-    """As `folder`, but one that exists stays where it is: it may be a mount point, or someone's working folder."""
+    """Yield an empty folder, whose files move into `path` if the block succeeds.
+
+    Unlike `folder`, this keeps an existing `path` in place: it may be a mount point, or a shell's working folder.
+    """
     if not path.is_dir():
         with folder(path) as partial:
             yield partial
         return
-    with _staging(path / STAGING) as (partial, seal):
+    with _staging(path / STAGING) as (partial, finalize):
         yield partial
-        seal()
+        finalize()
         for written in list(partial.iterdir()):
             written.rename(path / written.name)
 
 
 @contextmanager
 def _staging(partial: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
-    """Yields a new folder, and a function that flushes its files and gives them the modes of the umask."""
+    """Yield a new folder, and a function that flushes its files and gives them the modes of the umask."""
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
     mode = partial.stat().st_mode
 
-    def seal() -> None:
+    def finalize() -> None:
         for written in (*partial.rglob("*"), partial):
             # safetensors makes its files private, and copies inherit that. Some file systems have no modes.
             with suppress(OSError):
@@ -81,19 +84,21 @@ def _staging(partial: Path) -> Iterator[tuple[Path, Callable[[], None]]]:
             sync(written)
 
     try:
-        yield partial, seal
+        yield partial, finalize
     finally:
         shutil.rmtree(partial, ignore_errors=True)
 
 
 def remove_folder(path: Path) -> None:
-    doomed = _beside(path, "removed")
-    shutil.rmtree(doomed, ignore_errors=True)
+    """Remove a folder if it exists. It is renamed first, so a crash leaves no partial folder under its name."""
+    renamed = _hidden_sibling(path, "removed")
+    shutil.rmtree(renamed, ignore_errors=True)
     if path.exists():
-        shutil.rmtree(path.rename(doomed))
+        shutil.rmtree(path.rename(renamed))
 
 
 def sync(path: Path) -> None:
+    """Flush a file or a folder to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -101,5 +106,5 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def _beside(path: Path, purpose: str) -> Path:
+def _hidden_sibling(path: Path, purpose: str) -> Path:
     return path.with_name(f".{path.name}.{purpose}")

@@ -21,25 +21,29 @@ _STATE = "state.json"
 
 @dataclass(frozen=True)
 class Progress:
-    """Where a run is. Randomness is derived from the seed and these numbers, so this is its state too."""
+    """A run's position. All randomness derives from the seed and this, so no generator state is stored."""
 
     step: int = 0
     rows: int = 0
-    """Rows drawn so far, over all epochs."""
+    """The number of rows drawn so far, over all epochs."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint whose files have been verified."""
+
     path: Path
     progress: Progress
 
     def copy_model(self, folder: Path) -> None:
-        """The weights and the tokenizer, without what only training needs."""
+        """Copy the weights and the tokenizer to `folder`, without the optimizer and other training state."""
         ignored = shutil.ignore_patterns(_STATE, "*.pt")
         shutil.copytree(self.path, folder, ignore=ignored, dirs_exist_ok=True)
 
 
 class Checkpoints:
+    """The checkpoints folder of a run."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
@@ -52,6 +56,7 @@ class Checkpoints:
         permanent: bool,
         kept: int = RECOVERY_KEPT,
     ) -> None:
+        """Save a checkpoint with `write`, and prune all but the newest `kept` of those that aren't permanent."""
         path = self._folder / f"step-{progress.step:06d}"
         try:
             with atomic.folder(path) as partial:
@@ -62,34 +67,39 @@ class Checkpoints:
                 (partial / _STATE).write_text(json.dumps(state, indent=2))
         except (Failed, LearnerLost):
             raise
-        except Exception as error:  # torch and safetensors each wrap a full disk in an error of their own
+        except Exception as error:  # torch and safetensors each have their own error for a full disk.
             raise Failed(
                 f"The checkpoint {path} could not be written: {error}\n"
                 f"{shutil.disk_usage(self._folder).free / 2**20:,.0f} MiB are free there. Earlier checkpoints are "
                 "intact: make room, then resume the run."
             ) from error
-        for old in [one for one in self._newest_first() if not _is_permanent(one)][kept:]:
-            atomic.remove_folder(old)
+        prunable = [saved for saved in self._newest_first() if not _is_permanent(saved)]
+        for outdated in prunable[kept:]:
+            atomic.remove_folder(outdated)
 
     def latest(self) -> Checkpoint | None:
-        """The newest whole checkpoint."""
+        """Return the newest intact checkpoint, if there is one."""
         return next(filter(None, map(self.at, reversed(self.steps()))), None)
 
     def steps(self) -> list[int]:
+        """Return the steps that have a checkpoint, in order, without verifying them."""
         return sorted(map(_step_of, self._newest_first()))
 
     def at(self, step: int) -> Checkpoint | None:
-        """None, with a warning, if it is not whole."""
+        """Return a step's checkpoint. If it is missing or fails its checksums, warn and return None."""
         path = self._folder / f"step-{step:06d}"
         with suppress(OSError, ValueError, KeyError):
             state = json.loads((path / _STATE).read_text())
             if _checksums(path, list(state["files"])) == state["files"]:
                 return Checkpoint(path, Progress(state["step"], state["rows"]))
-        log.warning("The checkpoint %s is damaged, so it is passed over.", path)
+        log.warning("The checkpoint %s is damaged, so it is skipped.", path)
         return None
 
     def discard_after(self, step: int) -> None:
-        """Clear away unfinished saves, and damaged checkpoints that would crowd out the good ones to come."""
+        """Delete unfinished saves, and rename the checkpoints after `step`, which are damaged.
+
+        Pruning would otherwise count them as the newest, and delete the intact ones to come.
+        """
         for path in self._folder.glob(".step-*"):
             shutil.rmtree(path)
         for path in self._newest_first():
@@ -115,11 +125,11 @@ def _is_permanent(path: Path) -> bool:
     try:
         return bool(json.loads((path / _STATE).read_text())["permanent"])
     except (OSError, ValueError, KeyError):
-        return True  # what can't be read is not ours to delete
+        return True  # Never prune a checkpoint whose state can't be read.
 
 
 def _checksums(folder: Path, names: list[str]) -> dict[str, int]:
-    """A sharded checkpoint has many large files, so they are read side by side."""
+    """Return each file's CRC-32. A sharded checkpoint has many large files, so they are read in parallel."""
     with ThreadPoolExecutor() as pool:
         return dict(zip(names, pool.map(_checksum, (folder / name for name in names)), strict=True))
 

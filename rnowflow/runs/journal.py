@@ -1,4 +1,4 @@
-"""An append-only store of work that is done, so that a command which is run again doesn't pay for it twice."""
+"""An append-only store of completed work, so that a command that is run again doesn't pay for it twice."""
 
 import fcntl
 import json
@@ -19,18 +19,19 @@ _HEADER = b'{"rnowflow_journal": 1}\n'
 
 
 def key_of(*parts: Any) -> str:
+    """Return a stable hash of JSON values. Stored files contain it, so it must never change."""
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
 
 class Journal:
-    """A line is a key and a JSON value. Only the offsets are held in memory."""
+    """A mapping in a file, with one key and one JSON value on each line. Only the offsets are held in memory."""
 
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self._offsets: dict[str, int] = {}
         offset = file.tell()
         for line in file:
-            if line.endswith(b"\n"):  # a crash may have cut the last one short
+            if line.endswith(b"\n"):  # A crash may have cut the last line short.
                 self._offsets[line.partition(b" ")[0].decode()] = offset
                 offset += len(line)
         file.truncate(offset)
@@ -51,36 +52,38 @@ class Journal:
 
 @contextmanager
 def open_journal(path: Path) -> Iterator[Journal]:
+    """Open or create the journal at `path`, and lock it against other processes."""
     with path.open("a+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise Refused(
-                "is being written by another process", "stop that one first", display_path(path)
-            ) from None
+            cause = "this journal is being written by another process"
+            raise Refused(cause, "stop that process first", display_path(path)) from None
         if file.tell() == 0:
             file.write(_HEADER)
         file.seek(0)
         if file.readline() != _HEADER:
-            raise Refused(
-                "is not a journal that this release can read", "move it, or upgrade rnowflow", display_path(path)
-            )
+            cause = "this file is not a journal that this release can read"
+            raise Refused(cause, "move it, or upgrade rnowflow", display_path(path))
         yield Journal(file)
 
 
 @dataclass(frozen=True)
 class CachingEndpoint(Endpoint):
-    """An episode that was broken off replays its turns from the journal, as long as its tools answer the same."""
+    """An endpoint whose replies are cached in a journal.
+
+    An interrupted episode replays its turns from the journal, for as long as its tools return the same results.
+    """
 
     journal: Journal
     identity: str
     endpoint: Endpoint
 
     async def respond(self, request: ChatRequest) -> Reply:
-        asked = {name: value for name, value in asdict(request).items() if name != "time_limit"}
-        key = key_of(self.identity, asked)
-        # A reply that was stored without its secret is asked for again. Filling placeholders in would let a model
-        # obtain any secret by writing its placeholder.
+        fields = {name: value for name, value in asdict(request).items() if name != "time_limit"}
+        key = key_of(self.identity, fields)
+        # A reply that was stored without its secret is requested again. Filling in its placeholders would let a
+        # model obtain any secret by writing its placeholder.
         if key in self.journal and not is_redacted(json.dumps(stored := self.journal[key])):
             return Reply(**stored)
         reply = await self.endpoint.respond(request)

@@ -1,8 +1,8 @@
-"""A Modelfile, with which Ollama prompts a model as it was trained.
+"""Writes the Modelfile with which Ollama prompts a model as it was prompted in training.
 
-Ollama runs Go templates, not Jinja. Left alone it picks the one of its own that looks most alike, or none, and so
-loses a default system message, a reasoning mode and the tools. The Go template written here is derived from the
-saved one: that is shown conversations of markers, and the text between two markers is what joins such parts.
+Ollama runs Go templates, not Jinja. By default it picks the most similar of its own templates, or none, and so
+loses a default system message, a reasoning mode and the tools. This module derives a Go template from the model's
+chat template: it renders conversations whose parts are markers, and reads off the separators between them.
 """
 
 import json
@@ -19,8 +19,8 @@ from rnowflow.types import Message, ToolSchema
 log = logging.getLogger(__name__)
 
 Render = Callable[[list[Message], list[ToolSchema]], str]
-Joints = dict[tuple[str, str], str]
-"""The text between two parts of a prompt, by their kinds."""
+Separators = dict[tuple[str, str], str]
+"""The text between two parts of a prompt, keyed by the kinds of those parts."""
 
 _TEMPLATE = Path(__file__).with_name("ollama.jinja")
 _MARKER = re.compile(r"RNOWFLOW_([a-z]+)_PART")
@@ -34,11 +34,11 @@ _SCHEMA_FORMS: dict[str, Callable[[ToolSchema], str]] = {
     ".": lambda tool: json.dumps(tool, ensure_ascii=False),
     ".Function": lambda tool: json.dumps(tool["function"], ensure_ascii=False),
 }
-"""The ways in which templates print a tool, by that part's name in Go."""
+"""The ways in which chat templates print a tool, keyed by the Go expression for what they print."""
 
 
 def write_modelfile(folder: Path, tools: Sequence[ToolSchema]) -> None:
-    """Write it beside the whole model in `folder`, which was trained with `tools`."""
+    """Write a Modelfile into `folder`, which holds a merged model that was trained with `tools`."""
     from transformers import AutoTokenizer
 
     try:
@@ -47,7 +47,7 @@ def write_modelfile(folder: Path, tools: Sequence[ToolSchema]) -> None:
     except (OSError, ValueError):
         log.debug("No Modelfile is written for a model without transformers' files.", exc_info=True)
         return
-    adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]  # then Ollama does so too
+    adds_bos = tokenizer.encode("")[:1] == [tokenizer.bos_token_id]  # If so, Ollama adds it too.
 
     def render(messages: list[Message], schemas: list[ToolSchema]) -> str:
         options = {"tools": schemas or None, "add_generation_prompt": True, "tokenize": False}
@@ -76,17 +76,21 @@ def write_modelfile(folder: Path, tools: Sequence[ToolSchema]) -> None:
 
 
 def go_template(render: Render, tools: Sequence[ToolSchema]) -> str | None:
-    """None unless a prompt is its parts with fixed text between them. The same test decides on tools."""
+    """Return the Go template that is equivalent to `render`, or None if there is none.
+
+    There is one only if a prompt consists of its parts with fixed text between them. Tools are included if the
+    same holds for them.
+    """
     from jinja2 import Environment
 
-    if (joints := _joints(render, ["user assistant user"], {})) is None:
+    if (separators := _find_separators(render, ["user assistant user"], {})) is None:
         return None
-    as_user = {("start", "system"): joints["start", "user"], ("system", "user"): "\n\n"}
-    joints = _joints(render, ["system user"], joints) or joints | as_user
-    values: dict[str, Any] = {"joints": joints}
+    as_user = {("start", "system"): separators["start", "user"], ("system", "user"): "\n\n"}
+    separators = _find_separators(render, ["system user"], separators) or separators | as_user
+    values: dict[str, Any] = {"separators": separators}
     for form, write in _SCHEMA_FORMS.items():
-        if with_tools := _joints(render, _TOOL_PROBES, joints, write):
-            values = {"joints": with_tools, "tools": tools, "form": form, "write": write}
+        if with_tools := _find_separators(render, _TOOL_PROBES, separators, write):
+            values = {"separators": with_tools, "tools": tools, "form": form, "write": write}
     environment = Environment("<%", "%>", "<<", ">>", "<#", "#>", trim_blocks=True, lstrip_blocks=True)
     # A JSON string is a Go string. It never holds three quotes in a row, which would end the Modelfile's value.
     environment.filters["quoted"] = partial(json.dumps, ensure_ascii=False)
@@ -97,17 +101,20 @@ def _marker(kind: str) -> str:
     return f"RNOWFLOW_{kind}_PART"
 
 
-def _joints(
-    render: Render, probes: Sequence[str], known: Joints, write: Callable[[ToolSchema], str] = _SCHEMA_FORMS["."]
-) -> Joints | None:
-    """Add the probes' joints to those `known`. None if a part is lost or moved, or if a joint varies."""
-    joints, arguments = dict(known), {"key": "value", "count": [1, 2]}
+def _find_separators(
+    render: Render,
+    probes: Sequence[str],
+    known: Separators,
+    write: Callable[[ToolSchema], str] = _SCHEMA_FORMS["."],
+) -> Separators | None:
+    """Return `known` with the probes' separators, or None if a part is lost or moved, or a separator varies."""
+    separators, arguments = dict(known), {"key": "value", "count": [1, 2]}
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key."}}}
     schema = {"type": "function", "function": {"name": "f", "description": "Does.", "parameters": parameters}}
     for kinds in map(str.split, probes):
         try:
             text = render(_conversation(kinds, arguments), [schema] * kinds.count("schema"))
-        except Exception:  # a template raises whatever it likes at messages that it doesn't take
+        except Exception:  # A template may raise anything for messages that it doesn't support.
             return None
         text = text.replace(write(schema), _marker("schema")).replace(json.dumps(arguments), _marker("arguments"))
         pieces = _MARKER.split(text)
@@ -115,10 +122,10 @@ def _joints(
         if pieces[1::2] != parts:
             return None
         start = "tools" if "schema" in kinds else "start"
-        for pair, joint in zip(pairwise([start, *parts, "end"]), pieces[::2], strict=True):
-            if joints.setdefault(pair, joint) != joint:
+        for pair, separator in zip(pairwise([start, *parts, "end"]), pieces[::2], strict=True):
+            if separators.setdefault(pair, separator) != separator:
                 return None
-    return joints
+    return separators
 
 
 def _conversation(kinds: Sequence[str], arguments: Mapping[str, Any]) -> list[Message]:

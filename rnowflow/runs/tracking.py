@@ -18,11 +18,11 @@ State = Literal["finished", "stopped", "failed"]
 
 RETRY_SECONDS = 30.0
 CLOSE_SECONDS = 60.0
-_LAST_TRIES = 3
+_FINAL_ATTEMPTS = 3
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """A config as a tracker's parameters: dotted keys, text values, no secrets, nothing that is unset."""
+    """Return a config as a tracker's parameters: dotted keys and text values, without secrets or unset keys."""
     flat: dict[str, str] = {}
     for key, value in values.items():
         if isinstance(value, Mapping):
@@ -34,30 +34,33 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
 
 @dataclass(frozen=True)
 class _Task:
+    """One call that is waiting to be made to the tracker."""
+
     send: Callable[[TrackerRun], None]
     retried: bool = True
     """Rollouts and notes get one try, so that one which the tracker rejects doesn't hold up the metrics."""
 
 
 class Tracking:
-    """Sends to a tracker in order. While that is down, everything waits in a queue."""
+    """Sends calls to a tracker in order, from a background thread. During an outage they wait in a queue."""
 
     def __init__(self, tracker: Tracker, info: RunInfo, on_id: Callable[[str], None] = lambda _: None) -> None:
         self.run: TrackerRun | None = None
         self.failing = False
         self.complete = False
-        """After `close`: whether the tracker has received everything."""
+        """Whether the tracker has received everything. This is set by `close`."""
         self._tracker, self._info, self._on_id = tracker, info, on_id
         self._id: str | None = None
         self._tasks: deque[_Task] = deque()
         self._dropped = False
-        self._progress_at = time.monotonic()
-        self._woken, self._closing, self._tried = threading.Event(), threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._work, name="rnowflow-tracker", daemon=True)
+        self._last_sent_at = time.monotonic()
+        self._woken, self._closing, self._attempted = threading.Event(), threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run_thread, name="rnowflow-tracker", daemon=True)
         self._thread.start()
 
     def wait_for_id(self) -> str | None:
-        self._tried.wait(CLOSE_SECONDS)
+        """Wait for the first attempt to reach the tracker, and return its id of the run if that succeeded."""
+        self._attempted.wait(CLOSE_SECONDS)
         return self.run.id if self.run else None
 
     def log_metrics(self, step: int, metrics: Mapping[str, float | None]) -> None:
@@ -68,33 +71,34 @@ class Tracking:
         self._enqueue(lambda run: run.log_note(step, name, redact(text)), retried=False)
 
     def close(self, state: State, patience: float = 0.0) -> None:
-        """Send what is left. After CLOSE_SECONDS, go on only while answers come within `patience` seconds."""
+        """Send what is left. After `CLOSE_SECONDS`, wait only while calls complete within `patience` seconds."""
         self._final_state = state
         self._closing.set()
         self._woken.set()
         self._thread.join(CLOSE_SECONDS)
-        while self._thread.is_alive() and time.monotonic() - self._progress_at < patience:
+        while self._thread.is_alive() and time.monotonic() - self._last_sent_at < patience:
             self._thread.join(1)
         if self._thread.is_alive():
-            self._complain(TimeoutError(f"it has not caught up in {CLOSE_SECONDS:g} s"))
+            self._warn_once(TimeoutError(f"the tracker has not caught up in {CLOSE_SECONDS:g} s"))
 
     def _enqueue(self, send: Callable[[TrackerRun], None], *, retried: bool = True) -> None:
         self._tasks.append(_Task(send, retried))
         self._woken.set()
 
-    def _work(self) -> None:
+    def _run_thread(self) -> None:
         while not self._closing.is_set():
             self._woken.clear()
             sent = self._attempt(self._send_queued)
-            self._tried.set()
+            self._attempted.set()
             if not sent:
                 self._closing.wait(RETRY_SECONDS)
             elif not self._closing.is_set():
                 self._woken.wait()
-        if any(self._attempt(self._finish) for _ in range(_LAST_TRIES)):
+        if any(self._attempt(self._finish) for _ in range(_FINAL_ATTEMPTS)):
             self.complete = not self._dropped
 
     def _attempt(self, action: Callable[[TrackerRun], None]) -> bool:
+        """Connect if necessary and run `action`. Return whether that succeeded."""
         try:
             self.run = self.run or self._tracker.start(self._info)
             if self.run is None:
@@ -102,7 +106,7 @@ class Tracking:
             else:
                 action(self.run)
         except Exception as error:
-            self._complain(error)
+            self._warn_once(error)
             return False
         self.failing = False
         return True
@@ -121,12 +125,12 @@ class Tracking:
                 if task.retried:
                     raise
                 if not self._dropped:
-                    self._complain(error)
+                    self._warn_once(error)
                 self._dropped = True
             finally:
                 self._report_id(run)
             self._tasks.popleft()
-            self._progress_at = time.monotonic()
+            self._last_sent_at = time.monotonic()
         run.flush()
 
     def _report_id(self, run: TrackerRun) -> None:
@@ -134,14 +138,15 @@ class Tracking:
             self._on_id(run.id)
             self._id = run.id
 
-    def _complain(self, error: Exception) -> None:
+    def _warn_once(self, error: Exception) -> None:
+        """Warn of the first error of an outage."""
         if not self.failing:
             log.warning("The tracker failed, but the run's folder has everything: %s", redact(str(error))[:500])
         self.failing = True
 
 
 def plottable(metrics: Mapping[str, float | None]) -> dict[str, float]:
-    """The metrics that are points of a curve: the finite ones, without the step itself."""
+    """Return the metrics that are points of a curve: the finite ones, without the step itself."""
     return {
         key: value
         for key, value in metrics.items()

@@ -1,4 +1,4 @@
-"""The JSON records that carry a stored folder's format version."""
+"""Reads the JSON records that carry a stored folder's format version."""
 
 from pathlib import Path
 from typing import Any
@@ -8,13 +8,13 @@ from rnowflow.runs.reading import Record, parse_object
 from rnowflow.utils.textfiles import display_path
 
 
-def read_record(file: Path, what: str, newest: int) -> dict[str, Any]:
-    """Refuses one that is damaged, or that a later release wrote."""
+def read_record(file: Path, expected: str, newest: int) -> dict[str, Any]:
+    """Read a record, and refuse it if it is damaged or its format is later than `newest`."""
     values, fix = parse_object(file.read_bytes()) or {}, "restore it from a backup"
     if not isinstance(version := values.get("format_version"), int):
-        raise Refused(f"is not {what}", fix, display_path(file))
+        raise Refused(f"this file is not {expected}", fix, display_path(file))
     if version > newest:
         raise Refused(
-            f"has format version {version}, from a newer release", "upgrade rnowflow", display_path(file)
+            f"this file has format version {version}, from a newer release", "upgrade rnowflow", display_path(file)
         )
     return Record(values, file, fix)

@@ -39,7 +39,7 @@ def fingerprint(folder: Path) -> str:
                     digest.update(os.pread(stream.fileno(), min(_BLOCK_BYTES, size - offset), start + offset))
     except (OSError, ValueError, LookupError, TypeError, AttributeError) as error:
         raise Refused(
-            f"its weights can't be read: {error}", "copy the model again", display_path(folder)
+            f"this model's weights can't be read: {error}", "copy the model again", display_path(folder)
         ) from error
     return digest.hexdigest()[:32]
 
@@ -60,12 +60,12 @@ def hub_snapshot(repo: str, revision: str, *, with_weights: bool) -> Path:
             return folder
         try:
             _download(repo, folder, _SMALL_FILES, progress=False)
-        except OSError:  # without a connection, what an earlier load left in the cache may be enough
+        except OSError:  # Without a connection, the files that are already cached may be enough.
             if not any(folder.glob("tokenizer*")):
                 raise
         if with_weights and not _has_weights(folder):
             log.info("Downloading %s to %s. That happens only once.", repo, constants.HF_HUB_CACHE)
-            for name in _WEIGHT_FILES:  # a repository often holds several formats, and one is enough
+            for name in _WEIGHT_FILES:  # A repository often holds several formats, and one is enough.
                 if not _has_weights(folder):
                     files = [str(file.relative_to(folder)) for file in _shards(folder, name)]
                     _download(repo, folder, files, progress=sys.stderr.isatty())
@@ -95,9 +95,10 @@ def _cached_snapshot(repo: str, revision: str | None) -> Path:
 
 @contextmanager
 def _fetching(repo: str, revision: str | None) -> Iterator[None]:
+    """Turn any error of the Hub's client into a refusal that names the model."""
     try:
         yield
-    except Exception as error:  # the Hub's client lets its HTTP library's errors through
+    except Exception as error:  # The Hub's client lets its HTTP library's errors through.
         reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
         name = f"{repo} at revision {revision}" if revision else repo
         fix = "check the name and the connection; a gated model needs HF_TOKEN, in the shell or in .env"
@@ -105,7 +106,7 @@ def _fetching(repo: str, revision: str | None) -> Iterator[None]:
 
 
 def _shards(folder: Path, name: str) -> list[Path]:
-    """The files that hold the weights in the format of `name`, whether or not they exist."""
+    """Return the files that hold the weights in the format of `name`, whether or not they exist."""
     index = folder / f"{name}.index.json"
     if (folder / name).is_file() or not index.is_file():
         return [folder / name]
@@ -113,7 +114,7 @@ def _shards(folder: Path, name: str) -> list[Path]:
 
 
 def _local_weights(folder: Path) -> list[Path]:
-    """The files that transformers would load, or else every large file, for a model family with its own format."""
+    """Return the files that transformers would load or, for a family with its own format, every large file."""
     for name in _WEIGHT_FILES:
         if (files := _shards(folder, name))[0].is_file():
             return files
@@ -121,10 +122,10 @@ def _local_weights(folder: Path) -> list[Path]:
 
 
 def _tensors(file: Path) -> list[tuple[str, Path, int, int]]:
-    """A label, the file, the offset and the size of each tensor. A file of another format counts as one tensor."""
+    """Return each tensor's label, file, offset and size. A file that isn't safetensors counts as one tensor."""
     size = file.stat().st_size
     if file.suffix == ".safetensors":
-        with suppress(ValueError), file.open("rb") as stream:  # the loader reports a damaged header better
+        with suppress(ValueError), file.open("rb") as stream:  # The loader reports a damaged header better.
             length = int.from_bytes(stream.read(8), "little")
             header = json.loads(stream.read(length if length < size else 0))
             header.pop("__metadata__", None)
@@ -137,7 +138,7 @@ def _tensors(file: Path) -> list[tuple[str, Path, int, int]]:
 
 
 def _sampled_offsets(size: int, share: float) -> list[int]:
-    """Where to read blocks that cover at least `share` of `size` bytes."""
+    """Return the offsets of evenly spaced blocks that cover at least `share` of `size` bytes."""
     blocks = math.ceil(size / _BLOCK_BYTES)
     count = min(blocks, math.ceil(blocks * share))
     return [(2 * index + 1) * blocks // (2 * count) * _BLOCK_BYTES for index in range(count)]

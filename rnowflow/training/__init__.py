@@ -1,1 +1,1 @@
-"""A training run, from rollouts to weights."""
+"""The training loop, and the session that starts, guards, evaluates and stops it."""

@@ -1,4 +1,4 @@
-"""Scores the model while it trains: on the project's held-out rows, and on the saved evals that it names."""
+"""Scores the model during training, on the project's held-out rows and on the saved evals in its config."""
 
 import logging
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rnowflow.errors import Failed, Refused, Unavailable
 from rnowflow.evaluation.held_out import measure_held_out
-from rnowflow.evaluation.history import load_score, save_score, set_aside, tracked_metrics
+from rnowflow.evaluation.history import archive_scores, load_score, save_score, tracked_metrics
 from rnowflow.evaluation.periodic import PeriodicEval
 from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.provenance import provenance_of, unlike
@@ -24,123 +24,129 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class _Exam:
-    """Rows that a run scores its model on. The name of its own held-out rows is empty."""
+class _EvalTask:
+    """A set of rows that the run is scored on. The run's own held-out rows have an empty name."""
 
     name: str
     project: Project
     data: Dataset
     plan: EvalPlan
+    every: int | None
 
     @property
     def label(self) -> str:
         return self.name or "held out"
 
 
-@dataclass(frozen=True)
 class Evaluator:
-    """Runs the evals of a run. They report on it and are no part of it, so one without a score doesn't stop it."""
+    """Runs a run's evals and stores their scores. Evals only observe training, so a failed one doesn't stop it."""
 
-    project: Project
-    periodic: Sequence[PeriodicEval]
-    workers: Workers
-    run: RunFolder
-    tracking: Tracking
-    display: Display
+    def __init__(
+        self,
+        project: Project,
+        periodic: Sequence[PeriodicEval],
+        workers: Workers,
+        run: RunFolder,
+        display: Display,
+        tracking: Tracking | None = None,
+    ) -> None:
+        self._workers, self._run, self._display, self._tracking = workers, run, display, tracking
+        self._held_out = _held_out_task(project)
+        self._periodic = [
+            _EvalTask(saved.name, saved.project, saved.project.train, saved.plan, saved.every)
+            for saved in periodic
+        ]
 
-    async def held_out(self, step: int, label: str | None = None) -> Result | None:
-        exam = _held_out_exam(self.project)
-        return await self._score(exam, step, label) if exam else None
+    async def score_held_out(self, step: int, progress_label: str) -> None:
+        """Score the held-out rows, if the project has any."""
+        if self._held_out:
+            await self._score(self._held_out, step, progress_label)
 
-    async def whatever_is_due(self, step: int) -> None:
-        every = self.project.settings.config.trainer.eval_step
-        if step and every and step % every == 0:
-            _say("held out", await self.held_out(step))
-        for periodic in self.periodic:
-            if step % periodic.every == 0:
-                _say(periodic.name, await self._score(_periodic_exam(periodic), step, periodic.name))
+    async def score_due(self, step: int) -> None:
+        """Run the evals whose interval divides `step`, and log their scores."""
+        if (task := self._held_out) and step > 0 and task.every and step % task.every == 0:
+            _log_score(task.label, await self._score(task, step, None))
+        for task in self._periodic:
+            if task.every and step % task.every == 0:
+                _log_score(task.label, await self._score(task, step, task.name))
 
-    async def _score(self, exam: _Exam, step: int, label: str | None) -> Result | None:
-        result = load_score(self.run, step, exam.name)
+    async def refresh_baselines(self) -> None:
+        """Make a resumed run's scores comparable with those to come. The learner must hold the initial weights.
+
+        Scores that were measured on other rows or with other code are archived, and a missing score of step 0 is
+        measured again.
+        """
+        published = False
+        for task in filter(None, [self._held_out, *self._periodic]):
+            self._archive_outdated(task)
+            baseline = load_score(self._run, 0, task.name)
+            if self._run.checkpoints.steps() and not (baseline and has_score(baseline)):
+                if not published:
+                    await self._workers.publish(0)
+                    published = True
+                await self._measure_and_save(task, 0, f"{task.name or 'Held-out'}, before training")
+        if published:
+            await self._workers.make_room()
+
+    def _archive_outdated(self, task: _EvalTask) -> None:
+        current = {"provenance": provenance_of(task.project, task.data, task.plan)}
+        outdated = {}
+        for step in self._run.evaluated_steps(task.name):
+            if (result := load_score(self._run, step, task.name)) and (reasons := unlike(result, current)):
+                outdated[step] = "; ".join(reasons)
+        if outdated:
+            folder = archive_scores(self._run, outdated, task.name)
+            message = "%s: earlier scores can't be compared with new ones, since %s. They have moved to %s."
+            log.warning(message, task.label, outdated[min(outdated)], display_path(folder))
+
+    async def _score(self, task: _EvalTask, step: int, progress_label: str | None) -> Result | None:
+        """Return the step's stored score, or measure it if there is none."""
+        result = load_score(self._run, step, task.name)
         if result is None or not has_score(result):
-            result = await _take(exam, step, label, self.run, self.workers, self.display)
-        if result:
-            self.tracking.log_metrics(step, tracked_metrics(result, exam.name))
+            result = await self._measure_and_save(task, step, progress_label)
+        if result and self._tracking:
+            self._tracking.log_metrics(step, tracked_metrics(result, task.name))
         return result
 
+    async def _measure_and_save(self, task: _EvalTask, step: int, progress_label: str | None) -> Result | None:
+        await self._workers.published()
+        async with self._workers.learners_turn(step) if task.project.supervised else nullcontext():
+            evaluation = await self._measure(task, progress_label)
+        if evaluation is None:
+            return None
+        if step in self._run.evaluated_steps(task.name):  # Keep the episodes of an attempt that gave no score.
+            archive_scores(self._run, [step], task.name)
+        save_score(self._run, step, evaluation, task.name)
+        if not has_score(evaluation.result):
+            log.warning("%s, step %d: %s", task.label, step, evaluation.result["no_score"])
+        return evaluation.result
 
-async def refresh_baselines(
-    project: Project, periodic: Sequence[PeriodicEval], run: RunFolder, workers: Workers, display: Display
-) -> None:
-    """Make a resumed run's scores comparable with those to come. The learner must hold the starting weights.
-
-    Scores from other rows or other code are set aside, and a missing score of step 0 is measured again.
-    """
-    published = False
-    for exam in filter(None, [_held_out_exam(project), *map(_periodic_exam, periodic)]):
-        _set_aside_outdated(exam, run)
-        baseline = load_score(run, 0, exam.name)
-        if run.checkpoints.steps() and not (baseline and has_score(baseline)):
-            if not published:
-                await workers.publish(0)
-                published = True
-            await _take(exam, 0, f"{exam.name or 'Held-out'}, before training", run, workers, display)
-    if published:
-        await workers.make_room()
+    async def _measure(self, task: _EvalTask, progress_label: str | None) -> Evaluation | None:
+        try:
+            async with self._workers.lent_to(task.project) if task.name else nullcontext(self._workers) as workers:
+                no_progress = nullcontext(lambda: None)
+                counting = (
+                    self._display.counting(progress_label, len(task.data)) if progress_label else no_progress
+                )
+                with counting as advance:
+                    return await measure_held_out(task.project, workers, task.data, task.plan, advance)
+        except (Failed, Unavailable, Refused) as error:
+            # Before the first step no work is lost by stopping, so bad input is reported at once.
+            if isinstance(error, Refused) and not self._run.last_metrics():
+                raise
+            log.warning("%s: %s", task.label, error)
+            return None
 
 
-def _set_aside_outdated(exam: _Exam, run: RunFolder) -> None:
-    present = {"provenance": provenance_of(exam.project, exam.data, exam.plan)}
-    scores = ((step, load_score(run, step, exam.name)) for step in run.evaluated_steps(exam.name))
-    if outdated := {step: reasons for step, result in scores if result and (reasons := unlike(result, present))}:
-        folder = display_path(set_aside(run, outdated, exam.name))
-        why = "; ".join(next(iter(outdated.values())))
-        message = "%s: earlier scores can't be compared with new ones, since %s. They have moved to %s."
-        log.warning(message, exam.label, why, folder)
-
-
-async def _take(
-    exam: _Exam, step: int, label: str | None, run: RunFolder, workers: Workers, display: Display
-) -> Result | None:
-    await workers.published()
-    async with workers.learners_turn(step) if exam.project.supervised else nullcontext():
-        evaluation = await _measure(exam, label, run, workers, display)
-    if evaluation is None:
+def _held_out_task(project: Project) -> _EvalTask | None:
+    if project.held_out is None:
         return None
-    if step in run.evaluated_steps(exam.name):  # the episodes of an attempt that gave no score
-        set_aside(run, [step], exam.name)
-    save_score(run, step, evaluation, exam.name)
-    if not has_score(evaluation.result):
-        log.warning("%s, step %d: %s", exam.label, step, evaluation.result["no_score"])
-    return evaluation.result
+    config = project.settings.config
+    data = project.held_out.at_most(config.data.eval_rows, config.seed)
+    return _EvalTask("", project, data, EvalPlan(), config.trainer.eval_step)
 
 
-async def _measure(
-    exam: _Exam, label: str | None, run: RunFolder, workers: Workers, display: Display
-) -> Evaluation | None:
-    try:
-        async with workers.lent_to(exam.project) if exam.name else nullcontext(workers) as lent:
-            with display.counting(label, len(exam.data)) if label else nullcontext(lambda: None) as advance:
-                return await measure_held_out(exam.project, lent, exam.data, exam.plan, advance)
-    except (Failed, Unavailable, Refused) as failure:
-        if isinstance(failure, Refused) and not run.last_metrics():  # a mistake is best mended before any training
-            raise
-        log.warning("%s: %s", exam.label, failure)
-        return None
-
-
-def _held_out_exam(project: Project) -> _Exam | None:
-    config, data = project.settings.config, project.held_out
-    return (
-        None if data is None else _Exam("", project, data.at_most(config.data.eval_rows, config.seed), EvalPlan())
-    )
-
-
-def _periodic_exam(periodic: PeriodicEval) -> _Exam:
-    return _Exam(periodic.name, periodic.project, periodic.project.train, periodic.plan)
-
-
-def _say(label: str, result: Result | None) -> None:
+def _log_score(label: str, result: Result | None) -> None:
     if result and has_score(result):
         values = [f"{name} {value:.4g}" for name, value in measures(result).items() if "rewards/" not in name]
-        log.info("%s  %s%s", label, "  ".join(values), f"  ({counts})" if (counts := caveat(result)) else "")
+        log.info("%s  %s%s", label, "  ".join(values), f"  ({note})" if (note := caveat(result)) else "")

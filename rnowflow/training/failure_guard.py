@@ -9,13 +9,15 @@ from rnowflow.rollouts.failures import BAD_PROMPT, FailureTally
 from rnowflow.runs.folder import RunFolder
 from rnowflow.types import Group
 
-_BROKEN_GROUPS, _BROKEN_EPISODES = 8, 32
-_PATIENCE_ONCE_IT_WORKED = 4
+_MAX_FAILED_GROUPS = 8
+_MAX_FAILED_EPISODES = 32
+_PATIENCE_AFTER_SUCCESS = 4
+"""A reward that has worked before may fail this many times longer than the limits above."""
 
 
 @dataclass
 class _Streak:
-    """The failures of one reward, or of episodes before any reward ran, since the last success."""
+    """The failures of one reward since its last success, or of episodes that failed before any reward ran."""
 
     groups: int = 0
     episodes: int = 0
@@ -24,11 +26,14 @@ class _Streak:
 
     @property
     def is_broken(self) -> bool:
-        return self.groups >= self.patience * _BROKEN_GROUPS and self.episodes >= self.patience * _BROKEN_EPISODES
+        return (
+            self.groups >= self.patience * _MAX_FAILED_GROUPS
+            and self.episodes >= self.patience * _MAX_FAILED_EPISODES
+        )
 
 
 class FailureGuard:
-    """A reward counts as broken once it has failed on many episodes of many prompts, with no score between."""
+    """Stops a run whose reward is broken: it has failed on many episodes of many prompts in a row."""
 
     def __init__(self, data_file: str, run: RunFolder) -> None:
         self._tally = FailureTally()
@@ -40,32 +45,36 @@ class FailureGuard:
         )
 
     def inspect(self, step: int, groups: Sequence[Group], *, last: bool) -> None:
-        """Raises Failed before the step is trained on, so that a resumed run takes it again."""
-        placed = [
+        """Report a step's failures, and raise `Failed` if the run can't learn.
+
+        This runs before the update, so that a resumed run repeats the step. On the `last` step, a run that has
+        never scored an episode fails, however short its streak is.
+        """
+        located = [
             (f"{self._data_file}:{group.entry.line}", episode) for group in groups for episode in group.episodes
         ]
         lost = [
-            f"{place}: {episode.error}"
-            for place, episode in placed
+            f"{location}: {episode.error}"
+            for location, episode in located
             if episode.error and episode.ended != BAD_PROMPT
         ]
-        if lost and all(episode.error for _, episode in placed):
-            raise Failed(f"No episode of step {step} could be scored. The first:\n{lost[0]}")
+        if lost and all(episode.error for _, episode in located):
+            raise Failed(f"No episode of step {step} could be scored. The first error:\n{lost[0]}")
 
         self._extend_streaks(groups)
-        self._any_scored |= any(episode.scored for _, episode in placed)
+        self._any_scored |= any(episode.scored for _, episode in located)
         for reward, streak in self._streaks.items():
             if streak.is_broken or (last and streak.episodes and not self._any_scored):
-                what = f"The reward {reward} has failed on" if reward else "No reward could run on"
+                subject = f"The reward {reward} has failed on" if reward else "No reward could run on"
                 raise Failed(
-                    f"{what} {streak.episodes} episodes in a row, so the run stops at step {step}. "
-                    f"One of them:\n{streak.example}"
+                    f"{subject} {streak.episodes} episodes in a row, so the run stops at step {step}. "
+                    f"For example:\n{streak.example}"
                 )
-        for place, episode in placed:
-            self._tally.add(episode, place)
+        for location, episode in located:
+            self._tally.add(episode, location)
 
     def _extend_streaks(self, groups: Sequence[Group]) -> None:
-        worked: set[str | None] = set()
+        succeeded: set[str | None] = set()
         for group in groups:
             failures = [episode.failure for episode in group.episodes if episode.failure]
             for reward in {failure.reward for failure in failures}:
@@ -73,7 +82,7 @@ class FailureGuard:
             for failure in failures:
                 self._streaks[failure.reward].episodes += 1
                 self._streaks[failure.reward].example = f"{self._data_file}:{group.entry.line}: {failure}"
-            worked.update(name for episode in group.episodes for name in episode.scores)
-            worked.update(None for episode in group.episodes if episode.scored)
-        for reward in worked:
-            self._streaks[reward] = _Streak(patience=_PATIENCE_ONCE_IT_WORKED)
+            succeeded.update(name for episode in group.episodes for name in episode.scores)
+            succeeded.update(None for episode in group.episodes if episode.scored)
+        for reward in succeeded:
+            self._streaks[reward] = _Streak(patience=_PATIENCE_AFTER_SUCCESS)

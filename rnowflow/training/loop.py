@@ -1,4 +1,4 @@
-"""The training loop."""
+"""The training loop: sample rollouts, update the policy, and publish the new weights."""
 
 import random
 import sys
@@ -12,79 +12,93 @@ from rnowflow.interfaces import Algorithm
 from rnowflow.learner.batch import accepted, is_trainable, make_batch
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runtime import Workers
+from rnowflow.training.failure_guard import FailureGuard
 from rnowflow.training.recorder import Recorder
 from rnowflow.training.rollout_queue import RolloutQueue
 from rnowflow.training.schedule import Schedule
+from rnowflow.training.tool_guard import ToolGuard
 from rnowflow.types import Group
 from rnowflow.utils.seeds import derive_seed
 
 
-@dataclass
-class Loop:
-    """Wherever it is cancelled, `progress` and the learner's weights belong to the same step."""
+@dataclass(kw_only=True)
+class TrainingLoop:
+    """The one loop that every algorithm uses. Synchronous training is the case of `rollout.max_staleness=0`.
+
+    The loop can be cancelled at any `await`: `progress` and the learner's weights always belong to the same step.
+    """
 
     config: Config
     algorithm: Algorithm
     schedule: Schedule
     workers: Workers
+    tool_guard: ToolGuard
+    failure_guard: FailureGuard
     recorder: Recorder
     progress: Progress
-    rate_factor: float = 1.0
-    """What rollbacks have left of the learning rate."""
+    rollback_lr_scale: float = 1.0
+    """A factor on the learning rate, which each rollback lowers."""
+
+    @property
+    def last_step(self) -> int:
+        return self.schedule.last_step(self.progress)
 
     async def run(self, after_step: Callable[[Mapping[str, float]], Awaitable[None]]) -> None:
-        """The weights of `progress` must have been published."""
-        async with aclosing(
-            RolloutQueue(self.config, self.algorithm, self.schedule, self.workers, self.progress)
-        ) as feed:
-            while self.progress.step < self.schedule.last_step(self.progress):
-                recorded = await self._step(self.progress.step + 1, feed)
-                await self.recorder.checkpoint_if_due(self.progress)
-                await after_step(recorded)
+        """Train to the end of the schedule. The caller must have published the weights of `progress`."""
+        rollouts = RolloutQueue(self.config, self.algorithm, self.schedule, self.workers, self.progress)
+        async with aclosing(rollouts):
+            while self.progress.step < self.last_step:
+                metrics = await self._step(self.progress.step + 1, rollouts)
+                await after_step(metrics)
 
-    async def _step(self, step: int, feed: RolloutQueue) -> Mapping[str, float]:
-        started, workers, seed = time.perf_counter(), self.workers, derive_seed(self.config.seed, "step", step)
-        groups = await feed.take(step)
-        self.recorder.inspect(step, groups)
+    async def _step(self, step: int, rollouts: RolloutQueue) -> Mapping[str, float]:
+        workers, seed = self.workers, derive_seed(self.config.seed, "step", step)
+        started = time.perf_counter()
+
+        # Take this step's groups of episodes. The guards raise if the tools or the rewards are broken.
+        groups = await rollouts.take(step)
+        self.tool_guard.inspect(groups)
+        self.failure_guard.inspect(step, groups, last=step >= self.last_step)
         sampled = time.perf_counter()
 
+        # Compute the advantages, and update the policy.
         await workers.make_room()
         groups = await annotated(groups, workers)
-        _seed_plugins(seed)
+        _seed_global_generators(seed)
         batch = make_batch(self.algorithm, accepted(self.algorithm, groups))
-        metrics = await workers.learner.update(batch, self.rate_factor * self.schedule.pace(self.progress), seed)
+        lr_scale = self.rollback_lr_scale * self.schedule.lr_scale(self.progress)
+        learner_metrics = await workers.learner.update(batch, lr_scale, seed)
         self.progress = Progress(step, self.progress.rows + len(groups))
         updated = time.perf_counter()
+
+        # Send the new weights to the samplers. Only synchronous training waits for them to arrive.
         try:
             await workers.publish(step)
-            if not self.config.rollout.max_staleness:
+            if self.config.rollout.max_staleness == 0:
                 await workers.published()
-        finally:  # the step has been taken, so it is recorded even if the run stops here
-            times = {
-                "sample": sampled - started,
-                "update": updated - sampled,
-                "step": time.perf_counter() - started,
-            }
-            recorded = self.recorder.record(self.progress, groups, batch, metrics, times)
-        return recorded
+        finally:  # The update has happened, so record it even if the run stops here.
+            ended = time.perf_counter()
+            seconds = {"sample": sampled - started, "update": updated - sampled, "step": ended - started}
+            metrics = self.recorder.record(self.progress, groups, batch, learner_metrics, seconds)
+        return metrics
 
 
 async def annotated(groups: list[Group], workers: Workers) -> list[Group]:
-    """Add what the algorithm needs of other models: a teacher, the reference, a critic."""
+    """Add what the algorithm needs from other models: teacher and reference log-probabilities, critic values."""
     episodes = [episode for group in groups for episode in group.episodes if is_trainable(episode)]
     if workers.teacher:
         episodes = await workers.teacher.annotate(episodes)
     if workers.project.settings.algorithm.needs & {"reference", "critic"}:
         episodes = await workers.learner.annotate(episodes)
-    done = iter(episodes)
+    results = iter(episodes)
     return [
-        Group(group.entry, [next(done) if is_trainable(episode) else episode for episode in group.episodes])
+        Group(group.entry, [next(results) if is_trainable(episode) else episode for episode in group.episodes])
         for group in groups
     ]
 
 
-def _seed_plugins(seed: int) -> None:
-    """The core draws nothing from the global generators, but an algorithm might."""
+def _seed_global_generators(seed: int) -> None:
+    """Seed `random` and torch. The core draws from neither, but a plugin's algorithm might."""
     random.seed(seed)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(seed)

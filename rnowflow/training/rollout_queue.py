@@ -18,62 +18,77 @@ STALE = "stale"
 
 
 class RolloutQueue:
-    """A step's rows don't depend on timing, so a slow episode is waited for and the rows drawn say where a run is.
+    """Samples the groups of the coming steps in the background, and hands them to the loop in order.
 
     A step's sampling begins once the samplers have weights that will be fresh enough when it is trained on.
+    Its rows never depend on timing: a slow episode is waited for, not skipped. The number of rows drawn is
+    therefore all that a checkpoint needs to store of the queue.
     """
 
     def __init__(
         self, config: Config, algorithm: Algorithm, schedule: Schedule, workers: Workers, start: Progress
     ) -> None:
         self._config, self._algorithm, self._schedule, self._workers = config, algorithm, schedule, workers
-        self._ahead: deque[asyncio.Task[list[Group]]] = deque()
-        self._drawn: asyncio.Future[int] = asyncio.get_running_loop().create_future()
-        """How many rows the steps begun so far take. With resampling, that is known only when they end."""
-        self._drawn.set_result(start.rows)
+        self._pending: deque[asyncio.Task[list[Group]]] = deque()
+        self._rows_drawn: asyncio.Future[int] = asyncio.get_running_loop().create_future()
+        """The rows that all the steps begun so far draw. With resampling, that is known only when they end."""
+        self._rows_drawn.set_result(start.rows)
 
     async def take(self, step: int) -> list[Group]:
-        """The weights of the step before must have been published."""
-        bound = self._config.rollout.max_staleness
-        while len(self._ahead) <= bound:
-            before, self._drawn = self._drawn, asyncio.get_running_loop().create_future()
-            sampling = self._sample(step + len(self._ahead), before, self._drawn, self._workers.published())
-            self._ahead.append(asyncio.create_task(sampling))
-        groups = await self._ahead[0]
-        self._ahead.popleft()
+        """Return the groups of `step`. The weights of the previous step must have been published."""
+        max_staleness = self._config.rollout.max_staleness
+        while len(self._pending) <= max_staleness:
+            rows_before, self._rows_drawn = self._rows_drawn, asyncio.get_running_loop().create_future()
+            next_step = step + len(self._pending)
+            sampling = self._sample(next_step, rows_before, self._rows_drawn, self._workers.published())
+            self._pending.append(asyncio.create_task(sampling))
+        groups = await self._pending[0]
+        self._pending.popleft()
         return [
-            Group(one.entry, [_unless_stale(each, step - 1, bound) for each in one.episodes]) for one in groups
+            Group(group.entry, [_drop_if_stale(episode, step - 1, max_staleness) for episode in group.episodes])
+            for group in groups
         ]
 
     async def aclose(self) -> None:
-        await cancel_all(self._ahead)
+        await cancel_all(self._pending)
 
     async def _sample(
-        self, step: int, before: Awaitable[int], after: "asyncio.Future[int]", weights: Awaitable[object]
+        self,
+        step: int,
+        rows_before: Awaitable[int],
+        rows_after: "asyncio.Future[int]",
+        weights_ready: Awaitable[object],
     ) -> list[Group]:
+        """Sample a step's groups, with further rounds to replace those that the algorithm rejects.
+
+        `rows_after` is resolved as soon as the last round's rows are drawn, so that the next step can start early.
+        """
         data, temperature, schedule = self._config.data, self._config.rollout.temperature, self._schedule
-        start = drawn = await before
+        drawn = await rows_before
         groups: list[Group] = []
-        rounds = 1 + self._algorithm.max_resamples if step <= schedule.last_step(Progress(step - 1, start)) else 0
-        for left in reversed(range(rounds)):
+        in_schedule = step <= schedule.last_step(Progress(step - 1, drawn))
+        rounds = 1 + self._algorithm.max_resamples if in_schedule else 0
+        for rounds_left in reversed(range(rounds)):
             entries = schedule.draw(drawn, data.batch_size - len(accepted(self._algorithm, groups)))
             drawn += len(entries)
-            if last := not (left and entries) or schedule.epochs(drawn).is_integer():
-                after.set_result(drawn)
-            await weights
+            is_last_round = rounds_left == 0 or not entries or schedule.epochs(drawn).is_integer()
+            if is_last_round:
+                rows_after.set_result(drawn)
+            await weights_ready
             groups += await gather(
-                self._workers.episodes.group(one, data.group_size, step, temperature) for one in entries
+                self._workers.episodes.group(entry, data.group_size, step, temperature) for entry in entries
             )
-            if last:
+            if is_last_round:
                 return groups
-        after.set_result(drawn)
+        rows_after.set_result(drawn)
         return groups
 
 
-def _unless_stale(episode: Episode, version: int, bound: int) -> Episode:
-    """Only an engine that fails to take its new weights gets this far behind."""
-    lag = version - min((one for segment in episode.segments for one in segment.versions), default=version)
-    if lag <= bound or episode.error:
+def _drop_if_stale(episode: Episode, version: int, max_staleness: int) -> Episode:
+    """Exclude an episode that is too old to train on. That happens only if an engine fails to load new weights."""
+    versions = [token_version for segment in episode.segments for token_version in segment.versions]
+    lag = version - min(versions, default=version)
+    if lag <= max_staleness or episode.error:
         return episode
-    error = f"it was sampled from weights {lag} steps old, and rollout.max_staleness is {bound}"
+    error = f"the episode was sampled from weights {lag} steps old, and rollout.max_staleness is {max_staleness}"
     return replace(episode, ended=STALE, error=error, failure=None)

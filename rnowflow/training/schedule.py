@@ -1,4 +1,4 @@
-"""Which rows each step trains on, and how fast."""
+"""The schedule of a run: the rows and the learning rate of each step."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,10 @@ from rnowflow.utils.seeds import derive_seed
 
 
 class Schedule:
-    """A pure function of how many rows have been drawn, so a resumed run draws what an unbroken one would."""
+    """Maps a run's progress to its next rows and its learning rate.
+
+    Every answer depends only on the seed and the progress, so a resumed run draws what an uninterrupted one would.
+    """
 
     def __init__(self, data: Dataset, config: Config) -> None:
         self._data, self._config = data, config
@@ -19,7 +22,7 @@ class Schedule:
         self._order: Sequence[int] = ()
 
     def draw(self, drawn: int, count: int) -> list[Entry]:
-        """The next `count` rows, or fewer at the end of an epoch."""
+        """Return the `count` rows that follow the first `drawn`, or fewer at the end of an epoch."""
         epoch, start = divmod(drawn, len(self._data))
         if epoch != self._epoch:
             size, seed = len(self._data), derive_seed(self._config.seed, "epoch", epoch)
@@ -27,21 +30,22 @@ class Schedule:
             self._order = shuffled(size, seed) if self._config.data.shuffle else range(size)
         return [self._data[position] for position in self._order[start : start + count]]
 
-    def pace(self, progress: Progress) -> float:
-        """The share of the learning rate for the step after `progress`. It is never 0, so every step learns."""
+    def lr_scale(self, progress: Progress) -> float:
+        """Return the learning rate's factor for the step after `progress`. It is never 0, so every step learns."""
         trainer = self._config.trainer
         if progress.step < trainer.warmup_steps:
             return (progress.step + 1) / trainer.warmup_steps
-        done = (progress.step - trainer.warmup_steps) / (self.last_step(progress) - trainer.warmup_steps)
-        return {"constant": 1.0, "linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2}[
-            trainer.lr_schedule
-        ]
+        decay_steps = self.last_step(progress) - trainer.warmup_steps
+        fraction = (progress.step - trainer.warmup_steps) / decay_steps
+        scales = {"constant": 1.0, "linear": 1 - fraction, "cosine": (1 + math.cos(math.pi * fraction)) / 2}
+        return scales[trainer.lr_schedule]
 
     def epochs(self, drawn: int) -> float:
+        """Return the number of epochs, with its fraction, that `drawn` rows make up."""
         return drawn / len(self._data)
 
     def last_step(self, progress: Progress) -> int:
-        """The step at which training ends. An algorithm that resamples uses the rows up sooner."""
+        """Return the step at which training ends. It moves earlier when an algorithm resamples, using up rows."""
         trainer, batch_size, rows = self._config.trainer, self._config.data.batch_size, len(self._data)
         whole_epochs, rest = divmod(max(0, trainer.num_epochs * rows - progress.rows), rows)
         last = progress.step + whole_epochs * math.ceil(rows / batch_size) + math.ceil(rest / batch_size)

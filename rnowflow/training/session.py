@@ -1,8 +1,7 @@
-"""One process's work on a run: set it up or pick it up, train, and leave it in a known state."""
+"""A training session: one process starts or resumes a run, trains it, and leaves it in a known state."""
 
 import asyncio
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,11 +21,16 @@ from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.meter import UsageMeter
 from rnowflow.runs.tracking import CLOSE_SECONDS, State
 from rnowflow.runtime import Workers, start_workers
-from rnowflow.training.evaluator import Evaluator, refresh_baselines
-from rnowflow.training.loop import Loop
+from rnowflow.training.checkpointer import Checkpointer
+from rnowflow.training.evaluator import Evaluator
+from rnowflow.training.failure_guard import FailureGuard
+from rnowflow.training.guard_actions import GuardActions
+from rnowflow.training.loop import TrainingLoop
 from rnowflow.training.recorder import Display, Recorder
 from rnowflow.training.schedule import Schedule
+from rnowflow.training.spacing import CheckpointSpacing, estimate_save_seconds
 from rnowflow.training.stopping import Reason, Stopper
+from rnowflow.training.tool_guard import ToolGuard, sandbox_hints
 from rnowflow.training.tracked import RunTracking
 from rnowflow.utils.logs import logging_to
 from rnowflow.utils.redaction import redact
@@ -38,9 +42,13 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Outcome:
+    """How a session ended."""
+
     step: int
     stopped_by: Reason | None
+    """Why training stopped early. It is None if the run finished, or if the caller cancelled it."""
     tracked: bool
+    """Whether a tracker has received the whole run."""
 
 
 async def train(
@@ -50,91 +58,93 @@ async def train(
     display: Display,
     new: dict[str, Any] | None,
 ) -> Outcome:
-    """Start a run with the record `new`, or resume one. A new run leaves no folder if its model is refused."""
+    """Start a run whose record is `new`, or resume `run` if that is None.
+
+    The workers start before the folder is created, so a model that can't be loaded leaves no run behind.
+    """
     record = new or run.record()
     if not new:
-        run.metrics()  # a damaged file is refused before the model loads
-    created = datetime.fromisoformat(record["created"])
+        run.metrics()  # Report a damaged file before spending time on loading the model.
     meter = UsageMeter(project.settings.config.runtime.price_per_hour, record)
-    async with start_workers(project, created, training=True) as workers:
-        project = workers.project  # the run records the engine and the context that the planner has chosen
+    async with start_workers(project, datetime.fromisoformat(record["created"]), training=True) as workers:
+        project = workers.project  # This one has the engine and the context length that the planner chose.
         with run.writing():
-            resolved = project.config_to_store(str(run.path))
+            stored_config = project.config_to_store(str(run.path))
             if new:
-                with run.creating(to_yaml(redact(resolved)), **new, state="running"):
-                    if project.model.adapter:  # the original may be pruned or trained on before this run resumes
+                with run.creating(to_yaml(redact(stored_config)), **new, state="running"):
+                    if project.model.adapter:  # Keep a copy: the original may be gone or changed at a resume.
                         await _save_model(workers, run.start_folder)
             else:
-                atomic.write_text(run.config_file, to_yaml(redact(resolved)))
+                atomic.write_text(run.config_file, to_yaml(redact(stored_config)))
             run.add_to_index()
             with logging_to(run.log_file):
-                if not new:  # the learner still holds the weights that the run began with
-                    await refresh_baselines(project, periodic, run, workers, display)
-                start = await _restore(run, workers)
-                return await _Session(project, periodic, run, workers, display, resolved, start).run(meter)
-
-
-async def _save_model(workers: Workers, path: Path) -> None:
-    with atomic.folder(path) as folder:
-        await workers.learner.save(folder, with_optimizer=False)
-
-
-async def _restore(run: RunFolder, workers: Workers) -> Progress:
-    """Go to the newest checkpoint. Without one, the learner must hold the weights that the run began with."""
-    checkpoint = run.checkpoints.latest()
-    progress = checkpoint.progress if checkpoint else Progress()
-    if checkpoint is None and run.model_folder.is_dir() and run.record().get("model_step") != 0:
-        fix = f"restore its checkpoints, or start a new run from it: rnowflow run --model {run.path}"
-        raise Refused("has a trained model but no whole checkpoint to go on from", fix, str(run.path))
-    if checkpoint:
-        log.info("Resuming after step %d.", progress.step)
-        await workers.make_room()  # a learner that was offloaded comes back to its GPU to load
-        await workers.learner.load(checkpoint.path)
-    run.rewind(progress.step)
-    run.update_record(state="running", project=str(workers.project.folder))
-    return progress
+                if not new:  # Until the checkpoint is restored, the learner holds the run's initial weights.
+                    await Evaluator(project, periodic, workers, run, display).refresh_baselines()
+                start = await _restore_latest(run, workers)
+                return await _Session(run, workers, periodic, display, stored_config, start).run(meter)
 
 
 class _Session:
+    """Runs the training loop with its evals and checkpoints, and handles whatever interrupts it.
+
+    Each layer handles one kind of interruption: `run` a stop or a failure, `_train_with_restarts` the death of
+    the learner, and `_train_with_rollbacks` a guard of the doctor.
+    """
+
     def __init__(
         self,
-        project: Project,
-        periodic: Sequence[PeriodicEval],
         run: RunFolder,
         workers: Workers,
+        periodic: Sequence[PeriodicEval],
         display: Display,
-        resolved: dict[str, Any],
+        stored_config: dict[str, Any],
         start: Progress,
     ) -> None:
-        self._project, self._run, self._workers, self._display = project, run, workers, display
-        config, algorithm = project.settings.config, project.settings.algorithm
-        self._write_checkpoint = partial(workers.learner.save, with_optimizer=True)
-        self._replaced_before: list[str] = run.record().get("replaced", [])
-        self._tracking = RunTracking(run, project.settings, project.name, resolved)
+        project, settings = workers.project, workers.project.settings
+        config = self._config = settings.config
+        self._run, self._workers, self._display = run, workers, display
+        self._run_id = run.record()["id"]
+        self._replaced_earlier: list[str] = run.record().get("replaced", [])
+
+        self._tracking = RunTracking(run, settings, project.name, stored_config)
         self._tracking.mirror_folder()
+        self._evaluator = Evaluator(project, periodic, workers, run, display, self._tracking)
+        self._monitor = LiveMonitor(config.doctor, stored_config, run, self._tracking)
+        self._actions = GuardActions(config.doctor, config.trainer.learning_rate, run, self._tracking)
+
+        estimate = partial(estimate_save_seconds, settings.model, project.model.base, config.model.tuning)
+        spacing = CheckpointSpacing(config.trainer.checkpoint_minutes, run, estimate)
+        self._checkpointer = Checkpointer(config, run.checkpoints, workers.learner, spacing, start)
+
         schedule = Schedule(project.train, config)
-        self._recorder = Recorder(project, schedule, run, self._tracking, display, self._write_checkpoint)
-        self._recorder.go_on_from(start)
-        self._loop = Loop(config, algorithm, schedule, workers, self._recorder, start)
-        self._loop.rate_factor = math.prod(action.get("factor", 1) for action in self._actions)
-        self._evaluator = Evaluator(project, periodic, workers, run, self._tracking, display)
-        self._watch = LiveMonitor(config.doctor, resolved, run, self._tracking)
+        hints = sandbox_hints(config.sandbox, project.data, project.secrets)
+        self._loop = TrainingLoop(
+            config=config,
+            algorithm=settings.algorithm,
+            schedule=schedule,
+            workers=workers,
+            tool_guard=ToolGuard(run, config.rollout.stop_if_tools_fail, hints),
+            failure_guard=FailureGuard(project.train.file, run),
+            recorder=Recorder(project, schedule, run, self._tracking, display, self._checkpointer.mark_recorded),
+            progress=start,
+            rollback_lr_scale=self._actions.lr_scale,
+        )
 
     async def run(self, meter: UsageMeter) -> Outcome:
+        """Train until the run finishes, is stopped or fails, and save a checkpoint in every case."""
         state: State = "failed"
-        run_id = self._run.record()["id"]
-        stopper = Stopper(self._run, meter, self._loop.config.trainer.max_billing)
-        work = asyncio.create_task(self._work_through_losses())
+        stopper = Stopper(self._run, meter, self._config.trainer.max_billing)
+        training = asyncio.create_task(self._train_with_restarts())
         try:
-            with stopper.watching(work):
+            with stopper.watching(training):
                 try:
-                    await work
+                    await training
                 except asyncio.CancelledError:
                     await self._save_before_stopping(with_model=stopper.reason == "budget")
                     state = "stopped"
-                except GuardTriggered as tripped:
+                except GuardTriggered as triggered:
                     await self._save_before_stopping()
-                    self._run.update_record(actions=self._with_action(tripped.finding, "stop", "Stopped."))
+                    self._actions.record_stop(triggered.finding, self._loop.progress.step)
                     state, stopper.reason = "stopped", "guard"
                 except Exception:
                     log.debug("The run failed.", exc_info=True)
@@ -144,118 +154,128 @@ class _Session:
                 else:
                     state = "finished"
         finally:
-            with suppress(OSError):  # on a full disk; an unlocked run that says "running" reads as failed
-                self._run.update_record(state=state, **meter.reading())
-                if self._workers.replaced:
-                    self._run.update_record(replaced=self._replaced_before + self._workers.replaced)
-            log.debug("The run has %s, after step %d.", state, self._loop.progress.step)
-            self._tracking.close(state, CLOSE_SECONDS if state == "finished" else 0)
-            if not self._tracking.complete:
-                log.warning("The tracker lacks part of this run. Send it later: rnowflow sync %s", run_id)
+            self._close(state, meter)
         tracked = self._tracking.run is not None and self._tracking.complete
         return Outcome(self._loop.progress.step, stopper.reason if state == "stopped" else None, tracked)
+
+    async def _train_with_restarts(self) -> None:
+        """Train, and return to the latest checkpoint whenever the learner's process dies."""
+        self._announce()
+        learner_lost = False
+        while True:
+            with suppress(LearnerLost):  # The replacement can die too, while it is being restored.
+                if learner_lost:
+                    await self._workers.learner.recover()
+                    await finishing(self._return_to_checkpoint())
+                return await self._train()
+            learner_lost = True
+            self._checkpointer.forget_unsaved()
+
+    async def _train(self) -> None:
+        loop = self._loop
+        await self._workers.publish(loop.progress.step)
+        if loop.progress.step == 0:
+            await self._evaluator.score_held_out(0, "Held-out, before training")
+        await self._evaluator.score_due(loop.progress.step)
+        with self._display.training(loop.progress.step, loop.last_step):
+            await self._train_with_rollbacks()
+        await self._checkpointer.save(loop.progress)
+        await self._save_final_model()
+        await self._evaluator.score_held_out(loop.progress.step, "Held-out, after training")
+
+    async def _train_with_rollbacks(self) -> None:
+        """Run the loop. When a guard triggers, roll back if the config allows that, or else stop the run."""
+        await self._checkpointer.save_rollback_origin(self._loop.progress)
+        while True:
+            try:
+                return await self._loop.run(self._after_step)
+            except GuardTriggered as triggered:
+                if not await self._roll_back(triggered.finding):
+                    raise
+                await self._workers.publish(self._loop.progress.step)
+
+    async def _after_step(self, metrics: Mapping[str, float]) -> None:
+        await self._checkpointer.save_if_due(self._loop.progress)
+        await self._evaluator.score_due(self._loop.progress.step)
+        self._monitor.after_step(metrics)
+
+    async def _roll_back(self, finding: Finding) -> bool:
+        """Return to the last checkpoint from before the finding began. Return whether that was possible."""
+        if (target_step := self._actions.rollback_target(finding)) is None:
+            return False
+        self._checkpointer.forget_unsaved()
+        self._actions.roll_back(finding, self._loop.progress.step, target_step)
+        self._loop.rollback_lr_scale = self._actions.lr_scale
+        await finishing(self._return_to_checkpoint())
+        return True
+
+    async def _return_to_checkpoint(self) -> None:
+        await self._workers.withdraw()
+        self._loop.progress = await _restore_latest(self._run, self._workers)
+        self._checkpointer.reset(self._loop.progress)
+        self._monitor.reload()
+        self._tracking.mirror_folder()
 
     async def _save_before_stopping(self, *, with_model: bool = False) -> None:
         try:
             if not self._workers.learner.between_steps:
-                raise LearnerLost("its update broke off")
-            await self._recorder.checkpoint(self._loop.progress)
+                raise LearnerLost("the learner's update was interrupted")
+            await self._checkpointer.save(self._loop.progress)
             if with_model:
-                await self._save_model()
-        except LearnerLost as lost:
-            raise Failed(f"The steps since the last checkpoint could not be saved: {lost}.") from lost
+                await self._save_final_model()
+        except LearnerLost as error:
+            raise Failed(f"The steps since the last checkpoint could not be saved: {error}.") from error
 
-    async def _work_through_losses(self) -> None:
-        loop, lost = self._loop, False
-        last_step = loop.schedule.last_step(loop.progress)
-        if (wanted := loop.config.trainer.max_steps) and wanted > last_step:
+    async def _save_final_model(self) -> None:
+        await _save_model(self._workers, self._run.model_folder)
+        self._run.update_record(model_step=self._loop.progress.step)
+
+    def _announce(self) -> None:
+        """Report the run's length, and warn of settings that will have no effect."""
+        trainer, last_step = self._config.trainer, self._loop.last_step
+        if trainer.max_steps and trainer.max_steps > last_step:
             log.warning(
                 "The rows run out at step %d, before trainer.max_steps: raise trainer.num_epochs.", last_step
             )
-        log.info("Run %s: %d steps, in %s", self._run.record()["id"], last_step, self._run.path)
+        log.info("Run %s: %d steps, in %s", self._run_id, last_step, self._run.path)
         self._run.update_record(steps=last_step)
         self._display.started(self._run.path)
-        if loop.config.trainer.eval_step and self._project.held_out is None:
+        if trainer.eval_step and self._workers.project.held_out is None:
             log.warning("trainer.eval_step has no effect: there are no held-out rows. Set data.val_split.")
-        while True:
-            with suppress(LearnerLost):
-                if lost:
-                    await self._workers.learner.recover()
-                    await finishing(self._go_back())
-                return await self._work()
-            lost = True
-            self._recorder.forget_unsaved()
 
-    async def _work(self) -> None:
-        loop = self._loop
-        await self._workers.publish(loop.progress.step)
-        if loop.progress.step == 0:
-            await self._evaluator.held_out(0, "Held-out, before training")
-        await self._evaluator.whatever_is_due(loop.progress.step)
-        with self._display.training(loop.progress.step, loop.schedule.last_step(loop.progress)):
-            await self._train_guarded()
-        await self._recorder.checkpoint(loop.progress)
-        await self._save_model()
-        await self._evaluator.held_out(loop.progress.step, "Held-out, after training")
+    def _close(self, state: State, meter: UsageMeter) -> None:
+        """Record the run's final state, and give the tracker time to catch up."""
+        # On a full disk the record keeps saying "running", which reads as failed once the lock is released.
+        with suppress(OSError):
+            self._run.update_record(state=state, **meter.reading())
+            if self._workers.replaced:
+                self._run.update_record(replaced=self._replaced_earlier + self._workers.replaced)
+        log.debug("The run has %s, after step %d.", state, self._loop.progress.step)
+        self._tracking.close(state, CLOSE_SECONDS if state == "finished" else 0)
+        if not self._tracking.complete:
+            log.warning("The tracker lacks part of this run. Send it later: rnowflow sync %s", self._run_id)
 
-    async def _train_guarded(self) -> None:
-        async def after_step(metrics: Mapping[str, float]) -> None:
-            await self._evaluator.whatever_is_due(int(metrics["step"]))
-            self._watch.after_step(metrics)
 
-        config, checkpoints = self._loop.config, self._run.checkpoints
-        if config.doctor.rollback_on and not checkpoints.steps():
-            await checkpoints.save(self._loop.progress, config.seed, self._write_checkpoint, permanent=True)
-        while True:
-            try:
-                return await self._loop.run(after_step)
-            except GuardTriggered as tripped:
-                if not await self._roll_back(tripped.finding):
-                    raise
-                await self._workers.publish(self._loop.progress.step)
+async def _restore_latest(run: RunFolder, workers: Workers) -> Progress:
+    """Load the newest intact checkpoint, and discard the steps after it.
 
-    async def _roll_back(self, finding: Finding) -> bool:
-        """To the last checkpoint from before the fault began, if that is allowed and there is one."""
-        doctor, checkpoints = self._loop.config.doctor, self._run.checkpoints
-        number = 1 + sum(action["action"] == "rollback" for action in self._actions)
-        healthy = (checkpoints.at(step) for step in reversed(checkpoints.steps()) if step < finding["steps"][0])
-        allowed = finding["id"] in doctor.rollback_on and number <= doctor.max_rollbacks
-        if not (allowed and (checkpoint := next(filter(None, healthy), None))):
-            return False
-        step, rate = checkpoint.progress.step, self._loop.config.trainer.learning_rate
-        self._loop.rate_factor *= doctor.rollback_factor
-        said = f"Rolled back to step {step}, with the learning rate at {rate * self._loop.rate_factor:.2g}."
-        actions = self._with_action(finding, "rollback", said, to_step=step, factor=doctor.rollback_factor)
-        self._recorder.forget_unsaved()
-        self._run.roll_back(step, f"rolled-back/{number}", actions=actions)
-        await finishing(self._go_back())
-        return True
+    If there is no checkpoint, the learner must already hold the run's initial weights.
+    """
+    checkpoint = run.checkpoints.latest()
+    if checkpoint is None and run.model_folder.is_dir() and run.record().get("model_step") != 0:
+        cause = "this run has a trained model, but no intact checkpoint to resume from"
+        fix = f"restore its checkpoints, or start a new run from its model: rnowflow run --model {run.path}"
+        raise Refused(cause, fix, str(run.path))
+    progress = checkpoint.progress if checkpoint else Progress()
+    if checkpoint:
+        log.info("Resuming after step %d.", progress.step)
+        await workers.make_room()  # An offloaded learner returns to its GPU to load the checkpoint.
+        await workers.learner.load(checkpoint.path)
+    run.rewind(progress.step)
+    run.update_record(state="running", project=str(workers.project.folder))
+    return progress
 
-    async def _go_back(self) -> None:
-        await self._workers.withdraw()
-        self._loop.progress = await _restore(self._run, self._workers)
-        self._recorder.go_on_from(self._loop.progress)
-        self._watch.reread()
-        self._tracking.mirror_folder()
 
-    @property
-    def _actions(self) -> list[dict[str, Any]]:
-        return list(self._run.record().get("actions", ()))
-
-    def _with_action(self, finding: Finding, action: str, said: str, **details: Any) -> list[dict[str, Any]]:
-        """Announce what a guard does, and return the run's actions with that one added."""
-        step, earlier = self._loop.progress.step, self._actions
-        entry = {
-            "step": step,
-            "rule": finding["id"],
-            "evidence": finding["evidence"],
-            "action": action,
-            "said": said,
-        }
-        log.warning("[%s] %s", finding["id"], said)
-        self._tracking.log_note(step, f"action-{len(earlier) + 1}", f"{finding['id']}: {said}")
-        return [*earlier, redact(entry | details)]
-
-    async def _save_model(self) -> None:
-        await _save_model(self._workers, self._run.model_folder)
-        self._run.update_record(model_step=self._loop.progress.step)
+async def _save_model(workers: Workers, path: Path) -> None:
+    with atomic.folder(path) as folder:
+        await workers.learner.save(folder, with_optimizer=False)

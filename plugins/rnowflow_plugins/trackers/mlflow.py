@@ -1,4 +1,4 @@
-"""`tracker=mlflow`: a SQLite store in the rnowflow folder, or any tracking URI."""
+"""`tracker=mlflow`: tracks runs in a SQLite store in the rnowflow folder, or at any tracking URI."""
 
 from __future__ import annotations
 
@@ -12,25 +12,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rnowflow.api import Refused, RunInfo, SettingError, Tracker, TrackerRun
-from rnowflow_plugins.trackers.sqlite_store import database_of, is_unfinished, whole_store
+from rnowflow_plugins.trackers.sqlite_store import database_path, is_unfinished, locked_store
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
 
-# Without the first two, importing MLflow contacts its makers' hosts.
+# Without the first two, importing MLflow contacts its vendor's hosts.
 _PRIVACY = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "MLFLOW_MODEL_CATALOG_URI": "",
     "MLFLOW_DISABLE_AGENT_HINT": "true",
 }
-_PATIENCE = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
+_TIMEOUTS = {"MLFLOW_HTTP_REQUEST_MAX_RETRIES": "1", "MLFLOW_HTTP_REQUEST_TIMEOUT": "15"}
 _TRACING = {
-    "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "false",  # a trace must be there before its rewards are added
+    "MLFLOW_ENABLE_ASYNC_TRACE_LOGGING": "false",  # A trace must exist before its rewards are added.
     # Each step seeds `random`. With ids from there, runs of one seed would overwrite each other's traces.
     "MLFLOW_TRACE_USE_ISOLATED_RANDOM_ID_GENERATOR": "true",
 }
 _QUIET = {"MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false"}
-_SERVERS = ("http:", "https:", "databricks")
+_SERVER_SCHEMES = ("http:", "https:", "databricks")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,9 +40,9 @@ class MLflow(Tracker):
     display_name = "MLflow"
 
     uri: str | None = None
-    """Unset, it is MLFLOW_TRACKING_URI, or else mlflow.db in the rnowflow folder."""
+    """The tracking URI. It defaults to MLFLOW_TRACKING_URI, or else mlflow.db in the rnowflow folder."""
     experiment: str | None = None
-    """Unset, it is the project's name."""
+    """The experiment's name. It defaults to the project's name."""
 
     def __post_init__(self) -> None:
         if self.uri and "://" not in self.uri and not self.uri.startswith(("databricks", "file:")):
@@ -50,28 +50,34 @@ class MLflow(Tracker):
 
     def start(self, run: RunInfo) -> TrackerRun:
         uri = self._uri(run.home)
-        beside = (database_of(uri) or run.home / "mlflow.db").parent
+        store_folder = (database_path(uri) or run.home / "mlflow.db").parent
         # A server chooses where artifacts go. For a bare database MLflow would use the current folder.
-        artifacts = None if uri.startswith((*_SERVERS, "file:")) else (beside / "mlartifacts").as_uri()
+        artifacts = (
+            None if uri.startswith((*_SERVER_SCHEMES, "file:")) else (store_folder / "mlartifacts").as_uri()
+        )
         client = _connect(uri)
         from rnowflow_plugins.trackers.mlflow_run import MLflowRun
 
-        return MLflowRun(client, _experiment(client, (self.experiment or run.project)[:250], artifacts), run)
+        return MLflowRun(client, _experiment_id(client, (self.experiment or run.project)[:250], artifacts), run)
 
     def how_to_view(self, ui_command: str) -> str:
         uri = self._named_uri()
         if uri is None:
             return ui_command
-        return f"open {uri}" if uri.startswith(_SERVERS) else f"{ui_command} {shlex.quote(f'tracker.uri={uri}')}"
+        return (
+            f"open {uri}"
+            if uri.startswith(_SERVER_SCHEMES)
+            else f"{ui_command} {shlex.quote(f'tracker.uri={uri}')}"
+        )
 
     def viewer_command(self, home: Path, port: int) -> list[str]:
         uri = self._uri(home)
-        if uri.startswith(_SERVERS):
+        if uri.startswith(_SERVER_SCHEMES):
             raise Refused("the runs are tracked on a server", f"open {uri}")
         home.mkdir(parents=True, exist_ok=True)
-        if (database := database_of(uri)) and is_unfinished(database):
+        if (database := database_path(uri)) and is_unfinished(database):
             _connect(uri)
-        # Its background jobs serve features that rnowflow doesn't use, at several processes' cost.
+        # The server's background jobs cost several processes, and serve features that rnowflow doesn't use.
         os.environ.update(_PRIVACY, MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_BACKEND_STORE_URI=uri)
         options = ["--host", "127.0.0.1", "--port", str(port), "--workers", "1"]
         return [
@@ -92,15 +98,17 @@ class MLflow(Tracker):
 
 
 def _connect(uri: str) -> MlflowClient:
-    os.environ.update(_PATIENCE | dict(os.environ) | _PRIVACY | _TRACING | _QUIET)
+    """Import MLflow with telemetry off, and return a client. A local store is created if it is missing."""
+    os.environ.update(_TIMEOUTS | dict(os.environ) | _PRIVACY | _TRACING | _QUIET)
     from mlflow import MlflowClient
 
-    logging.getLogger("mlflow").setLevel(logging.CRITICAL)  # its records may quote the URI's password
-    with whole_store(database, MlflowClient) if (database := database_of(uri)) else nullcontext():
+    logging.getLogger("mlflow").setLevel(logging.CRITICAL)  # Its log records may quote the URI's password.
+    with locked_store(database, MlflowClient) if (database := database_path(uri)) else nullcontext():
         return MlflowClient(uri)
 
 
-def _experiment(client: MlflowClient, name: str, artifacts: str | None) -> str:
+def _experiment_id(client: MlflowClient, name: str, artifacts: str | None) -> str:
+    """Return the id of the experiment `name`. It is created if necessary, and another process may do so first."""
     from mlflow.exceptions import MlflowException
 
     if client.get_experiment_by_name(name) is None:
@@ -111,8 +119,8 @@ def _experiment(client: MlflowClient, name: str, artifacts: str | None) -> str:
                 raise
     experiment = client.get_experiment_by_name(name)
     assert experiment is not None
-    if experiment.lifecycle_stage == "deleted":  # it keeps its name, and takes no runs
-        return _experiment(client, f"{name}+", artifacts)
+    if experiment.lifecycle_stage == "deleted":  # A deleted experiment keeps its name, but takes no runs.
+        return _experiment_id(client, f"{name}+", artifacts)
     return str(experiment.experiment_id)
 
 

@@ -19,9 +19,9 @@ from rnowflow.api import RunInfo, TrackerRun
 from rnowflow_plugins.trackers.traces import log_trace, move_traces
 
 _STATUSES = {"finished": "FINISHED", "stopped": "KILLED", "failed": "FAILED"}
-_MAX_PARAMETER = 6000
-_POINTS_A_BATCH = 900
-_TRACES_A_STEP = 8
+_MAX_PARAMETER_LENGTH = 6000
+_POINTS_PER_BATCH = 900
+_TRACES_PER_STEP = 8
 _COLUMNS = ("entry", "messages", "response", "total", "rewards", "passed", "failure", "ended", "errors")
 _TABLE = re.compile(r"rollouts/step-(\d+)\.json")
 _TABLES_TAG = "mlflow.loggedArtifacts"
@@ -31,11 +31,11 @@ _SUCCESSOR_TAG = "rnowflow.replaced_by"
 
 
 class MLflowRun(TrackerRun):
-    """MLflow can't delete a point, so a run that holds abandoned ones is replaced by a copy without them."""
+    """One run in MLflow. MLflow can't delete a point, so a run with abandoned steps is replaced by a copy."""
 
     def __init__(self, client: MlflowClient, experiment: str, info: RunInfo) -> None:
         self._client = client
-        run = _find(client, info.resumes)
+        run = _find_run(client, info.resumes)
         if run is None:
             parent = {"mlflow.parentRunId": info.parent} if info.parent else {}
             run = client.create_run(experiment, run_name=info.name[:250], tags=parent)
@@ -45,8 +45,8 @@ class MLflowRun(TrackerRun):
         self._batch: list[Metric] = []
         self._tables: set[int] = set()
 
-        # A parameter can't change, so what a resume changes becomes a tag.
-        values = {_name(key): value[:_MAX_PARAMETER] for key, value in info.parameters.items()}
+        # A parameter can't change, so a value that a resume changes is stored as a tag.
+        values = {_valid_name(key): value[:_MAX_PARAMETER_LENGTH] for key, value in info.parameters.items()}
         known = run.data.params
         client.log_batch(
             self.id,
@@ -57,14 +57,14 @@ class MLflowRun(TrackerRun):
         )
 
     def log_metrics(self, step: int, metrics: Mapping[str, float]) -> None:
-        self._hold(step, _named(metrics))
+        self._buffer(step, _with_valid_names(metrics))
 
     def flush(self) -> None:
         self._client.log_batch(self.id, metrics=self._batch)
         self._batch = []
 
     def set_metrics(self, history: Mapping[int, Mapping[str, float]]) -> None:
-        wanted = {step: _named(metrics) for step, metrics in history.items()}
+        wanted = {step: _with_valid_names(metrics) for step, metrics in history.items()}
         self.flush()
         run = self._client.get_run(self.id)
         self._logged.clear()
@@ -80,7 +80,7 @@ class MLflowRun(TrackerRun):
         if abandoned:
             self._replace(run, wanted.keys() - abandoned)
         for step, metrics in wanted.items():
-            self._hold(step, metrics, timestamps.get(step))
+            self._buffer(step, metrics, timestamps.get(step))
 
     def missing_rollouts(self, steps: Sequence[int]) -> Sequence[int]:
         self._tables = set(self._list_tables(self.id))
@@ -89,8 +89,8 @@ class MLflowRun(TrackerRun):
     def log_rollouts(self, step: int, rollouts: Sequence[Mapping[str, Any]]) -> None:
         if step in self._tables:
             return
-        self.flush()  # `set_metrics` knows abandoned rollouts by their step's metrics
-        for rollout in rollouts[:_TRACES_A_STEP]:
+        self.flush()  # `set_metrics` recognises abandoned rollouts by their step's metrics.
+        for rollout in rollouts[:_TRACES_PER_STEP]:
             log_trace(self._client, self._experiment, self.id, step, rollout)
         rows = [{**rollout, "response": get_response(rollout["messages"])} for rollout in rollouts]
         table = {"columns": _COLUMNS, "data": [[row.get(column) for column in _COLUMNS] for row in rows]}
@@ -100,22 +100,24 @@ class MLflowRun(TrackerRun):
         self._tag_tables()
 
     def log_note(self, step: int, name: str, text: str) -> None:
-        self._client.set_tag(self.id, f"doctor.{_name(name)}", f"Step {step}: {text}"[:_MAX_PARAMETER])
+        self._client.set_tag(
+            self.id, f"doctor.{_valid_name(name)}", f"Step {step}: {text}"[:_MAX_PARAMETER_LENGTH]
+        )
 
     def finish(self, state: Literal["finished", "stopped", "failed"]) -> None:
         self.flush()
         self._client.set_terminated(self.id, _STATUSES[state])
 
-    def _hold(self, step: int, metrics: Mapping[str, float], timestamp: int | None = None) -> None:
+    def _buffer(self, step: int, metrics: Mapping[str, float], timestamp: int | None = None) -> None:
         """Add the points that MLflow lacks to the next batch."""
         timestamp, logged = timestamp or int(time.time() * 1000), self._logged[step]
         self._batch += [Metric(key, value, timestamp, step) for key, value in metrics.items() if key not in logged]
         logged.update(metrics)
-        if len(self._batch) >= _POINTS_A_BATCH:
+        if len(self._batch) >= _POINTS_PER_BATCH:
             self.flush()
 
     def _replace(self, old: Run, kept_steps: Collection[int]) -> None:
-        """Go on in a copy that has no metrics yet. The old run goes to MLflow's deleted runs."""
+        """Continue in a copy that has no metrics yet. The old run goes to MLflow's deleted runs."""
         client, old_id = self._client, self.id
         tags = {key: value for key, value in old.data.tags.items() if key not in (_TABLES_TAG, _SUCCESSOR_TAG)}
         new_id = client.create_run(self._experiment, old.info.start_time, tags).info.run_id
@@ -126,7 +128,7 @@ class MLflowRun(TrackerRun):
         self.id = new_id
         self._logged.clear()
 
-        # If this breaks off, `missing_rollouts` reports the rest, and the core sends them from the run's folder.
+        # If this is interrupted, `missing_rollouts` reports the rest, and the core sends them again.
         tables = self._list_tables(old_id)
         self._tables = {step for step in tables if step in kept_steps}
         move_traces(client, self._experiment, old_id, new_id, self._tables)
@@ -140,7 +142,7 @@ class MLflowRun(TrackerRun):
 
     def _list_tables(self, run_id: str) -> list[int]:
         files = self._client.list_artifacts(run_id, "rollouts")
-        return [int(named[1]) for file in files if (named := _TABLE.fullmatch(file.path))]
+        return [int(match[1]) for file in files if (match := _TABLE.fullmatch(file.path))]
 
     def _tag_tables(self) -> None:
         """List the first table and the latest ones. The others open as plain JSON."""
@@ -149,8 +151,8 @@ class MLflowRun(TrackerRun):
         self._client.set_tag(self.id, _TABLES_TAG, json.dumps(listed))
 
 
-def _find(client: MlflowClient, run_id: str | None) -> Run | None:
-    """The run with this id or the copy that has replaced it, unless that has been deleted."""
+def _find_run(client: MlflowClient, run_id: str | None) -> Run | None:
+    """Return the run with this id or the copy that has replaced it, or None if that has been deleted."""
     try:
         run = client.get_run(run_id) if run_id else None
     except MlflowException as error:
@@ -158,7 +160,7 @@ def _find(client: MlflowClient, run_id: str | None) -> Run | None:
             raise
         return None
     if run and run.info.lifecycle_stage == "deleted":
-        return _find(client, run.data.tags.get(_SUCCESSOR_TAG))
+        return _find_run(client, run.data.tags.get(_SUCCESSOR_TAG))
     return run
 
 
@@ -166,10 +168,11 @@ def _table_path(step: int) -> str:
     return f"rollouts/step-{step:06d}.json"
 
 
-def _named(metrics: Mapping[str, float]) -> dict[str, float]:
-    return {_name(key): value for key, value in metrics.items()}
+def _with_valid_names(metrics: Mapping[str, float]) -> dict[str, float]:
+    return {_valid_name(key): value for key, value in metrics.items()}
 
 
 @cache
-def _name(key: str) -> str:
+def _valid_name(key: str) -> str:
+    """Return `key` in the characters and the length that MLflow allows in a name."""
     return re.sub(r"[^\w./ -]", "_", key.replace("@", "_at_"))[:240]

@@ -7,6 +7,8 @@ from rnowflow.api import RunInfo, Tracker
 
 @dataclass(frozen=True)
 class NoTracker(Tracker):
+    """A tracker that records nothing."""
+
     def start(self, run: RunInfo) -> None:
         return None
 

@@ -1,6 +1,6 @@
-"""MLflow's SQLite store, made so that it is whole or absent.
+"""Creates MLflow's SQLite store atomically, so that it is either complete or absent.
 
-MLflow builds a store by running its migrations one by one, and never opens one that was left halfway.
+MLflow builds a store by running its migrations one by one, and can never open one that was left halfway.
 """
 
 import glob
@@ -22,25 +22,26 @@ _JOURNALS = ("-journal", "-wal", "-shm")
 _BUSY_SECONDS = 20
 
 
-def database_of(uri: str) -> Path | None:
+def database_path(uri: str) -> Path | None:
+    """Return the file of a SQLite URI, or None for any other URI."""
     name = uri.removeprefix(_SCHEME).partition("?")[0]
     return Path(name).resolve() if uri.startswith(_SCHEME) and name != ":memory:" else None
 
 
 @contextmanager
-def whole_store(database: Path, build: Callable[[str], object]) -> Iterator[None]:
-    """Hold the store's lock, once the store is whole. `build` makes a store at the URI that it is given."""
+def locked_store(database: Path, build: Callable[[str], object]) -> Iterator[None]:
+    """Lock the store, creating it first if it is unfinished. `build` creates a store at a given URI."""
     from filelock import FileLock
 
     database.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{database}.lock"):
         if is_unfinished(database):
-            _make(database, build)
+            _create_store(database, build)
         yield
 
 
 def is_unfinished(database: Path) -> bool:
-    """Whether the store is absent or holds no data. A finished one holds at least MLflow's default experiment."""
+    """Return whether the store is absent or has no data. A finished one has at least the default experiment."""
     if not database.exists():
         return True
     try:
@@ -55,7 +56,7 @@ def is_unfinished(database: Path) -> bool:
         raise Failed(f"{database} is damaged: {error}. {fix}.") from error
 
 
-def _make(database: Path, build: Callable[[str], object]) -> None:
+def _create_store(database: Path, build: Callable[[str], object]) -> None:
     # MLflow keeps its connections by URI, so a second try in this process needs another name.
     partial = database.with_name(f".{database.name}.partial-{secrets.token_hex(4)}")
     try:
@@ -64,7 +65,7 @@ def _make(database: Path, build: Callable[[str], object]) -> None:
             names = (Path(f"{database}.unfinished-{number}") for number in itertools.count(1))
             aside = database.rename(next(name for name in names if not name.exists()))
             log.warning("MLflow's store was left half made, without any runs. It has been moved to %s.", aside)
-        for suffix in _JOURNALS:  # SQLite would apply an earlier file's journal to this one
+        for suffix in _JOURNALS:  # SQLite would apply an earlier file's journal to the new one.
             Path(f"{database}{suffix}").unlink(missing_ok=True)
         partial.replace(database)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Episodes as MLflow traces: a span for each turn and tool call, and an assessment for each reward."""
+"""Logs episodes as MLflow traces, with a span for each turn and tool call, and an assessment for each reward."""
 
 import itertools
 import json
@@ -16,17 +16,17 @@ from rnowflow import get_response
 from rnowflow.api import Message
 
 _TICK_NS = 1_000_000
-_TRACES_A_REQUEST = 100
-_VARIABLE = "MLFLOW_TRACKING_URI"
+_TRACES_PER_REQUEST = 100
+_URI_VARIABLE = "MLFLOW_TRACKING_URI"
 
-with suppress(AttributeError):  # in MLflow 3.18 this finalizer can print a traceback as the interpreter exits
+with suppress(AttributeError):  # In MLflow 3.18 this finalizer can print a traceback at interpreter exit.
     del mlflow.tracing.provider._IsolatedRandomIdGenerator.__del__
 
 
 def log_trace(
     client: mlflow.MlflowClient, experiment: str, run: str, step: int, rollout: Mapping[str, Any]
 ) -> None:
-    """Spans are in order, but their times are made up: an episode's share of a batch has no duration."""
+    """Log one rollout. Its spans have their order but no real times, because episodes are sampled in batches."""
     _send_traces_to(client.tracking_uri)
     messages, clock = rollout["messages"], itertools.count(time.time_ns(), _TICK_NS)
     start = rollout["prompt_messages"]
@@ -46,10 +46,12 @@ def log_trace(
         child.end(outputs, status="ERROR" if failed else "OK", end_time_ns=next(clock))
 
     turns, outcomes, calls = itertools.count(1), iter(rollout["calls"]), {}
-    for at, message in enumerate(messages[start:], start):
+    for index, message in enumerate(messages[start:], start):
         if message["role"] == "assistant":
             calls = {call["id"]: call["function"] for call in message.get("tool_calls") or ()}
-            span(f"turn {next(turns)}", SpanType.CHAT_MODEL, {"messages": messages[:at]}, _as_completion(message))
+            span(
+                f"turn {next(turns)}", SpanType.CHAT_MODEL, {"messages": messages[:index]}, _as_completion(message)
+            )
         elif message["role"] == "tool":
             call, failed = calls[message["tool_call_id"]], next(outcomes)["outcome"] != "ok"
             span(
@@ -60,21 +62,20 @@ def log_trace(
                 failed=failed,
             )
 
-    # An episode that failed is shown with its reply, which is what broke the reward, and its total.
+    # A failed episode shows its reply beside the errors, since that reply is what broke the reward.
     answer = {
         "role": "assistant",
         "content": "\n\n".join(filter(None, [get_response(messages), *rollout["errors"]])),
     }
     root.end(_as_completion(answer), status="ERROR" if rollout["errors"] else "OK", end_time_ns=next(clock))
     source = AssessmentSource("CODE", "rnowflow")
-    for name, score in (
-        {} if rollout["total"] is None else {**rollout["rewards"], "total": rollout["total"]}
-    ).items():
+    scores = {} if rollout["total"] is None else {**rollout["rewards"], "total": rollout["total"]}
+    for name, score in scores.items():
         mlflow.log_feedback(trace_id=root.trace_id, name=name.replace(".", "_"), value=score, source=source)
 
 
 def move_traces(client: mlflow.MlflowClient, experiment: str, old: str, new: str, steps: Collection[int]) -> None:
-    """Link the run `old`'s traces of these steps to the run `new`, and delete its others."""
+    """Link the run `old`'s traces of these steps to the run `new`, and delete the rest of its traces."""
     search = partial(
         client.search_traces, locations=[experiment], run_id=old, include_spans=False, max_results=500
     )
@@ -84,23 +85,23 @@ def move_traces(client: mlflow.MlflowClient, experiment: str, old: str, new: str
     wanted = set(map(str, steps))
     kept = [trace.info.trace_id for trace in traces if trace.info.tags.get("step") in wanted]
     abandoned = [trace.info.trace_id for trace in traces if trace.info.tags.get("step") not in wanted]
-    for start in range(0, len(kept), _TRACES_A_REQUEST):
-        client.link_traces_to_run(kept[start : start + _TRACES_A_REQUEST], new)
-    for start in range(0, len(abandoned), _TRACES_A_REQUEST):
-        client.delete_traces(experiment, trace_ids=abandoned[start : start + _TRACES_A_REQUEST])
+    for start in range(0, len(kept), _TRACES_PER_REQUEST):
+        client.link_traces_to_run(kept[start : start + _TRACES_PER_REQUEST], new)
+    for start in range(0, len(abandoned), _TRACES_PER_REQUEST):
+        client.delete_traces(experiment, trace_ids=abandoned[start : start + _TRACES_PER_REQUEST])
 
 
 def _send_traces_to(uri: str) -> None:
-    """They go where a global setting says. Setting it also sets a variable, which children would inherit."""
+    """Set MLflow's global URI, which traces follow, but not the variable that child processes would inherit."""
     if mlflow.get_tracking_uri() != uri:
-        own = os.environ.get(_VARIABLE)
+        previous = os.environ.get(_URI_VARIABLE)
         mlflow.set_tracking_uri(uri)
-        os.environ.pop(_VARIABLE, None)
-        os.environ.update({_VARIABLE: own} if own else {})
+        os.environ.pop(_URI_VARIABLE, None)
+        os.environ.update({_URI_VARIABLE: previous} if previous else {})
 
 
 def _as_completion(message: Message) -> dict[str, Any]:
-    """OpenAI's form, which MLflow's pages show as a chat."""
+    """Wrap a message as an OpenAI chat completion, which MLflow's pages show as a chat."""
     return {"choices": [{"index": 0, "message": message}]}
 
 

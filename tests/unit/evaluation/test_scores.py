@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from rnowflow.cli.sweep import say_results
-from rnowflow.evaluation.episodes import record_of
+from rnowflow.evaluation.episodes import episode_record
 from rnowflow.evaluation.history import comparable_scores, tracked_scores
 from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.provenance import provenance_of, unlike
-from rnowflow.evaluation.scoring import measure
+from rnowflow.evaluation.scoring import score_records
 from rnowflow.project.load import load_project
 from rnowflow.runs.folder import RunFolder
 from rnowflow.types import Entry, Episode, Failure
@@ -98,8 +98,8 @@ def test_pass_at_1_is_right_over_all_and_failing_never_raises_a_mean(seed):
                 if breaking and reply == "breaks":
                     grade = {"failure": Failure("reward r: ValueError", "")}
                 episode = Episode(segments=[], messages=entry.messages, ended="stop", token_limit=1, **grade)
-                records.append(record_of(episode, str(index), entry, sample, 1.0))
-        return measure(records, EvalPlan({1: 1.0}, samples=size))
+                records.append(episode_record(episode, str(index), entry, sample, 1.0))
+        return score_records(records, EvalPlan({1: 1.0}, samples=size))
 
     flat = [reply for group in replies for reply in group]
     broken, honest = score(breaking=True), score(breaking=False)

@@ -7,7 +7,7 @@ from statistics import fmean
 
 import pytest
 
-from rnowflow.evaluation.estimators import answer_of, majority_at, pass_at
+from rnowflow.evaluation.estimators import extract_answer, majority_at, pass_at
 from rnowflow.evaluation.intervals import interval, paired_interval
 from rnowflow.evaluation.results import compare
 
@@ -52,7 +52,7 @@ def test_a_tie_is_shared_and_an_empty_answer_is_no_vote():
     ],
 )
 def test_what_a_reply_votes_for(reply, pattern, answer):
-    assert answer_of(reply, pattern) == answer
+    assert extract_answer(reply, pattern) == answer
 
 
 def test_rates_of_single_attempts_get_wilsons_interval():

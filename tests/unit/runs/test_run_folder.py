@@ -6,17 +6,17 @@ import itertools
 import os
 import shutil
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rnowflow.errors import Refused
-from rnowflow.project.load import load_project
 from rnowflow.runs import atomic
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runs.folder import RunFolder, ensure_vacant, is_run
 from rnowflow.training import spacing
-from tests.support.projects import write_project
 
 EPISODE = {"entry": 0, "sample": 0, "messages": [], "rewards": {}, "total": 1.0}
 RECORD = {"id": "toy", "state": "stopped", "created": "2026-01-01T00:00:00+00:00", "project": "."}
@@ -122,7 +122,7 @@ def test_a_damaged_line_is_named(line, tmp_path):
         with (run.path / name).open("ab") as file:
             file.write(line + b"\n")
     for read, name in [(run.metrics, "metrics"), (run.last_metrics, "metrics"), (lambda: run.rollouts(1), "0001")]:
-        with pytest.raises(Refused, match=rf"{name}\.jsonl:2: is damaged"):
+        with pytest.raises(Refused, match=rf"{name}\.jsonl:2: this file is damaged"):
             read()
 
 
@@ -153,7 +153,7 @@ def test_no_damaged_file_of_a_run_gives_a_traceback_or_hides_the_other_runs(rnow
         assert "toy" in [run["id"] for run in rnowflow("status", "--json").json]
         file.write_bytes(sound)
     (tmp_path / "run/run.json").write_text('{"format_version": 1}')
-    assert "run.json: is damaged: it has no 'state'" in rnowflow("status", "run", status=2).err
+    assert "run.json: this file is damaged: it has no 'state'" in rnowflow("status", "run", status=2).err
 
 
 def test_a_full_disk_is_named(rnowflow, tmp_path, monkeypatch):
@@ -172,16 +172,16 @@ def test_a_full_disk_is_named(rnowflow, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def simulate(tmp_path, tiny_model, monkeypatch):
-    """Takes steps of 10 s on a clock of its own. Returns when each save ended, and the seconds spent on saves."""
+def simulate(tmp_path, monkeypatch):
+    """Take steps of 10 s on a simulated clock, and return the time at which each save ended."""
 
-    def run(cost, seconds, *overrides, parameters=0):
-        project = load_project(write_project(tmp_path / "project", tiny_model), overrides)
+    def run(cost, seconds, *, minutes=None, tuning="lora", parameters=0):
         now, saves = 0.0, []
         monkeypatch.setattr(spacing, "monotonic", lambda: now)
-        monkeypatch.setattr(type(project.settings.model), "count_parameters", lambda *_: parameters)
         monkeypatch.setattr(atomic, "sync", lambda path: None)
-        schedule = spacing.CheckpointSpacing(project, make_run(tmp_path / "run"))
+        family = SimpleNamespace(count_parameters=lambda base: parameters)
+        estimate = partial(spacing.estimate_save_seconds, family, "base", tuning)
+        schedule = spacing.CheckpointSpacing(minutes, make_run(tmp_path / "run"), estimate)
         while now < seconds:
             now += 10
             if schedule.is_due():
@@ -194,17 +194,17 @@ def simulate(tmp_path, tiny_model, monkeypatch):
 
 
 def test_cheap_checkpoints_come_every_two_minutes(simulate):
-    assert simulate(1, 400, "trainer.checkpoint_minutes=null") == [121, 242, 363]
+    assert simulate(1, 400) == [121, 242, 363]
 
 
 @pytest.mark.parametrize("cost", [20, 100, 180])
 def test_dear_checkpoints_stay_under_5_percent_whenever_the_run_ends(cost, simulate):
-    saves = simulate(cost, 40_000, "trainer.checkpoint_minutes=null", "model.tuning=full", parameters=8e9)
+    saves = simulate(cost, 40_000, tuning="full", parameters=8e9)
     assert len(saves) >= 5
     assert all(count * cost / now < 0.05 for count, now in enumerate(saves, 1))
     assert (len(saves) + 1) * cost / (saves[-1] + cost) < 0.05, "with the checkpoint at the end"
 
 
 def test_checkpoint_minutes_is_obeyed_and_its_cost_is_told_once(simulate, caplog):
-    assert simulate(30, 260, "trainer.checkpoint_minutes=1") == [90, 180, 270]
+    assert simulate(30, 260, minutes=1) == [90, 180, 270]
     assert caplog.text.count("takes 30 s, which at trainer.checkpoint_minutes=1 is 33%") == 1

@@ -225,7 +225,7 @@ def test_a_run_saves_when_the_reader_of_its_output_has_gone(stalled, tmp_path):
 def test_a_trained_model_is_not_trained_again_from_nothing(rnowflow, project, tmp_path):
     rnowflow("run", "-d", project, "run.dir=run")
     shutil.rmtree(tmp_path / "run/checkpoints")
-    assert "no whole checkpoint" in rnowflow("resume", "run", TWO_EPOCHS, status=2).err
+    assert "no intact checkpoint" in rnowflow("resume", "run", TWO_EPOCHS, status=2).err
     assert len(metrics(tmp_path / "run")) == 3
     assert RunFolder(tmp_path / "run").state() == "finished"
 

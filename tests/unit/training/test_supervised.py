@@ -9,7 +9,7 @@ import torch
 
 from rnowflow.api import ChatOptions
 from rnowflow.project.load import load_project
-from rnowflow.rollouts.demonstrations import Demonstrations
+from rnowflow.runtime.rollouts import make_demonstrations
 from rnowflow_plugins.models.chat import TemplateFormat
 from tests.support.agents import write_agent
 from tests.support.projects import CONFIG, jsonl, metrics, rollouts, write_project
@@ -30,7 +30,7 @@ def talk(*texts, **fields):
 
 def episodes(folder, chat, context=4096, overrides=()):
     project = load_project(folder, overrides)
-    return asyncio.run(Demonstrations(project, chat, context).group(project.train[0])).episodes
+    return asyncio.run(make_demonstrations(project, chat, context).group(project.train[0])).episodes
 
 
 def make_chat(template=CHAT_TEMPLATE, **options):

@@ -154,7 +154,7 @@ def test_the_way_to_view_runs_follows_the_tracking_uri(monkeypatch):
 
 
 def test_the_list_of_tables_stays_within_a_tag(tmp_path, store, monkeypatch):
-    monkeypatch.setattr("rnowflow_plugins.trackers.mlflow_run._TRACES_A_STEP", 0)
+    monkeypatch.setattr("rnowflow_plugins.trackers.mlflow_run._TRACES_PER_STEP", 0)
     run, client = start_tracked_run(tmp_path / "home"), MlflowClient(store)
     for step in range(10, 10_000, 10):
         (tmp_path / "earlier").mkdir(exist_ok=True)
