@@ -11,20 +11,20 @@ if TYPE_CHECKING:
 
 Message = dict[str, Any]
 ToolSchema = dict[str, Any]
-"""OpenAI's: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
+"""A tool in OpenAI's format: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
 
 
 class Patch(int):
-    """One position of an image, in a stream of token ids.
+    """The token id of one image position in a token sequence.
 
     Its value is negative and derives from the image's content, so that two prompts share a prefix only if they
-    show the same image. `image` is the model family's own record of it.
+    show the same image. `image` is the model family's own record of that image.
     """
 
     image: Any
     index: int
     advance: int
-    """How far the position of the next token is from this one's. For text that is always 1."""
+    """How much the position id increases after this token. After a text token it always increases by 1."""
 
     def __new__(cls, value: int, image: Any = None, index: int = 0, advance: int = 1) -> Self:
         patch = super().__new__(cls, value)
@@ -34,7 +34,7 @@ class Patch(int):
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    """One row of a data file. `index` counts rows from 0, `line` is where the row starts."""
+    """One row of a data file. `index` counts rows from 0, and `line` is the line on which the row starts."""
 
     index: int
     line: int
@@ -43,18 +43,18 @@ class Entry:
     metadata: dict[str, Any] = field(default_factory=dict)
     variables: dict[str, Any] = field(default_factory=dict)
     tools: list[str] | None = None
-    """The names of the tools that it may use. None means all."""
+    """The names of the tools that the model may call. None means all of them."""
     tool_schemas: list[ToolSchema] = field(default_factory=list)
-    """In an SFT row, `tools` may hold these instead of names."""
+    """The schemas that an SFT row gives under `tools` in place of names."""
     text: str | None = None
-    """All that a midtrain row holds."""
+    """The plain text of a midtrain row, which has no messages."""
     docker: str | None = None
     docker_env: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Request:
-    """Asks a sampler for one completion. What is sampled depends on `seed`, not on the batch around it."""
+    """A request to a sampler for one completion. The result depends on `seed`, not on the batch around it."""
 
     prompt: tuple[int, ...]
     max_tokens: int
@@ -63,28 +63,31 @@ class Request:
     stop_ids: frozenset[int] = frozenset()
     stop_texts: tuple[str, ...] = ()
     continues: bool = False
-    """A later request will extend this one, so its cache is worth keeping."""
+    """Whether a later request will extend this one, so that its KV cache is worth keeping."""
     time_limit: float = math.inf
-    """Seconds from its first token. Waiting for a place in the batch doesn't count."""
+    """The seconds allowed from the first token on. Time in the sampler's queue doesn't count."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """Sampled ids, the stop token included, and their log-probabilities at the request's temperature."""
+    """The sampled ids, including the stop token, and their log-probabilities at the request's temperature."""
 
     tokens: list[int]
     logprobs: list[float]
     ended: Literal["stop", "length", "timeout"]
     version: int
+    """The version of the weights that sampled the tokens."""
     seconds: float = 0.0
-    """How much of the request's time limit it used."""
+    """How much of the request's time limit was used."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Segment:
-    """One token stream exactly as the sampler saw it. `sampled` holds the positions the policy wrote.
+    """One token sequence, exactly as the sampler saw it.
 
-    In supervised training they are the positions to learn, and there are no `logprobs` or `versions`.
+    `sampled` holds the indices of the tokens that the policy generated. `logprobs` and `versions` have one value
+    for each of them. In supervised training, `sampled` marks the tokens to learn, and the other two lists are
+    empty.
     """
 
     tokens: tuple[int, ...]
@@ -95,7 +98,7 @@ class Segment:
 
 @dataclass(frozen=True, kw_only=True)
 class Call:
-    """How a tool call went. An invalid one never ran: it was malformed, or its tool or arguments were wrong."""
+    """The outcome of a tool call. An invalid call never ran: it was malformed, or had a bad name or arguments."""
 
     name: str
     outcome: Literal["ok", "failed", "invalid"]
@@ -104,12 +107,12 @@ class Call:
 
 @dataclass(frozen=True)
 class Failure:
-    """Something that went wrong in an episode and that the episode itself could have caused."""
+    """An error in an episode that the model's own behaviour could have caused."""
 
     kind: str
     """A few words that are the same for every failure like this one, such as "reward correct: ValueError"."""
     message: str
-    """The whole account, with the traceback if there is one."""
+    """The full message, with the traceback if there is one."""
     reward: str | None = None
     """The name of the reward that failed, if one did."""
 
@@ -119,10 +122,11 @@ class Failure:
 
 @dataclass(frozen=True, kw_only=True)
 class Episode:
-    """One attempt at an entry. It was scored, or it has a `failure`, or it has an `error`.
+    """One rollout of an entry. It was scored, or it has a `failure`, or it has an `error`.
 
-    `ended` is stop, length (a reply was cut off), context (no room for another turn) or max_turns. With a failure
-    it may also be timeout or aborted. With an error it is unavailable, bad_prompt or stale.
+    `ended` is stop, length (a reply was cut off), context (the context window can't hold another turn) or
+    max_turns. With a failure it may also be timeout or aborted. With an error it is unavailable, bad_prompt or
+    stale.
     """
 
     segments: list[Segment]
@@ -133,32 +137,32 @@ class Episode:
     scores: dict[str, float] = field(default_factory=dict)
     """What each reward returned, before its weight. A failed episode has only those that ran before it failed."""
     reward: float = 0.0
-    """The weighted sum of the scores. For a failed episode it is the lowest of 0 and its group's other totals."""
+    """The weighted sum of the scores. A failed episode gets the minimum of 0 and its group's scored rewards."""
     deciders: tuple[str, ...] | None = None
-    """The names of the scores that decide whether it passes. None means all of them."""
+    """The names of the scores that decide whether the episode passes. None means all of them."""
     failure: Failure | None = None
     """A failed episode counts: it doesn't pass, and it is trained on."""
     error: str | None = None
-    """Why it is left out of scores and of training, for a cause that the model had no part in."""
+    """Why the episode is left out of scores and training. The model had no part in the cause."""
     prefill: Message | None = None
     """The entry's last message, if that is the assistant's. In `messages` the continued turn replaces it."""
     turns: int = 0
     tools: list[ToolSchema] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     retries: int = 0
-    """How often it was started again because infrastructure failed."""
+    """How many times the episode was restarted because infrastructure failed."""
     second_reward: float | None = None
-    """What it earned when it was scored again, to see whether the rewards are repeatable."""
+    """The reward from scoring the episode a second time, which shows whether the rewards are repeatable."""
     tool_seconds: float = 0.0
     reward_seconds: float = 0.0
     reference_logprobs: list[float] | None = None
     teacher_logprobs: list[float] | None = None
     values: list[float] | None = None
-    """These three hold a number for each sampled token, if the algorithm `needs` them."""
+    """This list and the two before it have one number for each sampled token, if the algorithm `needs` them."""
 
     @property
     def logprobs(self) -> list[float]:
-        """The sampler's, over all segments."""
+        """The sampler's log-probability of each sampled token, over all segments."""
         return [logprob for segment in self.segments for logprob in segment.logprobs]
 
     @property
@@ -174,19 +178,19 @@ class Episode:
         return self.passes()
 
     def passes(self, threshold: float = 1.0) -> bool:
-        """Whether it was scored, and every reward that decides a pass gave at least `threshold`."""
+        """Return whether the episode was scored, and every reward in `deciders` gave at least `threshold`."""
         deciding = [self.scores[name] for name in (self.scores if self.deciders is None else self.deciders)]
         return self.scored and bool(deciding) and min(deciding) >= threshold
 
     @property
     def length(self) -> int:
-        """How many tokens were sampled."""
+        """The number of sampled tokens."""
         return sum(len(segment.sampled) for segment in self.segments)
 
 
 @dataclass(frozen=True)
 class Group:
-    """The attempts at one entry. Those that an algorithm is shown all have a total; some may have failed."""
+    """The episodes of one entry. Those that reach an algorithm all have a reward, though some may have failed."""
 
     entry: Entry
     episodes: list[Episode]
@@ -198,14 +202,14 @@ class Group:
 
 @dataclass(frozen=True)
 class Example:
-    """An episode as the learner sees it: it adds `weight` times its summed token losses to the loss."""
+    """An episode as the learner sees it. It adds `weight` times the sum of its token losses to the loss."""
 
     segments: list[Segment]
     advantages: list[float]
     weight: float
     reference_logprobs: list[float] | None = None
     old_logprobs: list[float] | None = None
-    """None in a step's only update, where the old policy is the present one."""
+    """None if the step makes a single update, since the old policy is then the current one."""
     values: list[float] | None = None
     returns: list[float] | None = None
 
@@ -215,7 +219,7 @@ Batch = list[Example]
 
 @dataclass(frozen=True, kw_only=True)
 class LossInputs:
-    """One episode's sampled tokens as vectors of equal length. No other token appears, so there is no mask."""
+    """The inputs of one episode's loss. Each tensor is (sampled tokens,), so no mask is needed."""
 
     logprobs: Tensor
     old_logprobs: Tensor
@@ -235,6 +239,6 @@ class ToolResult:
 
     text: str
     images: tuple[str, ...] = ()
-    """Data URLs."""
+    """The images, as data URLs."""
     failed: bool = False
-    """The tool raised, crashed or ran out of time, and `text` says so."""
+    """Whether the tool raised, crashed or timed out. `text` then describes the error."""

@@ -1,4 +1,4 @@
-"""The part that turns rewards into a loss."""
+"""The interface of algorithm plugins, which turn rewards into a loss."""
 
 from __future__ import annotations
 
@@ -13,22 +13,31 @@ if TYPE_CHECKING:
 
 
 class Algorithm(ABC):
-    """Pure functions from rewards to a loss. An algorithm knows nothing of engines, devices or files."""
+    """A training algorithm, as pure functions from rewards to a loss.
+
+    An algorithm knows nothing of engines, devices or files. In each step the core filters groups with `accepts`,
+    applies `shape` to the rewards, computes `advantages` and `weights`, and minimises the weighted sum of `loss`.
+    """
 
     dataset_type: ClassVar[str] = "rl"
 
     @property
     def min_group_size(self) -> int:
+        """The fewest episodes per entry that the algorithm can learn from."""
         return 1
 
     @property
     def passes(self) -> tuple[int, int]:
-        """How many epochs a step makes over its batch, and in how many minibatches, each with one update."""
+        """(epochs, minibatches): how often a step goes over its batch, and in how many updates each time."""
         return 1, 1
 
     @property
     def needs(self) -> frozenset[str]:
-        """Any of "reference", "teacher" and "critic", which fill the fields of Episode, and "entropy"."""
+        """The extra inputs to compute.
+
+        "reference", "teacher" and "critic" fill the matching fields of `Episode`. "entropy" fills
+        `LossInputs.entropy`.
+        """
         return frozenset()
 
     @property
@@ -37,32 +46,33 @@ class Algorithm(ABC):
         return 0
 
     def accepts(self, group: Group) -> bool:
+        """Return whether to train on the group."""
         return True
 
     def shape(self, episode: Episode) -> float:
-        """The reward that `advantages` sees. Logged rewards stay as the project scored them."""
+        """Return the reward that `advantages` sees. Logged rewards stay as the project scored them."""
         return episode.reward
 
     @abstractmethod
     def advantages(self, groups: Sequence[Group]) -> list[list[float]]:
-        """For each episode of each group, in order, one advantage per sampled token."""
+        """Return one advantage per sampled token, for each episode of each group in order."""
 
     def returns(self, episode: Episode) -> list[float]:
-        """With a critic: what it should have predicted before each sampled token."""
+        """Return the critic's target for each sampled token. Only an algorithm with a critic needs it."""
         raise NotImplementedError(f"{type(self).__name__} needs a critic, so it must define `returns`")
 
     def value_loss(self, values: torch.Tensor, old_values: torch.Tensor, returns: torch.Tensor) -> torch.Tensor:
-        """With a critic: its loss for each sampled token of an episode. It is averaged over tokens."""
+        """Return the critic's loss for each sampled token of an episode. The learner averages it over tokens."""
         return (values - returns).square() / 2
 
     def contributes(self, advantages: Sequence[float]) -> bool:
-        """False where an episode's loss has no gradient, which spares its forward and backward pass."""
+        """Return False if an episode's loss has no gradient, so that its forward and backward pass are skipped."""
         return True
 
     @abstractmethod
     def loss(self, inputs: LossInputs) -> torch.Tensor:
-        """One loss per sampled token of an episode."""
+        """Return one loss per sampled token of an episode."""
 
     @abstractmethod
     def weights(self, episodes: Sequence[Episode]) -> list[float]:
-        """How the step's loss is averaged: the factor on each episode's summed token losses."""
+        """Return the factor on each episode's summed token losses, which sets how the step's loss is averaged."""

@@ -1,44 +1,45 @@
-"""Compares two tokenisations of one text over the spans where they meet."""
+"""Aligns two tokenisations of one text, so that a teacher with another tokenizer can score a student's tokens."""
 
 import math
 from collections.abc import Callable, Sequence
 
 Decode = Callable[[Sequence[int]], str]
 
-_CONTEXT = 4
-_LONGEST_CHARACTER = 8
+_CONTEXT_TOKENS = 4
+_MAX_TOKENS_PER_CHARACTER = 8
 
 
-def boundaries(tokens: Sequence[int], decode: Decode, text: str) -> dict[int, int]:
-    """How many tokens spell each start of `text` that some number of them spells exactly.
+def token_boundaries(tokens: Sequence[int], decode: Decode, text: str) -> dict[int, int]:
+    """Map each offset in `text` at which a token ends to the number of tokens up to there.
 
-    A token may hold part of a character, and how it is spelt may depend on those before it, so each is decoded
-    after a few others.
+    A token may hold part of a character, and its text may depend on the tokens before it, so each token is decoded
+    together with a few of those.
     """
-    counts, done, offset = {0: 0}, 0, 0
+    counts, aligned, offset = {0: 0}, 0, 0
     for count in range(1, len(tokens) + 1):
-        first = max(0, done - _CONTEXT)
-        piece = decode(tokens[first:count])[len(decode(tokens[first:done])) :]
+        first = max(0, aligned - _CONTEXT_TOKENS)
+        piece = decode(tokens[first:count])[len(decode(tokens[first:aligned])) :]
         if text.startswith(piece, offset):
-            done, offset = count, offset + len(piece)
+            aligned, offset = count, offset + len(piece)
             counts[offset] = count
-        elif count - done > _LONGEST_CHARACTER:  # the tokenizer has changed the text, so the rest can't be placed
-            break
+        elif count - aligned > _MAX_TOKENS_PER_CHARACTER:
+            break  # the tokenizer has changed the text, so the remaining tokens can't be aligned
     return counts
 
 
-def transfer(
+def project_logprobs(
     student: Sequence[float], student_ends: dict[int, int], teacher: Sequence[float], teacher_ends: dict[int, int]
 ) -> list[float]:
-    """The teacher's log-probabilities on the student's tokens, as far as the last place where both end a token.
+    """Project the teacher's log-probabilities onto the student's tokens, up to their last common boundary.
 
-    Over each span they sum to the teacher's own, and the difference from the student's is shared equally.
+    Between two common boundaries, the results sum to the teacher's log-probability of that span. The difference
+    from the student's is spread evenly over the span's tokens.
     """
-    moved: list[float] = []
+    projected: list[float] = []
     start = 0
     for offset in sorted(student_ends.keys() & teacher_ends.keys()):
-        if own := student[len(moved) : student_ends[offset]]:
-            gap = (math.fsum(teacher[start : teacher_ends[offset]]) - math.fsum(own)) / len(own)
-            moved += [logprob + gap for logprob in own]
+        if span := student[len(projected) : student_ends[offset]]:
+            gap = (math.fsum(teacher[start : teacher_ends[offset]]) - math.fsum(span)) / len(span)
+            projected += [logprob + gap for logprob in span]
             start = teacher_ends[offset]
-    return moved
+    return projected

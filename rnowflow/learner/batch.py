@@ -1,4 +1,4 @@
-"""Applies an algorithm to a step's groups."""
+"""Turns a step's groups into a batch for the learner, by applying the algorithm to their rewards."""
 
 import math
 from collections.abc import Sequence
@@ -14,18 +14,18 @@ Item = TypeVar("Item")
 
 
 def is_trainable(episode: Episode) -> bool:
-    """A failed episode is trained on, unless it failed before its first token."""
+    """Return whether to train on an episode. A failed one counts, unless it failed before its first token."""
     return episode.error is None and (episode.failure is None or episode.length > 0)
 
 
 def accepted(algorithm: Algorithm, groups: Sequence[Group]) -> list[Group]:
-    """The groups to train on, each without the episodes that are left out."""
+    """Drop the untrainable episodes, and return the groups that the algorithm accepts."""
     kept = (Group(group.entry, list(filter(is_trainable, group.episodes))) for group in groups)
     return [group for group in kept if group.episodes and algorithm.accepts(group)]
 
 
 def make_batch(algorithm: Algorithm, groups: Sequence[Group]) -> Batch:
-    """Whatever the algorithm, a failed episode ranks below or level with the scored ones of its group."""
+    """Compute advantages and loss weights. Under any algorithm, a failed episode never outranks a scored one."""
     if not groups:
         return []
     lowest = min([0.0, *(episode.reward for group in groups for episode in group.episodes if episode.scored)])
@@ -50,7 +50,10 @@ def make_batch(algorithm: Algorithm, groups: Sequence[Group]) -> Batch:
 
 
 def _shaped(algorithm: Algorithm, group: Group, lowest_in_step: float) -> Group:
-    """A group with no scored episode takes its floor from the step, since some baselines span all groups."""
+    """Apply the algorithm's reward shaping, and keep the failed episodes' rewards at the bottom of the group.
+
+    A group with no scored episode takes its floor from the whole step, since some baselines span all groups.
+    """
     any_scored = any(episode.scored for episode in group.episodes)
     episodes = with_failure_totals(group.episodes, 0.0 if any_scored else lowest_in_step)
     episodes = [replace(episode, reward=algorithm.shape(episode)) for episode in episodes]
@@ -65,27 +68,32 @@ def _shaped(algorithm: Algorithm, group: Group, lowest_in_step: float) -> Group:
 
 
 def _failures_last(group: Group, advantages: list[list[float]]) -> list[list[float]]:
-    """Lower a failed episode's advantages until their mean is at most that of any scored episode.
+    """Lower a failed episode's advantages until their mean is at most that of any scored episode in its group.
 
-    A low total is not always enough: a critic, a teacher or a KL term also differs from episode to episode.
+    A low reward is not always enough: a critic, a teacher or a KL term also differs from episode to episode.
     """
     if len({episode.scored for episode in group.episodes}) < 2:
         return advantages
     means = [mean(row) for row in advantages]  # exact, so that a tie stays a tie
-    floor = min(level for level, episode in zip(means, group.episodes, strict=True) if episode.scored)
+    floor = min(row_mean for row_mean, episode in zip(means, group.episodes, strict=True) if episode.scored)
     return [
-        row if episode.scored or level <= floor else [value - level + floor for value in row]
-        for episode, row, level in zip(group.episodes, advantages, means, strict=True)
+        row if episode.scored or row_mean <= floor else [value - row_mean + floor for value in row]
+        for episode, row, row_mean in zip(group.episodes, advantages, means, strict=True)
     ]
 
 
 def minibatches(batch: Batch, count: int) -> list[Batch]:
-    """Consecutive slices, which keeps groups and their prefixes together. Their losses average to the batch's."""
+    """Split a batch into minibatches whose losses average to the batch's.
+
+    They are consecutive slices, which keeps groups and their shared prefixes together.
+    """
     slices = shares(batch, count)
-    return [[replace(example, weight=example.weight * len(slices)) for example in some] for some in slices]
+    return [
+        [replace(example, weight=example.weight * len(slices)) for example in minibatch] for minibatch in slices
+    ]
 
 
-def shares(items: Sequence[Item], most: int) -> list[Sequence[Item]]:
-    """Consecutive, about equal, and none of them empty."""
-    count = min(most, len(items))
-    return [items[len(items) * at // count : len(items) * (at + 1) // count] for at in range(count)]
+def shares(items: Sequence[Item], max_parts: int) -> list[Sequence[Item]]:
+    """Split `items` into at most `max_parts` consecutive slices of about equal length, none of them empty."""
+    count = min(max_parts, len(items))
+    return [items[len(items) * index // count : len(items) * (index + 1) // count] for index in range(count)]

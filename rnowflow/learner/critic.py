@@ -15,7 +15,7 @@ from rnowflow.types import Batch, Segment
 
 
 class Critic:
-    """It starts from the policy's adapter as it is now, and predicts 0."""
+    """A value model. Its adapter starts as a copy of the policy's, and its head starts by predicting 0."""
 
     def __init__(
         self,
@@ -25,41 +25,44 @@ class Critic:
         micro_batch_tokens: int | None,
         recompute: bool,
     ) -> None:
-        self._body = policy.frozen_copy()
-        adapter = [weight.requires_grad_() for weight in self._body.adapter_weights().values()]
-        width = policy.model.get_output_embeddings().weight.shape[1]
+        self._backbone = policy.frozen_copy()
+        adapter = [weight.requires_grad_() for weight in self._backbone.adapter_weights().values()]
+        hidden_size = policy.model.get_output_embeddings().weight.shape[1]
         self._weight, self._bias = (
-            torch.zeros(size, device=policy.device, requires_grad=True) for size in (width, 1)
+            torch.zeros(size, device=policy.device, requires_grad=True) for size in (hidden_size, 1)
         )
         self.optimizer = Optimizer(
             [*adapter, self._weight, self._bias], learning_rate, max_grad_norm, policy.ranks
         )
-        self.passes = Passes(self._body, micro_batch_tokens, recompute=recompute)
+        self.runner = Passes(self._backbone, micro_batch_tokens, recompute=recompute)
 
     def values(self, segments: Sequence[Segment]) -> Tensor:
-        """Before each sampled token. The states are normalised, since their scale differs between models."""
-        return layer_norm(self._body.states(segments).float(), self._weight.shape) @ self._weight + self._bias
+        """Predict the value before each sampled token, as (sampled tokens,).
+
+        The hidden states are normalised, since their scale differs between models.
+        """
+        return layer_norm(self._backbone.states(segments).float(), self._weight.shape) @ self._weight + self._bias
 
     def accumulate(self, algorithm: Algorithm, examples: Batch) -> float:
-        """Add the gradient of the examples' weighted loss, and return that loss."""
+        """Accumulate the gradient of the examples' weighted value loss, and return that loss."""
         rows = zip(examples, self.values(segments_of(examples)).split(lengths_of(examples)), strict=True)
-        summed = [
+        losses = [
             example.weight
             * algorithm.value_loss(
                 values, values.new_tensor(example.values), values.new_tensor(example.returns)
             ).sum()
             for example, values in rows
         ]
-        self.optimizer.accumulate(loss := torch.stack(summed).sum())
+        self.optimizer.accumulate(loss := torch.stack(losses).sum())
         return loss.item()
 
 
 def critic_metrics(batch: Batch) -> dict[str, float]:
-    """How well it predicted this batch, before learning from it."""
+    """Measure how well the critic predicted this batch, before it learned from it."""
     values = [value for example in batch for value in example.values or ()]
     returns = [value for example in batch for value in example.returns or ()]
     metrics = {"critic/mean": fmean(values)}
-    if (spread := pvariance(returns)) > 1e-12:
-        errors = [wanted - value for wanted, value in zip(returns, values, strict=True)]
-        metrics["critic/explained_variance"] = 1 - pvariance(errors) / spread
+    if (variance := pvariance(returns)) > 1e-12:
+        errors = [target - value for target, value in zip(returns, values, strict=True)]
+        metrics["critic/explained_variance"] = 1 - pvariance(errors) / variance
     return metrics

@@ -1,4 +1,4 @@
-"""Cuts a step's batch into pieces that fit in memory, between branches of its prefix tree."""
+"""Splits a batch into micro-batches that fit in memory, cutting between branches of its prefix tree."""
 
 import sys
 from bisect import bisect_left
@@ -7,101 +7,111 @@ from dataclasses import dataclass, field, replace
 from rnowflow.modeling import common_prefix
 from rnowflow.types import Batch, Example
 
-_STRETCH = 4
+_MAX_PREFIX_MULTIPLE = 4  # a micro-batch may outgrow its target, up to this many times the shared prefix
 
 
 @dataclass(eq=False)
 class MicroBatch:
+    """The examples of one forward and backward pass. `tokens` counts each shared prefix once."""
+
     examples: Batch = field(default_factory=list)
     tokens: int = 0
-    prefixes: int = 0
-    """The summed lengths of the paths above its branches."""
-    filler: bool = False
-    """It only keeps a rank in step with the others, and its examples weigh nothing."""
+    prefix_tokens: int = 0
+    """The sum, over its examples, of the prefix that each shares with the one before."""
+    is_filler: bool = False
+    """Whether it exists only so that all ranks run as many passes. Its examples then have weight 0."""
 
 
 def split(batch: Batch, limit: int, *, shared: bool, target: int | None = None) -> list[MicroBatch]:
-    """Pieces of at most `limit` tokens. An episode is never cut, so a longer one gets a piece to itself.
+    """Split a batch into micro-batches of at most `limit` tokens. A longer episode gets a micro-batch to itself.
 
-    With a `target`, pieces are of that size if their prompts are short. A cut repeats the prefix above it, so a
-    piece may grow to a few times that prefix, up to the limit, which bounds the repeated work.
+    With a `target`, micro-batches have about that size if their prompts are short. Each cut repeats the shared
+    prefix, so a micro-batch may grow to a few times that prefix, up to the limit, which bounds the repeated work.
+    `shared` says whether the model computes a shared prefix only once.
     """
-    usual = limit if target is None else target
-    pieces: list[MicroBatch] = []
+    preferred = limit if target is None else target
+    micro_batches: list[MicroBatch] = []
     previous: tuple[int, ...] = ()
     for example in sorted(batch, key=_first_tokens):
-        first, size = _first_tokens(example), _size(example)
-        prefix = common_prefix(previous, first) if shared else 0
-        stretched = 0 if target is None else _STRETCH * prefix
-        room = min(limit, max(usual, stretched))
+        sequence, size = _first_tokens(example), _size(example)
+        prefix = common_prefix(previous, sequence) if shared else 0
+        stretched = 0 if target is None else _MAX_PREFIX_MULTIPLE * prefix
+        budget = min(limit, max(preferred, stretched))
         new_prompt = shared and prefix < example.segments[0].sampled[0]
-        if new_prompt and pieces and 2 * pieces[-1].tokens >= usual > stretched:
-            room = 0  # a cut here repeats the least, unless the prompts start with a long one of the system's
-        if not pieces or pieces[-1].tokens + size - prefix > room:
-            pieces.append(MicroBatch())
+        if new_prompt and micro_batches and 2 * micro_batches[-1].tokens >= preferred > stretched:
+            budget = 0  # cutting between prompts repeats the least, unless they share a long system prompt
+        if not micro_batches or micro_batches[-1].tokens + size - prefix > budget:
+            micro_batches.append(MicroBatch())
             prefix = 0
-        pieces[-1].examples.append(example)
-        pieces[-1].tokens += size - prefix
-        pieces[-1].prefixes += prefix
-        previous = first
-    return pieces
+        micro_batches[-1].examples.append(example)
+        micro_batches[-1].tokens += size - prefix
+        micro_batches[-1].prefix_tokens += prefix
+        previous = sequence
+    return micro_batches
 
 
-def paired(pieces: list[MicroBatch], most: int) -> list[MicroBatch]:
-    """Neighbours joined in twos, which a policy runs side by side, if they have at most `most` tokens."""
+def join_pairs(micro_batches: list[MicroBatch], max_tokens: int) -> list[MicroBatch]:
+    """Join neighbours in pairs of at most `max_tokens`, for a policy that runs two halves in parallel."""
     joined = []
-    for pair in (pieces[at : at + 2] for at in range(0, len(pieces), 2)):
-        examples = [example for one in pair for example in one.examples]
-        both = MicroBatch(examples, sum(one.tokens for one in pair), sum(one.prefixes for one in pair))
-        joined += [both] if both.tokens <= most else pair
+    for pair in (micro_batches[index : index + 2] for index in range(0, len(micro_batches), 2)):
+        examples = [example for half in pair for example in half.examples]
+        both = MicroBatch(examples, sum(half.tokens for half in pair), sum(half.prefix_tokens for half in pair))
+        joined += [both] if both.tokens <= max_tokens else pair
     return joined
 
 
-def halve(piece: MicroBatch, *, shared: bool) -> list[MicroBatch]:
-    middle = len(piece.examples) // 2
-    return [_whole(half, shared=shared) for half in (piece.examples[:middle], piece.examples[middle:])]
+def halve(micro_batch: MicroBatch, *, shared: bool) -> list[MicroBatch]:
+    middle = len(micro_batch.examples) // 2
+    halves = micro_batch.examples[:middle], micro_batch.examples[middle:]
+    return [_as_micro_batch(half, shared=shared) for half in halves]
 
 
-def deal(batch: Batch, ranks: int, *, shared: bool) -> list[Batch]:
-    """A stretch of the prefix tree for each rank, such that the largest has as few tokens as it can."""
-    if ranks == 1:
+def deal(batch: Batch, world_size: int, *, shared: bool) -> list[Batch]:
+    """Give each rank a contiguous part of the prefix tree, minimising the tokens of the largest part."""
+    if world_size == 1:
         return [batch]
     ordered = sorted(batch, key=_first_tokens)
-    firsts, sizes = list(map(_first_tokens, ordered)), list(map(_size, ordered))
-    prefixes = list(map(common_prefix, [(), *firsts], firsts)) if shared else [0] * len(batch)
+    sequences, sizes = list(map(_first_tokens, ordered)), list(map(_size, ordered))
+    prefixes = list(map(common_prefix, [(), *sequences], sequences)) if shared else [0] * len(batch)
 
-    def hands(most: int) -> list[Batch]:
-        dealt: list[Batch] = []
-        held = 0
+    def partition(max_tokens: int) -> list[Batch]:
+        parts: list[Batch] = []
+        tokens = 0
         for example, size, prefix in zip(ordered, sizes, prefixes, strict=True):
-            if not dealt or held + size - prefix > most:
-                dealt.append([])
-                held, prefix = 0, 0
-            dealt[-1].append(example)
-            held += size - prefix
-        return dealt
+            if not parts or tokens + size - prefix > max_tokens:
+                parts.append([])
+                tokens, prefix = 0, 0
+            parts[-1].append(example)
+            tokens += size - prefix
+        return parts
 
-    dealt = hands(bisect_left(range(sum(sizes) + 1), True, key=lambda most: len(hands(most)) <= ranks))
-    return dealt + [[] for _ in range(ranks - len(dealt))]
+    tightest = bisect_left(range(sum(sizes) + 1), True, key=lambda limit: len(partition(limit)) <= world_size)
+    parts = partition(tightest)
+    return parts + [[] for _ in range(world_size - len(parts))]
 
 
-def evened(pieces: list[MicroBatch], count: int, batch: Batch, *, shared: bool) -> list[MicroBatch]:
-    """`count` pieces, since ranks wait for each other at every pass: the largest are halved, or fillers added."""
-    pieces = list(pieces)
-    while len(pieces) < count and (divisible := [one for one in pieces if len(one.examples) > 1]):
-        at = pieces.index(max(divisible, key=lambda one: one.tokens))
-        pieces[at : at + 1] = halve(pieces[at], shared=shared)
-    if len(pieces) < count:
+def pad_to_count(micro_batches: list[MicroBatch], count: int, batch: Batch, *, shared: bool) -> list[MicroBatch]:
+    """Reach `count` micro-batches by halving the largest, and then by adding fillers.
+
+    Ranks wait for each other in every pass, so all of them must run the same number.
+    """
+    micro_batches = list(micro_batches)
+    while len(micro_batches) < count:
+        divisible = [micro_batch for micro_batch in micro_batches if len(micro_batch.examples) > 1]
+        if not divisible:
+            break
+        index = micro_batches.index(max(divisible, key=lambda micro_batch: micro_batch.tokens))
+        micro_batches[index : index + 1] = halve(micro_batches[index], shared=shared)
+    if len(micro_batches) < count:
         smallest = min(batch, key=_size)
-        pieces += [MicroBatch([replace(smallest, weight=0.0)], _size(smallest), filler=True)] * (
-            count - len(pieces)
-        )
-    return pieces
+        filler = MicroBatch([replace(smallest, weight=0.0)], _size(smallest), is_filler=True)
+        micro_batches += [filler] * (count - len(micro_batches))
+    return micro_batches
 
 
-def _whole(examples: Batch, *, shared: bool) -> MicroBatch:
-    (piece,) = split(examples, sys.maxsize, shared=shared)
-    return piece
+def _as_micro_batch(examples: Batch, *, shared: bool) -> MicroBatch:
+    (micro_batch,) = split(examples, sys.maxsize, shared=shared)
+    return micro_batch
 
 
 def _first_tokens(example: Example) -> tuple[int, ...]:

@@ -1,4 +1,4 @@
-"""AdamW with gradient clipping, in float32 whatever the weights' precision, on this rank's part of the weights."""
+"""AdamW with gradient clipping and float32 master weights, on this rank's shard of the weights."""
 
 import logging
 import math
@@ -17,9 +17,10 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 class Optimizer:
-    """bfloat16 would round most updates away, so such weights follow a float32 copy.
+    """AdamW for the trainable weights, sharded or not.
 
-    Each rank saves its own rows of a sharded state, and any number of ranks can load them.
+    bfloat16 would round most updates away, so such weights are updated through a float32 master copy. Each rank
+    saves its own rows of a sharded state, and any number of ranks can load them.
     """
 
     def __init__(
@@ -27,10 +28,10 @@ class Optimizer:
     ) -> None:
         self.weights = list(weights)
         self.learning_rate, self._max_grad_norm, self._ranks = learning_rate, max_grad_norm, ranks
-        self._own = list(map(local, self.weights))
-        self._exact = [one if one.dtype == torch.float32 else one.detach().float() for one in self._own]
+        self._shards = list(map(local, self.weights))
+        self._exact = [shard if shard.dtype == torch.float32 else shard.detach().float() for shard in self._shards]
         self._copies = [
-            (one, exact) for one, exact in zip(self._own, self._exact, strict=True) if one is not exact
+            (shard, master) for shard, master in zip(self._shards, self._exact, strict=True) if shard is not master
         ]
         self._adam = torch.optim.AdamW(self._exact, lr=learning_rate, weight_decay=0.0, fused=True)
 
@@ -38,33 +39,33 @@ class Optimizer:
         self._adam.zero_grad()
 
     def accumulate(self, loss: Tensor) -> None:
-        """Add the loss's gradient. Nothing changes until all is allocated, so a failed attempt leaves no trace."""
+        """Accumulate the loss's gradient. All memory is allocated first, so running out of it leaves no trace."""
         gradients = [
-            (exact, gradient.float().contiguous() if exact.grad is None else gradient)
-            for exact, gradient in zip(self._exact, self._gradients(loss), strict=True)
+            (master, gradient.float().contiguous() if master.grad is None else gradient)
+            for master, gradient in zip(self._exact, self._gradients(loss), strict=True)
             if gradient is not None
         ]
-        for exact, gradient in gradients:
-            exact.grad = gradient if exact.grad is None else exact.grad.add_(gradient)
+        for master, gradient in gradients:
+            master.grad = gradient if master.grad is None else master.grad.add_(gradient)
 
     @torch.no_grad()
-    def step(self, pace: float) -> float:
-        """Update at `pace` times the learning rate, and return the gradient's norm before clipping."""
+    def step(self, lr_scale: float) -> float:
+        """Update at `lr_scale` times the learning rate, and return the gradient's norm before clipping."""
         norm = self._combine_gradients()
         if not math.isfinite(norm):
             log.warning("The gradient is not finite, so the update was skipped. Try a lower learning rate.")
             return norm
         clip_grads_with_norm_(self._exact, self._max_grad_norm, torch.tensor(norm))
-        self._adam.param_groups[0]["lr"] = pace * self.learning_rate
+        self._adam.param_groups[0]["lr"] = lr_scale * self.learning_rate
         self._adam.step()
-        for weight, exact in self._copies:
-            weight.copy_(exact)
+        for weight, master in self._copies:
+            weight.copy_(master)
         return norm
 
     def save(self, file: Path, *, with_weights: bool = False) -> None:
-        """Without `with_weights`, only those are saved that the model's own files would round."""
+        """Save Adam's state, and the master weights if `with_weights` is set or the model's files round them."""
         ranks, saved = self._ranks, self._adam.state_dict()
-        saved["weights"] = [exact.detach() for exact in self._exact] if with_weights or self._copies else []
+        saved["weights"] = [master.detach() for master in self._exact] if with_weights or self._copies else []
         if any(map(is_sharded, self.weights)):
             saved["sharded"] = list(map(is_sharded, self.weights))
             torch.save(saved, file.with_stem(f"{file.stem}-{ranks.rank + 1:05d}-of-{ranks.size:05d}"))
@@ -73,19 +74,20 @@ class Optimizer:
 
     @torch.no_grad()
     def load(self, file: Path) -> None:
+        """Load a state that any number of ranks saved, reading only this rank's rows."""
         files = sorted(file.parent.glob(f"{file.stem}-*-of-*{file.suffix}")) or [file]
-        parts = [torch.load(part, map_location="cpu", weights_only=True, mmap=True) for part in files]
+        parts = [torch.load(path, map_location="cpu", weights_only=True, mmap=True) for path in files]
         first = parts[0]
 
-        def own(index: int, pieces: list[Tensor]) -> Tensor:
-            pieces = pieces if "sharded" in first and first["sharded"][index] else pieces[:1]
-            return _rows_of(pieces, self._ranks.own_rows(self.weights[index]), self._exact[index].device)
+        def local_tensor(index: int, shards: list[Tensor]) -> Tensor:
+            shards = shards if "sharded" in first and first["sharded"][index] else shards[:1]
+            return _rows_of(shards, self._ranks.local_rows(self.weights[index]), self._exact[index].device)
 
         for index in range(len(first["weights"])):
-            self._exact[index].copy_(own(index, [part["weights"][index] for part in parts]))
-            self._own[index].copy_(self._exact[index])
+            self._exact[index].copy_(local_tensor(index, [part["weights"][index] for part in parts]))
+            self._shards[index].copy_(self._exact[index])
         state = {
-            index: {name: own(index, [part["state"][index][name] for part in parts]) for name in _MOMENTS}
+            index: {name: local_tensor(index, [part["state"][index][name] for part in parts]) for name in _MOMENTS}
             | {"step": saved["step"].clone()}
             for index, saved in first["state"].items()
         }
@@ -95,35 +97,35 @@ class Optimizer:
         if not any(map(is_sharded, self.weights)):
             return torch.autograd.grad(loss, self.weights, allow_unused=True)
         loss.backward()
-        found = []
+        gradients = []
         for weight in self.weights:
             gradient, weight.grad = weight.grad, None
             # FSDP averages over the ranks, and the examples' weights already hold all the averaging.
             averaged = gradient is not None and is_sharded(weight)
-            found.append(local(gradient).float() * self._ranks.size if averaged else gradient)
-        return found
+            gradients.append(local(gradient).float() * self._ranks.size if averaged else gradient)
+        return gradients
 
     def _combine_gradients(self) -> float:
-        """Sum over the ranks what FSDP has not, and return the whole gradient's norm."""
-        spread: list[Tensor] = []
-        repeated: list[Tensor] = []
-        for weight, exact in zip(self.weights, self._exact, strict=True):
-            if exact.grad is None and self._ranks.size > 1:  # another rank may have one
-                exact.grad = torch.zeros_like(exact)
-            if exact.grad is not None:
-                (spread if is_sharded(weight) else repeated).append(exact.grad)
-        self._ranks.add_up(repeated)
-        parts = self._ranks.collect(get_total_norm(spread).item()) if spread else []
-        return math.hypot(get_total_norm(repeated).item(), *parts)
+        """All-reduce the gradients that FSDP has not reduced, and return the global gradient norm."""
+        sharded: list[Tensor] = []
+        replicated: list[Tensor] = []
+        for weight, master in zip(self.weights, self._exact, strict=True):
+            if master.grad is None and self._ranks.size > 1:  # another rank may have a gradient for it
+                master.grad = torch.zeros_like(master)
+            if master.grad is not None:
+                (sharded if is_sharded(weight) else replicated).append(master.grad)
+        self._ranks.all_reduce_sum(replicated)
+        shard_norms = self._ranks.collect(get_total_norm(sharded).item()) if sharded else []
+        return math.hypot(get_total_norm(replicated).item(), *shard_norms)
 
 
-def _rows_of(pieces: Sequence[Tensor], rows: slice, device: torch.device) -> Tensor:
-    """Copy `torch.cat(pieces)[rows]` to the device, reading no other rows."""
-    if pieces[0].ndim == 0:
-        return pieces[0].to(device, copy=True)
-    start, stop, _ = rows.indices(sum(map(len, pieces)))
-    taken = []
-    for piece in pieces:
-        taken.append(piece[max(start, 0) : max(stop, 0)].to(device))
-        start, stop = start - len(piece), stop - len(piece)
-    return torch.cat(taken)
+def _rows_of(shards: Sequence[Tensor], rows: slice, device: torch.device) -> Tensor:
+    """Copy `torch.cat(shards)[rows]` to the device, reading no other rows."""
+    if shards[0].ndim == 0:
+        return shards[0].to(device, copy=True)
+    start, stop, _ = rows.indices(sum(map(len, shards)))
+    parts = []
+    for shard in shards:
+        parts.append(shard[max(start, 0) : max(stop, 0)].to(device))
+        start, stop = start - len(shard), stop - len(shard)
+    return torch.cat(parts)

@@ -1,4 +1,4 @@
-"""Runs a model over examples, in micro-batches that fit in memory."""
+"""Runs a model's forward and backward passes over a batch, in micro-batches that fit in memory."""
 
 import gc
 import logging
@@ -27,11 +27,12 @@ def segments_of(examples: Batch) -> list[Segment]:
 
 
 def lengths_of(examples: Batch) -> list[int]:
+    """Return the number of sampled tokens in each example."""
     return [sum(len(segment.sampled) for segment in example.segments) for example in examples]
 
 
-class _Overrun(NamedTuple):
-    """A micro-batch that ran out of memory."""
+class _OutOfMemory(NamedTuple):
+    """A micro-batch that ran out of memory, and the share of its activations that was being recomputed."""
 
     tokens: int
     episodes: int
@@ -42,110 +43,115 @@ class Passes:
     """Splits a batch into micro-batches and runs them, making them smaller whenever memory runs out."""
 
     def __init__(self, policy: Policy, micro_batch_tokens: int | None = None, *, recompute: bool = False) -> None:
-        """Activations are recomputed where they don't fit, and with `recompute` always."""
+        """Activations are recomputed when they don't fit, or always if `recompute` is set."""
         self._policy, self._micro_batch_tokens, self._recompute = policy, micro_batch_tokens, recompute
         self._capacity = Capacity(policy)
         self._recomputes_all_from = float("inf")
-        """The tokens of the smallest lone episode that ran out of memory on a sharded model."""
+        """On a sharded model, the size from which all activations are recomputed. Running out lowers it."""
 
     def split(self, batch: Batch) -> list[MicroBatch]:
-        """This rank's micro-batches. Every rank gets as many, since a sharded model's pass needs them all."""
+        """Return this rank's micro-batches. All ranks get the same number, since a sharded pass needs them all."""
         ranks, shared, capacity = self._policy.ranks, self._policy.shares_prefixes, self._capacity
         examples = microbatches.deal(batch, ranks.size, shared=shared)[ranks.rank]
         if self._micro_batch_tokens:
             limit = int(min(self._micro_batch_tokens, capacity.ceiling))
-            pieces = microbatches.split(examples, limit, shared=shared)
-        elif self._policy.uses_lanes:
+            micro_batches = microbatches.split(examples, limit, shared=shared)
+        elif self._policy.uses_thread_parallel:
             halves = microbatches.split(examples, capacity.limit(), shared=shared, target=capacity.target() // 2)
-            pieces = microbatches.paired(halves, min(2 * capacity.target(), capacity.tokens()))
+            micro_batches = microbatches.join_pairs(halves, min(2 * capacity.target(), capacity.tokens()))
         else:
-            pieces = microbatches.split(examples, capacity.limit(), shared=shared, target=capacity.target())
-        return microbatches.evened(pieces, max(ranks.collect(len(pieces))), batch, shared=shared)
+            micro_batches = microbatches.split(examples, capacity.limit(), shared=shared, target=capacity.target())
+        return microbatches.pad_to_count(
+            micro_batches, max(ranks.collect(len(micro_batches))), batch, shared=shared
+        )
 
     async def attempt(self, batch: Batch, work: Work) -> bool:
-        """Do the work on each micro-batch, and return whether all were done.
+        """Call `work` on each of this rank's micro-batches, and return whether all of them succeeded.
 
-        If a rank of a sharded model runs out of memory, every rank returns False. The caller then discards what
-        has been accumulated and calls again, and the micro-batches will be smaller.
+        If one rank of a sharded model runs out of memory, every rank returns False. The caller must then discard
+        what it has accumulated and call again, and the micro-batches will be smaller.
         """
-        run = self._run_together if self._policy.is_sharded else self._run_alone
-        for piece in await compute(self.split, batch):
+        run = self._run_sharded if self._policy.is_sharded else self._run_unsharded
+        for micro_batch in await compute(self.split, batch):
             async with turn_to_compute():
-                if not await compute(run, piece, work):
+                if not await compute(run, micro_batch, work):
                     return False
             progress.note()
         return True
 
     async def measure(
-        self, episodes: Iterable[Sequence[Segment]], read: Callable[[list[Segment]], Tensor]
+        self, episodes: Iterable[Sequence[Segment]], forward: Callable[[list[Segment]], Tensor]
     ) -> list[list[float]]:
-        """For each episode, what `read` gives for each of its sampled tokens. No gradient is taken."""
+        """Run `forward` without gradients, and return its value for each sampled token of each episode."""
         batch = [Example(list(segments), [], 0.0) for segments in episodes]
-        places = {id(example.segments): at for at, example in enumerate(batch)}
+        indices = {id(example.segments): index for index, example in enumerate(batch)}
         rows: dict[int, list[float]] = {}
 
         @torch.no_grad()
-        def work(piece: MicroBatch) -> None:
-            found = read(segments_of(piece.examples)).cpu().split(lengths_of(piece.examples))
-            for example, row in zip(piece.examples, found, strict=True):
-                rows[places[id(example.segments)]] = row.tolist()
+        def work(micro_batch: MicroBatch) -> None:
+            outputs = forward(segments_of(micro_batch.examples)).cpu().split(lengths_of(micro_batch.examples))
+            for example, row in zip(micro_batch.examples, outputs, strict=True):
+                rows[indices[id(example.segments)]] = row.tolist()
 
         while not await self.attempt(batch, work):
             rows.clear()
-        found = {at: row for part in await compute(self._policy.ranks.collect, rows) for at, row in part.items()}
-        return [found[at] for at in range(len(batch))]
+        rows_by_rank = await compute(self._policy.ranks.collect, rows)
+        all_rows = {index: row for rank_rows in rows_by_rank for index, row in rank_rows.items()}
+        return [all_rows[index] for index in range(len(batch))]
 
-    def _run_alone(self, piece: MicroBatch, work: Work) -> bool:
-        """No other rank waits on this pass, so a micro-batch that runs out of memory is halved on the spot.
+    def _run_unsharded(self, micro_batch: MicroBatch, work: Work) -> bool:
+        """Run a micro-batch on an unsharded model, and halve it if memory runs out. No other rank is waiting.
 
-        One that is large from its prefix first recomputes every layer.
+        A single episode, or a micro-batch that already needs some recomputation, is first retried with every layer
+        recomputed.
         """
-        overflow, lone = self._share_to_recompute(piece), len(piece.examples) == 1
-        for recomputed in sorted({overflow, 1.0}) if overflow or lone else [0.0]:
+        overflow, single_episode = self._share_to_recompute(micro_batch), len(micro_batch.examples) == 1
+        for recomputed in sorted({overflow, 1.0}) if overflow or single_episode else [0.0]:
             with suppress(torch.OutOfMemoryError), self._recomputing(recomputed):
-                work(piece)
+                work(micro_batch)
                 return True
             gc.collect()
-            log.debug("A micro-batch of %d tokens ran out of memory.", piece.tokens)
+            log.debug("A micro-batch of %d tokens ran out of memory.", micro_batch.tokens)
             if not recomputed:
-                self._capacity.ceiling = min(self._capacity.ceiling, 0.75 * piece.tokens)
-        if lone:
-            raise self._too_long(piece.tokens)
-        halves = microbatches.halve(piece, shared=self._policy.shares_prefixes)
-        return all(self._run_alone(half, work) for half in halves)
+                self._capacity.ceiling = min(self._capacity.ceiling, 0.75 * micro_batch.tokens)
+        if single_episode:
+            raise self._too_long(micro_batch.tokens)
+        halves = microbatches.halve(micro_batch, shared=self._policy.shares_prefixes)
+        return all(self._run_unsharded(half, work) for half in halves)
 
-    def _run_together(self, piece: MicroBatch, work: Work) -> bool:
-        from rnowflow.modeling import lockstep  # importing FSDP is slow
+    def _run_sharded(self, micro_batch: MicroBatch, work: Work) -> bool:
+        """Run a micro-batch on a sharded model. All ranks return False if any of them runs out of memory."""
+        from rnowflow.modeling import oom_sync  # importing FSDP is slow
 
-        recomputed, overrun = self._share_to_recompute(piece), None
+        recomputed, oom = self._share_to_recompute(micro_batch), None
         try:
-            with lockstep.together(), self._recomputing(recomputed):
-                work(piece)
+            with oom_sync.fail_together(), self._recomputing(recomputed):
+                work(micro_batch)
             return True
         except torch.OutOfMemoryError:
-            overrun = _Overrun(piece.tokens, len(piece.examples), recomputed)
-        except lockstep.PeerOutOfMemory:
+            oom = _OutOfMemory(micro_batch.tokens, len(micro_batch.examples), recomputed)
+        except oom_sync.PeerOutOfMemory:
             pass
         gc.collect()
-        for failure in filter(None, self._policy.ranks.collect(overrun)):
+        for failure in filter(None, self._policy.ranks.collect(oom)):
             self._shrink(failure)
         return False
 
-    def _shrink(self, overrun: _Overrun) -> None:
-        """Every rank draws the same lesson from a failure on any of them."""
-        if overrun.episodes > 1:
-            self._capacity.ceiling = min(self._capacity.ceiling, max(1, overrun.tokens // 2))
+    def _shrink(self, oom: _OutOfMemory) -> None:
+        """Lower the limits after memory ran out. All ranks call this for every rank's failure, so they agree."""
+        if oom.episodes > 1:
+            self._capacity.ceiling = min(self._capacity.ceiling, max(1, oom.tokens // 2))
             remedy = f"micro-batches of at most {self._capacity.ceiling:,.0f} tokens"
-        elif overrun.recomputed < 1:
-            self._recomputes_all_from = min(self._recomputes_all_from, 0.75 * overrun.tokens)
+        elif oom.recomputed < 1:
+            self._recomputes_all_from = min(self._recomputes_all_from, 0.75 * oom.tokens)
             remedy = "the activations of long episodes recomputed"
         else:
-            raise self._too_long(overrun.tokens)
-        log.info("A learner ran out of memory on %s tokens, so all start again with %s.", overrun.tokens, remedy)
+            raise self._too_long(oom.tokens)
+        log.info("A learner ran out of memory on %s tokens, so all start again with %s.", oom.tokens, remedy)
 
-    def _share_to_recompute(self, piece: MicroBatch) -> float:
-        always = self._recompute or piece.tokens >= self._recomputes_all_from
-        return 1.0 if always else self._capacity.overflow(piece)
+    def _share_to_recompute(self, micro_batch: MicroBatch) -> float:
+        always = self._recompute or micro_batch.tokens >= self._recomputes_all_from
+        return 1.0 if always else self._capacity.overflow(micro_batch)
 
     def _recomputing(self, share: float) -> AbstractContextManager[None]:
         return self._policy.recomputing_activations(share) if share else nullcontext()

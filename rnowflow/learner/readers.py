@@ -1,4 +1,4 @@
-"""The two ways to have a frozen model read tokens that another wrote."""
+"""The two ways in which a frozen teacher scores tokens: with a local policy, or through an inference engine."""
 
 import math
 from abc import ABC, abstractmethod
@@ -13,38 +13,44 @@ from rnowflow.utils.tasks import gather
 
 
 class Reader(ABC):
+    """A frozen model that gives the log-probabilities of tokens which another model sampled."""
+
     context: float
-    """The longest sequence that it reads."""
+    """The length of the longest sequence that it can score."""
     vocabulary_size: int
 
     @abstractmethod
-    async def read(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
-        """For each episode, the log-probability of each sampled token."""
+    async def score(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
+        """Return the log-probability of each sampled token, for each episode."""
 
     async def close(self) -> None:  # noqa: B027
-        """Most hold nothing but memory."""
+        """Release any processes or connections. The default has none."""
 
 
 class PolicyReader(Reader):
+    """A scorer that runs forward passes of a `Policy` in this process."""
+
     def __init__(self, policy: Policy, temperature: float, micro_batch_tokens: int | None) -> None:
         self.context, self.vocabulary_size = policy.context_limit or math.inf, policy.vocabulary_size
-        self._passes = Passes(policy, micro_batch_tokens)
+        self._runner = Passes(policy, micro_batch_tokens)
         self._logprobs = partial(policy.logprobs, temperature=temperature)
 
-    async def read(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
-        return await self._passes.measure(episodes, self._logprobs)
+    async def score(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
+        return await self._runner.measure(episodes, self._logprobs)
 
 
 class EngineReader(Reader):
+    """A scorer that asks a standalone engine's sampler, such as vLLM's."""
+
     def __init__(self, sampler: Sampler, context: int, vocabulary_size: int) -> None:
         self._sampler, self.vocabulary_size = sampler, vocabulary_size
-        self.context = context - 1  # an engine insists on writing a token
+        self.context = context - 1  # an engine always generates at least one token
 
-    async def read(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
-        async def read_one(segments: Sequence[Segment]) -> list[float]:
-            return [one for row in await gather(map(self._sampler.score, segments)) for one in row]
+    async def score(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
+        async def score_episode(segments: Sequence[Segment]) -> list[float]:
+            return [logprob for row in await gather(map(self._sampler.score, segments)) for logprob in row]
 
-        return await gather(map(read_one, episodes))
+        return await gather(map(score_episode, episodes))
 
     async def close(self) -> None:
         await self._sampler.close()

@@ -7,37 +7,39 @@ from rnowflow.types import Episode
 
 
 def centered(rewards: Sequence[float]) -> list[float]:
+    """Subtract the mean from each reward."""
     # statistics.mean is exact, so equal rewards give exactly 0 where sum() / n would leave rounding noise.
     mean = statistics.mean(rewards)
     return [reward - mean for reward in rewards]
 
 
 def standardized(rewards: Sequence[float]) -> list[float]:
-    spread = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
-    return [deviation / (spread + 1e-4) for deviation in centered(rewards)]
+    """Subtract the mean from each reward, and divide by the sample standard deviation."""
+    std = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
+    return [deviation / (std + 1e-4) for deviation in centered(rewards)]
 
 
 def whitened(rows: Sequence[Sequence[float]]) -> list[list[float]]:
-    """Standardised over all tokens of all rows."""
+    """Standardise per-token values over all tokens of all rows."""
     flat = iter(standardized([value for row in rows for value in row]))
     return [[next(flat) for _ in row] for row in rows]
 
 
 def token_rewards(episode: Episode, kl_coef: float = 0.0) -> list[float]:
-    """The reward at the last sampled token, and at each a penalty for the log-ratio to the reference."""
+    """Return a reward per sampled token: a KL penalty on each, plus the episode's reward on the last."""
     rewards = [0.0] * episode.length
     if kl_coef:
         pairs = zip(episode.logprobs, episode.reference_logprobs or (), strict=True)
-        rewards = [kl_coef * (reference - own) for own, reference in pairs]
+        rewards = [kl_coef * (reference - sampler) for sampler, reference in pairs]
     rewards[-1] += episode.reward
     return rewards
 
 
 def gae(rewards: Sequence[float], values: Sequence[float], gamma: float = 1.0, lam: float = 1.0) -> list[float]:
-    """Generalised advantage estimation. Only sampled tokens are steps, so a tool's result discounts nothing."""
-    advantages, later, next_value = [], 0.0, 0.0
+    """Compute generalised advantage estimates. Only sampled tokens are steps, so tool results add no discount."""
+    advantages, advantage, next_value = [], 0.0, 0.0
     for reward, value in zip(reversed(rewards), reversed(values), strict=True):
-        later = reward + gamma * next_value - value + gamma * lam * later
+        advantage = reward + gamma * next_value - value + gamma * lam * advantage
         next_value = value
-        advantages.append(later)
+        advantages.append(advantage)
     return advantages[::-1]

@@ -19,26 +19,27 @@ if TYPE_CHECKING:
 
 
 def per_sequence(episodes: Sequence[Episode]) -> list[float]:
-    """The mean within each episode, then over episodes."""
+    """Return loss weights that average over each episode's tokens, and then over episodes."""
     return [1 / (episode.length * len(episodes)) for episode in episodes]
 
 
 def per_token(episodes: Sequence[Episode]) -> list[float]:
-    """The mean over all tokens of the step."""
+    """Return loss weights that average over all tokens of the step."""
     return [1 / sum(episode.length for episode in episodes)] * len(episodes)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradient(Algorithm):
-    """An advantage per episode from its group, a surrogate loss, and a KL penalty against the start.
+    """A base class for policy-gradient algorithms, whose defaults are GRPO's.
 
-    The defaults are GRPO's. A variant overrides `compare`, `surrogate` or `weights`.
+    Each episode gets one advantage, relative to its group. The loss is a clipped surrogate plus a KL penalty
+    against the initial policy. A variant overrides `compare`, `surrogate` or `weights`.
     """
 
     kl_penalty_coef: float = 0.01
     entropy_coef: float = 0.0
     mismatch_cap: float | None = None
-    """If set, each token's surrogate is weighted by the learner's probability over the sampler's, up to this."""
+    """Truncated importance sampling: weight each token by the learner-to-sampler probability ratio, up to this."""
     epochs: int = 1
     minibatches: int = 1
 
@@ -65,19 +66,20 @@ class PolicyGradient(Algorithm):
 
     @property
     def kl_in_loss(self) -> float:
-        """The penalty's weight in the loss. It is 0 for an algorithm that puts the penalty in the reward."""
+        """The KL penalty's weight in the loss. It is 0 for an algorithm that puts the penalty in the reward."""
         return self.kl_penalty_coef
 
     def compare(self, rewards: Sequence[float]) -> list[float]:
-        """One group's rewards to one advantage per episode."""
+        """Turn one group's rewards into one advantage per episode."""
         return standardized(rewards)
 
     def surrogate(self, inputs: LossInputs) -> Tensor:
-        """The per-token loss before the KL penalty."""
+        """Return the per-token loss before the KL penalty."""
         return self.clipped((inputs.logprobs - inputs.old_logprobs).exp(), inputs.advantages, 0.2, 0.2)
 
     @staticmethod
     def clipped(ratio: Tensor, advantages: Tensor, low: float, high: float) -> Tensor:
+        """Return PPO's clipped surrogate loss, with the ratio clipped to [1 - low, 1 + high]."""
         return -(ratio * advantages).minimum(ratio.clamp(1 - low, 1 + high) * advantages)
 
     def advantages(self, groups: Sequence[Group]) -> list[list[float]]:
@@ -107,6 +109,9 @@ class PolicyGradient(Algorithm):
 
 
 def kl_estimate(logprobs: Tensor, reference_logprobs: Tensor) -> Tensor:
-    """The k3 estimator of KL(policy, reference): unbiased, and never negative."""
-    difference = reference_logprobs - logprobs
-    return difference.expm1() - difference
+    """Return the k3 estimate of KL(policy
+
+    reference), which is unbiased and never negative.
+    """
+    log_ratio = reference_logprobs - logprobs
+    return log_ratio.expm1() - log_ratio

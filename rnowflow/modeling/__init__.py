@@ -1,8 +1,8 @@
-"""Running a stock transformers model with shared prefixes. The names below are public, for engines."""
+"""Runs stock transformers models with shared prefixes. The names below are public, for engine plugins."""
 
 from rnowflow.modeling.attention import Attend, causal_attention
 from rnowflow.modeling.cpu.gated import GatedLayer
-from rnowflow.modeling.cpu.products import Factors, has_onednn
+from rnowflow.modeling.cpu.matmul import Factors, has_onednn
 from rnowflow.modeling.cuda.flash import Spans, flash_attention
 from rnowflow.modeling.device import compute, free_memory, turn_to_compute
 from rnowflow.modeling.linear import factors_of, has_tensor_cores, lora_factors, plain_lora_layers

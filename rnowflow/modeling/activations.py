@@ -1,4 +1,4 @@
-"""Measures what a model keeps for its backward pass, on its real weights or on a skeleton that has none."""
+"""Measures the activations that a model saves for its backward pass, with real weights or on the meta device."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -20,7 +20,7 @@ _PROBE_TOKENS = 64  # recurrent layers pad a sequence to a multiple of this
 
 
 def measure_activations(model: PreTrainedModel, forward: Callable[[int], object]) -> Activations:
-    """Fit the bytes that `forward(length)` saves, at three lengths."""
+    """Measure the bytes that `forward(length)` saves at three lengths, and fit a quadratic to them."""
     lengths = _probe_lengths(model)
     totals = []
     for length in lengths:
@@ -31,19 +31,20 @@ def measure_activations(model: PreTrainedModel, forward: Callable[[int], object]
 
 
 def trace_activations(skeleton: PreTrainedModel, *, fused_lora: bool) -> list[Activations]:
-    """What each decoder layer of a model on the meta device would save. One layer of each kind is traced.
+    """Estimate what each decoder layer of a meta-device model would save, by tracing one layer of each kind.
 
-    A GPU fuses norms, and LoRA layers on weights that are not quantised, which then save less.
+    On a GPU, norms are fused, and so are LoRA layers on unquantised weights. The trace imitates both, since they
+    save less.
     """
     layers, lengths = layers_of(skeleton.get_decoder()), _probe_lengths(skeleton)
     kinds = [_kind_of(layer) for layer in layers]
     totals: dict[object, list[int]] = {kind: [] for kind in kinds}
     outputs: dict[object, Any] = {}
 
-    def run_once(kind: object, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def run_once(kind: object, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if kind not in outputs:
             with _counting_saved() as saved:
-                outputs[kind] = forward(*arguments, **options)
+                outputs[kind] = forward(*args, **kwargs)
             totals[kind].append(saved())
         return outputs[kind]
 
@@ -69,7 +70,7 @@ def _probe_lengths(model: PreTrainedModel) -> list[int]:
 
 
 def _fitted(step: int, totals: Sequence[int]) -> Activations:
-    """Fit a parabola to totals at one, two and three times `step`. Its constant is the weights that were saved."""
+    """Fit a quadratic to the totals at 1, 2 and 3 times `step`. The constant term, the weights, is dropped."""
     first, second, third = totals
     per_pair = max(0.0, (third - 2 * second + first) / (2 * step**2))
     return Activations(per_token=max(0.0, (second - first) / step - 3 * step * per_pair), per_pair=per_pair)
@@ -77,7 +78,7 @@ def _fitted(step: int, totals: Sequence[int]) -> Activations:
 
 @contextmanager
 def _counting_saved() -> Iterator[Callable[[], int]]:
-    """Yields a function that gives the bytes which autograd has saved, counting each storage once."""
+    """Yield a function that returns the bytes which autograd has saved, counting each storage once."""
     storages: dict[int, tuple[torch.UntypedStorage, int]] = {}
 
     def count(tensor: Tensor) -> Tensor:
@@ -94,7 +95,7 @@ def _kind_of(layer: nn.Module) -> object:
 
 
 class _Kernel(torch.autograd.Function):
-    """Stands for a fused kernel, which saves the tensors that it is given and none of its intermediate ones."""
+    """A stand-in for a fused kernel, which saves its inputs and none of its intermediate tensors."""
 
     @staticmethod
     def forward(ctx: Any, shape: Sequence[int], saves_output: bool, *saved: Tensor) -> Tensor:
@@ -107,13 +108,16 @@ _kernel: Callable[..., Tensor] = _Kernel.apply
 
 
 def _fused_lora(layer: nn.Module, inputs: Tensor) -> Tensor:
-    weight, _, down, *_ = lora_factors(layer)
-    low_rank = inputs.new_empty(*inputs.shape[:-1], len(down), requires_grad=True)
+    weight, _, lora_a, *_ = lora_factors(layer)
+    low_rank = inputs.new_empty(*inputs.shape[:-1], len(lora_a), requires_grad=True)
     return _kernel((*inputs.shape[:-1], len(weight)), False, inputs, low_rank)
 
 
 class _FusedKernels(TorchFunctionMode):
-    """On the meta device torch takes attention and norms apart, which a real device runs as one kernel each."""
+    """Treats attention and RMS norms as the single kernels that a real device runs.
+
+    On the meta device, torch would decompose them into operators that save far more.
+    """
 
     def __torch_function__(
         self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None

@@ -1,4 +1,4 @@
-"""LoRA adapters: made, saved and loaded in peft's own format."""
+"""Creates, saves, loads and merges LoRA adapters, in peft's format."""
 
 import warnings
 from functools import partial
@@ -15,13 +15,14 @@ from rnowflow.modeling.deferred import add_when_read, is_deferred, reader_of
 from rnowflow.modeling.frozen import import_bitsandbytes
 from rnowflow.modeling.linear import plain_lora_layers
 
-_LEAVE_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
-_MERGE_FIRST = "merge it with `rnowflow download RUN --merge`, and name that folder"
+_INITS_THAT_KEEP_THE_BASE = (True, False, "gaussian", "orthogonal", "eva")
+_MERGE_FIRST = "merge it with `rnowflow download RUN --merge`, and use that folder as the model"
+_USE_MERGED = "merge it into its base model, and use the merged model"
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
 
 class Adapter:
-    """Adds LoRA layers to `model` in place. They are float32 whatever the model's precision."""
+    """A LoRA adapter, whose layers are added to `model` in place. They are float32 whatever the model's dtype."""
 
     def __init__(self, model: PreTrainedModel, config: LoraConfig) -> None:
         import_bitsandbytes()
@@ -36,6 +37,7 @@ class Adapter:
 
     @classmethod
     def fresh(cls, model: PreTrainedModel, rank: int, alpha: int, seed: int) -> "Adapter":
+        """Add a new adapter to every linear layer of the language model."""
         torch.manual_seed(seed)
         return cls(
             model, LoraConfig(r=rank, lora_alpha=alpha, target_modules=_targets(model), task_type="CAUSAL_LM")
@@ -43,10 +45,11 @@ class Adapter:
 
     @classmethod
     def saved(cls, model: PreTrainedModel, folder: Path) -> "Adapter":
+        """Add the adapter that is saved in `folder`. On the meta device, its weights are not loaded."""
         config = LoraConfig.from_pretrained(str(folder))
         if not isinstance(config, LoraConfig):
-            raise Refused("this is not a LoRA adapter", "merge it into its base model, and name that", str(folder))
-        if config.init_lora_weights not in _LEAVE_THE_BASE and any(map(is_deferred, model.parameters())):
+            raise Refused("this is not a LoRA adapter", _USE_MERGED, str(folder))
+        if config.init_lora_weights not in _INITS_THAT_KEEP_THE_BASE and any(map(is_deferred, model.parameters())):
             cause = f"a {config.init_lora_weights} adapter changes its base model, so the two can't be sharded"
             raise Refused(cause, _MERGE_FIRST, str(folder))
         config.base_model_name_or_path = None  # peft would warn of a base that is pinned, or has been moved
@@ -55,17 +58,13 @@ class Adapter:
         except ValueError as error:
             raise _mismatch(folder, str(error)) from error
         if any(weight.requires_grad for weight in model.get_output_embeddings().parameters()):
-            raise Refused(
-                "this adapter also trains the output layer",
-                "merge it into its base model, and name that",
-                str(folder),
-            )
+            raise Refused("this adapter also trains the output layer", _USE_MERGED, str(folder))
         if model.device.type != "meta":
             adapter.load(folder)
         return adapter
 
     def merge(self) -> None:
-        """Fold it into the model's weights, and remove its layers."""
+        """Merge the adapter into the model's weights, and remove its layers."""
         if not any(map(is_deferred, self._peft.parameters())):
             self._peft.merge_and_unload()
             return
@@ -83,9 +82,10 @@ class Adapter:
         (folder / "README.md").unlink(missing_ok=True)  # peft's blank model card
 
     def load(self, folder: Path) -> None:
-        # Where it finds no file, peft would take the folder's name for a Hub id.
+        # If the file is missing, peft would take the folder's name for a Hub id.
         if not any((folder / name).is_file() for name in (SAFETENSORS_WEIGHTS_NAME, WEIGHTS_NAME)):
-            raise Refused(f"has no {SAFETENSORS_WEIGHTS_NAME}", "copy the whole adapter", str(folder))
+            cause = f"this adapter folder has no {SAFETENSORS_WEIGHTS_NAME}"
+            raise Refused(cause, "copy the whole adapter", str(folder))
         try:
             weights = load_peft_weights(str(folder), device="cpu")
         except Exception as error:
@@ -103,7 +103,7 @@ class Adapter:
         set_peft_model_state_dict(self._peft, weights)
 
     def _is_base_weight(self, key: str, saved: torch.Tensor) -> bool:
-        """peft saves the frozen embeddings too with an adapter that targets them."""
+        """Return whether `saved` copies a base weight. peft saves frozen embeddings that an adapter targets."""
         weight = dict(self._peft.named_parameters(remove_duplicate=False)).get(key)
         if weight is None or weight.shape != saved.shape:
             return False
@@ -112,27 +112,27 @@ class Adapter:
 
 
 def language_model(model: PreTrainedModel) -> torch.nn.Module:
-    """All of a text model, or the decoder of one that also sees."""
+    """Return the whole of a text model, or the text decoder of a vision-language model."""
     decoder: torch.nn.Module = model if model.config.get_text_config() is model.config else model.get_decoder()
     return decoder
 
 
 def _targets(model: PreTrainedModel) -> list[str]:
-    """The language model's linear layers. peft's "all-linear" adds routers, experts and vision towers."""
+    """List the language model's linear layers. peft's "all-linear" adds routers, experts and vision towers."""
     decoder = language_model(model)
-    wanted = {layer for layer in decoder.modules() if isinstance(layer, torch.nn.Linear | Conv1D)}
-    wanted.discard(model.get_output_embeddings())
+    linears = {layer for layer in decoder.modules() if isinstance(layer, torch.nn.Linear | Conv1D)}
+    linears.discard(model.get_output_embeddings())
     # Some routers subclass Linear but return their choices too, and Mamba's kernel reads `out_proj` directly.
-    spared = ("out_proj",) if model.config.model_type in _MAMBA_TYPES else ()
+    excluded = ("out_proj",) if model.config.model_type in _MAMBA_TYPES else ()
     names = [
         name
         for name, layer in model.named_modules()
-        if layer in wanted and "Router" not in type(layer).__name__ and not name.endswith(spared)
+        if layer in linears and "Router" not in type(layer).__name__ and not name.endswith(excluded)
     ]
-    endings = {name.rpartition(".")[2] for name in names}
-    matched = sum(name.rpartition(".")[2] in endings for name, _ in model.named_modules())
+    suffixes = {name.rpartition(".")[2] for name in names}
+    matched = sum(name.rpartition(".")[2] in suffixes for name, _ in model.named_modules())
     has_experts = any(weight.ndim > 2 for weight in decoder.parameters())
-    return names if has_experts or matched > len(names) else sorted(endings)
+    return names if has_experts or matched > len(names) else sorted(suffixes)
 
 
 def _mismatch(folder: Path, detail: str) -> Refused:

@@ -1,4 +1,4 @@
-"""The one seam into a stock model: its attention, replaced through transformers' AttentionInterface."""
+"""Replaces a stock model's attention through transformers' AttentionInterface. Prefix sharing needs no more."""
 
 from typing import Any, Protocol
 
@@ -20,7 +20,11 @@ _UNHANDLED = {
 
 
 class Attend(Protocol):
-    """Attention over one flat row of tokens, called once per layer. Tensors are (1, heads, tokens, dim)."""
+    """An attention function over one packed sequence, called once per layer.
+
+    Its tensors and its result are (1, heads, tokens, head_dim). `window` is the layer's sliding window, if it has
+    one.
+    """
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None
@@ -32,29 +36,36 @@ class UnhandledAttention(Exception):
 
 
 def causal_attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-    """Attention for the last tokens of one sequence, given the keys and values of all of it."""
-    queries, keys = query.shape[2], key.shape[2]
-    offset = keys - queries
+    """Compute causal attention for the last tokens of one sequence, given the keys and values of all of it.
+
+    `query` and the result are (1, heads, queries, head_dim). `key` and `value` are (1, kv_heads, keys, head_dim).
+    """
+    query_length, key_length = query.shape[2], key.shape[2]
+    offset = key_length - query_length
     if flash.has_flash(query, value):
         return flash.causal(query, key, value, scale, window)
-    if query.is_cuda:  # the only other fused kernel takes no grouped heads
-        key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], dim=1) for x in (key, value))
-    if window is None or window >= keys:
-        window = keys
-        if 4 * offset <= queries:
-            # Dummy queries square the problem, and a square needs no mask and skips its upper half.
+    if query.is_cuda:  # the only other fused kernel doesn't support grouped-query attention
+        key, value = (
+            tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1) for tensor in (key, value)
+        )
+    if window is None or window >= key_length:
+        window = key_length
+        if 4 * offset <= query_length:
+            # Padded queries make the scores square. The kernel then needs no mask, and skips the upper half.
             square = pad(query, (0, 0, offset, 0)) if offset else query
             output = scaled_dot_product_attention(square, key, value, is_causal=True, scale=scale, enable_gqa=True)
             return output[:, :, offset:]
 
     outputs = []
-    for start, block in zip(range(offset, keys, _QUERY_BLOCK), query.split(_QUERY_BLOCK, dim=2), strict=True):
+    for start, block in zip(
+        range(offset, key_length, _QUERY_BLOCK), query.split(_QUERY_BLOCK, dim=2), strict=True
+    ):
         first, end = max(0, start - window + 1), start + block.shape[2]
-        seen = torch.ones(block.shape[2], end - first, dtype=torch.bool, device=query.device)
-        seen = seen.tril_(start - first).triu_(start - first - window + 1)
+        visible = torch.ones(block.shape[2], end - first, dtype=torch.bool, device=query.device)
+        visible = visible.tril_(start - first).triu_(start - first - window + 1)
         outputs.append(
             scaled_dot_product_attention(
-                block, key[:, :, first:end], value[:, :, first:end], seen, scale=scale, enable_gqa=True
+                block, key[:, :, first:end], value[:, :, first:end], visible, scale=scale, enable_gqa=True
             )
         )
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=2)
@@ -72,6 +83,7 @@ def _dispatch(
     sliding_window: int | None = None,
     **features: Any,
 ) -> tuple[Tensor, None]:
+    """Pass a layer's attention to the `rnowflow_attend` argument of the model's forward call."""
     if rnowflow_attend is None:
         raise UnhandledAttention("its layers don't pass arguments on to their attention")
     if attention_mask is not None:

@@ -1,4 +1,4 @@
-"""A model whose weights stay in their files until it is known which rows of them this rank needs."""
+"""Loads a model lazily: its weights stay in their files until a rank knows which rows of them it needs."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,13 +11,14 @@ from rnowflow.errors import Refused
 from rnowflow.interfaces import ModelFamily
 
 _READER = "rnowflow_reader"
-_ALL = slice(None)
+_ALL_ROWS = slice(None)
 
 
 def load_deferred(family: ModelFamily, path: str, dtype: torch.dtype) -> PreTrainedModel:
     """Return a frozen model whose parameters take no memory. `reader_of` gives their values.
 
-    They are views of a single number on the CPU, since peft would leave an adapter empty on the meta device.
+    Each parameter is a view of a single number on the CPU, since peft would leave an adapter uninitialised on the
+    meta device.
     """
     model, read = family.stream_model(path, dtype)
     if getattr(model, "hf_quantizer", None):
@@ -34,19 +35,20 @@ def is_deferred(weight: Tensor) -> bool:
 
 
 def reader_of(tensor: Tensor) -> Callable[..., Tensor]:
-    """Return a function that reads a tensor, deferred or not, or the slice of its rows that it is given."""
+    """Return a function that reads a tensor, deferred or not. It takes an optional slice of rows."""
     values = tensor.detach()
-    return getattr(tensor, _READER, lambda rows=_ALL: values if rows == _ALL else values[rows])
+    return getattr(tensor, _READER, lambda rows=_ALL_ROWS: values if rows == _ALL_ROWS else values[rows])
 
 
 def add_when_read(weight: Tensor, update: Callable[[], Tensor]) -> None:
+    """Add `update()` to a deferred weight each time it is read."""
     read = reader_of(weight)
-    setattr(weight, _READER, lambda rows=_ALL: read(rows) + update()[rows].to(weight.dtype))
+    setattr(weight, _READER, lambda rows=_ALL_ROWS: read(rows) + update()[rows].to(weight.dtype))
 
 
 def replace_parameters(model: nn.Module, make: Callable[[Tensor], Tensor]) -> None:
-    """Replace each parameter by what `make` gives for it. Tied parameters stay tied."""
-    made = {weight: nn.Parameter(make(weight), weight.requires_grad) for weight in model.parameters()}
+    """Replace each parameter with `make(parameter)`. Tied parameters stay tied."""
+    replacements = {weight: nn.Parameter(make(weight), weight.requires_grad) for weight in model.parameters()}
     for module in model.modules():
         for name, weight in list(module.named_parameters(recurse=False, remove_duplicate=False)):
-            setattr(module, name, made[weight])
+            setattr(module, name, replacements[weight])

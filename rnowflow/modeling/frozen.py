@@ -1,7 +1,7 @@
-"""Loads a base model, with bitsandbytes kept off the path that it takes on a CPU with bfloat16 instructions.
+"""Loads a frozen base model, and keeps bitsandbytes off its path for CPUs with bfloat16 instructions.
 
-There, importing it fetches a kernel from the Hub and runs it, and its layers repack their weights for a product
-that rounds to bfloat16 and has no gradient.
+On such a CPU, importing bitsandbytes downloads a kernel from the Hub and runs it. Its layers also repack their
+weights for a matmul that rounds to bfloat16 and has no gradient.
 """
 
 import logging
@@ -27,10 +27,10 @@ def load_frozen(
 
 
 def import_bitsandbytes() -> None:
-    """Call it before peft, which imports it wherever it is installed."""
+    """Import bitsandbytes without its Hub kernel. Call this before peft, which imports it if it is installed."""
     if "bitsandbytes" in sys.modules:
         return
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it would ask for the kernel
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it warns of the missing kernel
     kernels = sys.modules.get("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]  # makes its import fail
     try:

@@ -1,4 +1,4 @@
-"""Full fine-tuning: the model's own weights in the place of an adapter."""
+"""Full fine-tuning, in which the model's own weights take the place of an adapter."""
 
 import copy
 import json
@@ -19,7 +19,7 @@ from rnowflow.modeling.ranks import ALONE, Ranks, local
 
 
 class FullWeights:
-    """Trains the language model and its head. A vision tower stays frozen."""
+    """The trainable weights of full fine-tuning: the language model and its head. A vision tower stays frozen."""
 
     def __init__(self, model: PreTrainedModel, family: ModelFamily, ranks: Ranks = ALONE) -> None:
         if getattr(model, "hf_quantizer", None):
@@ -31,7 +31,7 @@ class FullWeights:
             part.requires_grad_(True)
 
     def save(self, folder: Path) -> None:
-        """Write a folder that transformers and vLLM load as it is. Ranks write a layer each at the same time."""
+        """Write a folder that transformers and vLLM can load. The ranks write different layers in parallel."""
         if self._ranks.size == 1:
             self._model.save_pretrained(folder)
             return
@@ -58,10 +58,10 @@ class FullWeights:
         _, read = self._family.stream_model(str(folder), self._model.dtype)
         for layer in _by_layer(self._model):
             for name, tensor in layer.items():
-                local(tensor).copy_(read(name, self._ranks.own_rows(tensor)))
+                local(tensor).copy_(read(name, self._ranks.local_rows(tensor)))
 
     def _write(self, tensors: dict[str, Tensor], file: Path) -> list[str]:
-        """Return the names under which they were stored: transformers renames and splits some tensors."""
+        """Write one shard, and return the names in it. transformers renames and splits some tensors on saving."""
         stored = revert_weight_conversion(self._model, tensors)
         save_file({name: tensor.contiguous() for name, tensor in stored.items()}, file, {"format": "pt"})
         return list(stored)
@@ -74,9 +74,9 @@ class FullWeights:
 
 
 def _by_layer(model: PreTrainedModel) -> list[dict[str, Tensor]]:
-    """Group the tensors that are saved: those outside the decoder's layers, then each layer's."""
+    """Group the tensors to save: first those outside the decoder's layers, then each layer's."""
     layers = layers_of(model.get_decoder())
-    numbers = {
+    layer_numbers = {
         tensor: number
         for number, layer in enumerate(layers, 1)
         for tensor in layer.state_dict(keep_vars=True).values()
@@ -84,7 +84,7 @@ def _by_layer(model: PreTrainedModel) -> list[dict[str, Tensor]]:
     groups: list[dict[str, Tensor]] = [{} for _ in range(len(layers) + 1)]
     seen: set[Tensor] = set()
     for name, tensor in model.state_dict(keep_vars=True).items():
-        if tensor not in seen:  # or else it is tied to an earlier one
-            groups[numbers.get(tensor, 0)][name] = tensor
+        if tensor not in seen:  # a tied weight is saved only under its first name
+            groups[layer_numbers.get(tensor, 0)][name] = tensor
         seen.add(tensor)
     return groups

@@ -1,4 +1,4 @@
-"""Refuses to train a model that would get a wrong gradient without any error."""
+"""Refuses to train a model whose gradient would be silently wrong."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -11,14 +11,14 @@ from rnowflow.modeling.policy import Policy, layers_of
 from rnowflow.types import Segment
 
 _FIX = "use a copy of the model in bfloat16, or in MXFP4, FP8 or INT4, which are dequantised for training"
-_TRIAL = Segment(tokens=(3, 1, 4, 1), sampled=[3], logprobs=[], versions=[])
+_PROBE = Segment(tokens=(3, 1, 4, 1), sampled=[3], logprobs=[], versions=[])
 
 
 def check_gradients(policy: Policy) -> None:
-    """Try one module of each kind in the decoder's layers.
+    """Check that a gradient passes through one module of each class in the decoder's layers.
 
-    An inference kernel returns a result that is cut off from its input. The residual stream still carries a
-    gradient past it, so training would go on and nothing would fail.
+    An inference kernel returns a result that is detached from its input. The residual stream still carries a
+    gradient past it, so training would go on without any error.
     """
     quantizer = getattr(policy.model, "hf_quantizer", None)
     if quantizer and not quantizer.is_trainable:
@@ -28,28 +28,31 @@ def check_gradients(policy: Policy) -> None:
         )
 
     names = {module: name for name, module in policy.model.named_modules()}
-    tried: set[type] = set()
+    checked: set[type] = set()
 
-    def try_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if type(module) not in tried:
-            tried.add(type(module))
+    def check_module(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if type(module) not in checked:
+            checked.add(type(module))
             if not _passes_gradient(module, args, kwargs):
                 kind = type(module).__name__
                 raise Refused(f"no gradient passes through {names[module]} ({kind}), so it can't be trained", _FIX)
 
     with ExitStack() as hooks, torch.no_grad():
         for layer in layers_of(policy.model.get_decoder()):
-            for module in _parts_with_weights(layer):
-                hooks.enter_context(module.register_forward_pre_hook(try_module, with_kwargs=True))
-        policy.states([_TRIAL])
+            for module in _modules_to_check(layer):
+                hooks.enter_context(module.register_forward_pre_hook(check_module, with_kwargs=True))
+        policy.states([_PROBE])
     policy.settle()
 
 
-def _parts_with_weights(layer: nn.Module) -> set[nn.Module]:
-    """A layer's blocks, and the modules that hold its weights. One in between may just select, like an indexer."""
+def _modules_to_check(layer: nn.Module) -> set[nn.Module]:
+    """Return a layer's blocks, and the modules that directly hold its weights.
+
+    A module between those two levels may only select tokens, as an indexer does, and rightly passes no gradient.
+    """
     blocks = {block for block in layer.children() if any(True for _ in block.parameters())}
     return blocks | {
-        part for part in layer.modules() if part is not layer and list(part.parameters(recurse=False))
+        module for module in layer.modules() if module is not layer and list(module.parameters(recurse=False))
     }
 
 

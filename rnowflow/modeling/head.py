@@ -1,4 +1,4 @@
-"""Log-probabilities of chosen tokens, without ever holding the logits of more than one chunk."""
+"""Computes the log-probabilities of target tokens without ever holding more than one chunk of logits."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from rnowflow.modeling.cpu.products import product
+from rnowflow.modeling.cpu.matmul import matmul
 
 CHUNK_ROWS = {"cpu": 128, "cuda": 512}
-_STREAMED = 768, 1536  # rows, and tokens of the vocabulary: logits that stay in a CPU's cache
+_STREAMED_BLOCK = 768, 1536  # (tokens, vocabulary entries): a block of logits that stays in a CPU's cache
 
 
 def token_logprobs(
@@ -19,76 +19,83 @@ def token_logprobs(
     temperature: float,
     weight: Tensor | None = None,
 ) -> Tensor:
-    """Row i's log-probability of `targets[i]` under a frozen head, differentiable in `hidden`.
+    """Return the log-probabilities of `targets` under a frozen head, differentiable in `hidden`.
 
-    Each result depends on its own row alone, so its whole Jacobian is one vector of that row's size. Taking
-    it while the chunk's logits exist means that the backward pass neither keeps nor recomputes them.
-    Given the `weight` of a linear head, the softmax is written straight in its precision, without autograd.
+    `hidden` is (tokens, hidden_size); `targets` and the result are (tokens,). Each result depends only on its own
+    row of `hidden`, so its whole Jacobian is one vector of that row's size. Computing it while the chunk's logits
+    exist means that the backward pass neither keeps nor recomputes them.
+
+    Given the `weight` of a linear head, the softmax is written directly in that dtype, and autograd is not used.
     """
-    rows = CHUNK_ROWS[hidden.device.type]
-    values, slopes = [], []
-    for chunk, chosen in zip(hidden.detach().split(rows), targets[:, None].split(rows), strict=True):
+    chunk_rows = CHUNK_ROWS[hidden.device.type]
+    logprobs, jacobian = [], []
+    for chunk, ids in zip(hidden.detach().split(chunk_rows), targets[:, None].split(chunk_rows), strict=True):
         if not hidden.requires_grad:
-            values.append(_log_softmax(head(chunk), temperature).gather(1, chosen))
+            logprobs.append(_log_softmax(head(chunk), temperature).gather(1, ids))
             continue
         if weight is None:
             logits = head(chunk.requires_grad_())
-            value, excess = _excess(_log_softmax(logits.detach(), temperature), chosen, logits.dtype)
-            slopes += torch.autograd.grad(logits, chunk, excess)
+            values, grad = _logprobs_and_grad(_log_softmax(logits.detach(), temperature), ids, logits.dtype)
+            jacobian += torch.autograd.grad(logits, chunk, grad)
         else:
-            value, excess = _excess(_log_softmax(head(chunk), temperature), chosen, weight.dtype)
-            slopes.append(excess @ weight)
-        values.append(value)
-        del excess  # or it would outlive the next chunk's logits
-    if not slopes:
-        return torch.cat(values)[:, 0]
-    return _with_slopes(torch.cat(values)[:, 0], hidden, torch.cat(slopes), temperature)
+            values, grad = _logprobs_and_grad(_log_softmax(head(chunk), temperature), ids, weight.dtype)
+            jacobian.append(grad @ weight)
+        logprobs.append(values)
+        del grad  # free it before the next chunk's logits are allocated
+    if not jacobian:
+        return torch.cat(logprobs)[:, 0]
+    return _attach_gradient(torch.cat(logprobs)[:, 0], hidden, torch.cat(jacobian), temperature)
 
 
 def streamed_logprobs(
     weight: Tensor, bias: Tensor | None, hidden: Tensor, targets: Tensor, temperature: float
 ) -> Tensor:
-    """`token_logprobs` of a linear head, going through the vocabulary as flash attention does through keys."""
-    values, slopes = [], []
-    pieces = -(-len(hidden) // _STREAMED[0])
+    """Compute `token_logprobs` for a linear head by an online softmax over blocks of the vocabulary."""
+    logprobs, jacobian = [], []
+    chunk_count = -(-len(hidden) // _STREAMED_BLOCK[0])
     with torch.no_grad():
-        for rows, chosen in zip((hidden / temperature).chunk(pieces), targets.chunk(pieces), strict=True):
-            peak, total = rows.new_full((len(rows), 1), -torch.inf), rows.new_zeros(len(rows), 1)
-            picked, expected = torch.empty_like(total), torch.zeros_like(rows)
-            for start in range(0, len(weight), _STREAMED[1]):
-                part = slice(start, start + _STREAMED[1])
-                logits = product(rows, weight[part], None if bias is None else bias[part] / temperature)
-                places = (chosen - start)[:, None]
-                picked = logits.gather(1, places.clamp(0, logits.shape[1] - 1)).where(places >= 0, picked)
-                before, peak = peak, peak.maximum(logits.amax(1, keepdim=True))
-                shares, fading = logits.sub_(peak).exp_(), (before - peak).exp_()
-                total.mul_(fading).add_(shares.sum(1, keepdim=True))
+        for chunk, ids in zip((hidden / temperature).chunk(chunk_count), targets.chunk(chunk_count), strict=True):
+            running_max, running_sum = chunk.new_full((len(chunk), 1), -torch.inf), chunk.new_zeros(len(chunk), 1)
+            target_logit, mean_weight = torch.empty_like(running_sum), torch.zeros_like(chunk)
+            for start in range(0, len(weight), _STREAMED_BLOCK[1]):
+                block = slice(start, start + _STREAMED_BLOCK[1])
+                logits = matmul(chunk, weight[block], None if bias is None else bias[block] / temperature)
+                columns = (ids - start)[:, None]
+                # The last block that starts at or before a target is the one that holds it.
+                gathered = logits.gather(1, columns.clamp(0, logits.shape[1] - 1))
+                target_logit = gathered.where(columns >= 0, target_logit)
+                previous_max, running_max = running_max, running_max.maximum(logits.amax(1, keepdim=True))
+                exponentials, rescale = logits.sub_(running_max).exp_(), (previous_max - running_max).exp_()
+                running_sum.mul_(rescale).add_(exponentials.sum(1, keepdim=True))
                 if hidden.requires_grad:
-                    product(shares, weight[part].T, onto=expected.mul_(fading))
-            values.append((picked - peak - total.log())[:, 0])
-            slopes.append(expected.div_(total).sub_(weight[chosen]))
-    found = torch.cat(values)
-    return _with_slopes(found, hidden, torch.cat(slopes), temperature) if hidden.requires_grad else found
+                    matmul(exponentials, weight[block].T, add_to=mean_weight.mul_(rescale))
+            logprobs.append((target_logit - running_max - running_sum.log())[:, 0])
+            jacobian.append(mean_weight.div_(running_sum).sub_(weight[ids]))
+    result = torch.cat(logprobs)
+    return _attach_gradient(result, hidden, torch.cat(jacobian), temperature) if hidden.requires_grad else result
 
 
-def _with_slopes(values: Tensor, hidden: Tensor, slopes: Tensor, temperature: float) -> Tensor:
-    """The values, with a gradient in `hidden` of the slopes over -temperature."""
-    linear = (hidden.float() * slopes).sum(-1) / -temperature
-    return values + (linear - linear.detach())
+def _attach_gradient(logprobs: Tensor, hidden: Tensor, jacobian: Tensor, temperature: float) -> Tensor:
+    """Return `logprobs` with a gradient attached: in `hidden`, it is `jacobian / -temperature`."""
+    linear = (hidden.float() * jacobian).sum(-1) / -temperature
+    return logprobs + (linear - linear.detach())
 
 
 def token_logprobs_and_entropy(
     head: Callable[[Tensor], Tensor], hidden: Tensor, targets: Tensor, temperature: float
 ) -> tuple[Tensor, Tensor]:
-    """Differentiable in the head's weights too, at the cost of computing each chunk's logits twice."""
+    """Return the targets' log-probabilities and each row's entropy, both (tokens,).
 
-    def score(chunk: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    They are differentiable in the head's weights too, at the cost of computing each chunk's logits twice.
+    """
+
+    def score(chunk: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         logprobs = _log_softmax(head(chunk), temperature)
         finite = logprobs.clamp(min=torch.finfo(logprobs.dtype).min)  # 0 times -inf would be NaN
-        return logprobs.gather(1, chosen)[:, 0], -(logprobs.exp() * finite).sum(-1)
+        return logprobs.gather(1, ids)[:, 0], -(logprobs.exp() * finite).sum(-1)
 
-    rows = CHUNK_ROWS[hidden.device.type]
-    chunks = zip(hidden.split(rows), targets[:, None].split(rows), strict=True)
+    chunk_rows = CHUNK_ROWS[hidden.device.type]
+    chunks = zip(hidden.split(chunk_rows), targets[:, None].split(chunk_rows), strict=True)
     logprobs, entropies = zip(*(checkpoint(score, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
     return torch.cat(logprobs), torch.cat(entropies)
 
@@ -97,10 +104,13 @@ def _log_softmax(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits.float() / temperature).log_softmax(-1, torch.float32)
 
 
-def _excess(logprobs: Tensor, chosen: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The chosen log-probabilities, and softmax - one_hot: -temperature times their gradient in the logits."""
-    values = logprobs.gather(1, chosen)
+def _logprobs_and_grad(logprobs: Tensor, targets: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Return the targets' log-probabilities, and their negated gradient in the logits: softmax - one_hot.
+
+    The gradient leaves out the division by the temperature. `logprobs` may be overwritten.
+    """
+    target_logprobs = logprobs.gather(1, targets)
     softmax = torch.exp(
         logprobs, out=logprobs if dtype == logprobs.dtype else torch.empty_like(logprobs, dtype=dtype)
     )
-    return values, softmax.scatter_(1, chosen, values.expm1().to(dtype))
+    return target_logprobs, softmax.scatter_(1, targets, target_logprobs.expm1().to(dtype))

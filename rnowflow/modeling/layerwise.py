@@ -1,4 +1,4 @@
-"""A model that is run or rewritten one layer at a time, on a machine that could not hold all of it."""
+"""Runs or rewrites a model one layer at a time, on a machine that can't hold all of it."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,10 +19,10 @@ _CPU = torch.device("cpu")
 
 
 class LayerwiseModel:
-    """A frozen model in float32, whose layers' matrices stay in their files until they are needed."""
+    """A frozen float32 model whose layers' weight matrices stay in their files until they are needed."""
 
     def __init__(self, family: ModelFamily, path: str, *, quantized: bool = False) -> None:
-        """With `quantized`, the weights have the values that QLoRA's 4 bits round them to."""
+        """With `quantized`, the weights take the values that QLoRA's 4-bit quantisation rounds them to."""
         self.model = _open(family, path)
         self.layers: list[nn.Module] = list(layers_of(self.model.get_decoder()))
         self._readers: dict[Tensor, Callable[[], Tensor]] = {
@@ -32,12 +32,12 @@ class LayerwiseModel:
             for name, packed in load_frozen(family, path, _CPU, torch.float32, quantized=True).named_parameters():
                 if hasattr(packed, "quant_state"):
                     weight = self.model.get_parameter(name)
-                    self._readers[weight] = partial(_unpacked, packed, self._is_transposed(name))
+                    self._readers[weight] = partial(_dequantized, packed, self._is_transposed(name))
         matrices = {weight for layer in self.layers for weight in layer.parameters() if weight.ndim > 1}
         self.load(weight for weight in self.model.parameters() if weight not in matrices)
 
     def load(self, weights: Iterable[Tensor]) -> None:
-        """Read these weights for good."""
+        """Read these weights, and keep them in memory."""
         for weight in weights:
             if read := self._readers.pop(weight, None):
                 weight.data = read().clone()  # it may be a view of the file
@@ -55,7 +55,7 @@ class LayerwiseModel:
                 weight.data = placeholder
 
     def logprobs(self, tokens: Tensor) -> Tensor:
-        """The log-probabilities of the whole vocabulary after each token."""
+        """Return the next-token log-probabilities after each token, as (tokens, vocabulary)."""
         with ExitStack() as hooks, ExitStack() as current:
 
             def enter(layer: nn.Module, _: object) -> None:
@@ -68,7 +68,7 @@ class LayerwiseModel:
         return logits[0].float().log_softmax(-1)
 
     def _is_transposed(self, name: str) -> bool:
-        """GPT-2's layers hold their weights transposed, and their replacements of 4 bits don't."""
+        """GPT-2's Conv1D layers store their weights transposed, and their 4-bit replacements don't."""
         return not isinstance(self.model.get_submodule(name.rpartition(".")[0]), nn.Linear)
 
 
@@ -84,7 +84,7 @@ def _open(family: ModelFamily, path: str) -> PreTrainedModel:
     return model
 
 
-def _unpacked(packed: Any, transposed: bool) -> Tensor:
+def _dequantized(packed: Any, transposed: bool) -> Tensor:
     from bitsandbytes.functional import dequantize_4bit
 
     values: Tensor = dequantize_4bit(packed.data, packed.quant_state).float()

@@ -1,4 +1,4 @@
-"""Turns an adapter's folder into a whole model's, a layer at a time, and checks the result."""
+"""Merges a saved adapter into its base model one layer at a time, and checks the result."""
 
 import json
 import logging
@@ -27,41 +27,40 @@ Tensors = dict[str, Tensor]
 
 _FILE_BYTES = 2**30
 _PROBE_TOKENS = 64
-_EXACT_GAP = 0.01
-"""In float32, for the largest difference between two log-probabilities of a token."""
-_ROUNDED_GAP = 0.5
-"""In bfloat16, for the mean difference."""
+_FLOAT32_TOLERANCE = 0.01  # for the largest difference between the two models' log-probabilities at a position
+_BFLOAT16_TOLERANCE = 0.5  # for their mean difference
 
 
 @torch.no_grad()
 def merge_in_place(family: ModelFamily, base: str, folder: Path, precision: str, *, quantized: bool) -> None:
-    """Merge in float32, store in `precision`, and fail unless the stored model predicts as the unmerged one does.
+    """Replace the adapter in `folder` with the merged model, and fail unless both predict the same.
 
-    A QLoRA adapter was trained on its base as that rounds to 4 bits, so it is merged into those values.
+    The merge is computed in float32 and stored in `precision`. A QLoRA adapter was trained on the base's 4-bit
+    values, so it is merged into those.
     """
     dtype = getattr(torch, precision)
     log.info("Merging the adapter into its base model.")
     probe, expected = _merge(LayerwiseModel(family, base, quantized=quantized), folder, dtype)
     gaps = (LayerwiseModel(family, str(folder)).logprobs(probe) - expected).abs()
-    # The median passes over the positions where a last bit has made a router choose another expert.
-    exact = dtype == torch.float32
-    gap = float((gaps.amax(-1) if exact else gaps.mean(-1)).median())
-    if not gap <= (_EXACT_GAP if exact else _ROUNDED_GAP):
-        fix = "Use the adapter as it is, without --merge" if exact else "Try without --dtype"
+    # The median ignores the few positions at which rounding has made a router choose another expert.
+    is_float32 = dtype == torch.float32
+    gap = float((gaps.amax(-1) if is_float32 else gaps.mean(-1)).median())
+    if not gap <= (_FLOAT32_TOLERANCE if is_float32 else _BFLOAT16_TOLERANCE):
+        fix = "Use the adapter as it is, without --merge" if is_float32 else "Try without --dtype"
         raise Failed(f"the merged model's log-probabilities differ from the unmerged one's by {gap:.2g}. {fix}.")
     log.info("Checked against the unmerged model: the log-probabilities differ by %.1g.", gap)
-    if not exact:
+    if not is_float32:
         log.warning("In %s, updates much smaller than their weights are rounded away.", precision)
 
 
 def _merge(base: LayerwiseModel, folder: Path, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """Replace the adapter's files by the model's. Return a probe, and the unmerged model's log-probabilities."""
+    """Replace the adapter's files with the model's. Return probe tokens, and the unmerged log-probabilities."""
     model, config = base.model, LoraConfig.from_pretrained(str(folder))
     if (size := model.num_parameters() * dtype.itemsize) > (free := shutil.disk_usage(folder).free):
         cause = f"the merged model takes {size / 2**30:,.1f} GiB, and its disk has {free / 2**30:,.1f} GiB free"
         raise Refused(cause, "choose another --output" + ", or add --dtype bfloat16" * (dtype == torch.float32))
     if config.init_lora_weights not in (True, False, "gaussian"):
-        base.load(model.parameters())  # PiSSA and its like change the base as they are added
+        base.load(model.parameters())  # initialisations such as PiSSA rewrite the base weights
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     tied, vocabulary = head.weight is embeddings.weight, len(embeddings.get_parameter("weight"))
     config.base_model_name_or_path = None  # peft would warn of a base that has moved
@@ -70,7 +69,7 @@ def _merge(base: LayerwiseModel, folder: Path, dtype: torch.dtype) -> tuple[Tens
     expected = base.logprobs(probe)
 
     if tied and (model.get_output_embeddings(), model.get_input_embeddings()) != (head, embeddings):
-        head.weight = nn.Parameter(head.weight.clone())  # or an update to one of the two would change the other
+        head.weight = nn.Parameter(head.weight.clone())  # untie them, or merging one would change the other
     for file in folder.glob("adapter_*"):
         file.unlink()
     try:
@@ -83,27 +82,27 @@ def _merge(base: LayerwiseModel, folder: Path, dtype: torch.dtype) -> tuple[Tens
 
 def _merged_parts(base: LayerwiseModel, dtype: torch.dtype, *, tied: bool) -> Iterator[Tensors]:
     """Yield the merged tensors of each layer in turn, and then all the others."""
-    model, done = base.model, set[str]()
+    model, yielded = base.model, set[str]()
     names = {module: name for name, module in model.named_modules()}
     for layer in base.layers:
         with base.resident(layer):
-            _fold(layer)
+            _merge_layers(layer)
             tensors = _tensors_of(layer, f"{names[layer]}.", dtype)
-        done.update(tensors)
+        yielded.update(tensors)
         yield tensors
 
-    _fold(model)
+    _merge_layers(model)
     head, embeddings = model.get_output_embeddings(), model.get_input_embeddings()
     if tied and torch.equal(head.weight, embeddings.get_parameter("weight")):
-        done.update(f"{name}.weight" for name, module in model.named_modules() if module is head)
+        yielded.update(f"{name}.weight" for name, module in model.named_modules() if module is head)
     elif tied:
         log.info("The adapter changes the embeddings and the head differently, so they are no longer tied.")
         model.config.tie_word_embeddings = model.config.get_text_config().tie_word_embeddings = False
-    yield _tensors_of(model, "", dtype, without=done)
+    yield _tensors_of(model, "", dtype, without=yielded)
 
 
-def _fold(module: nn.Module) -> None:
-    """Replace peft's layers inside `module` by plain, merged ones. peft itself can only merge a whole model."""
+def _merge_layers(module: nn.Module) -> None:
+    """Replace peft's layers inside `module` with plain, merged ones. peft itself can only merge a whole model."""
     for name, child in list(module.named_children()):
         if unload := getattr(child, "unload_and_optionally_merge_module", None):
             setattr(module, name, unload(merge=True, safe_merge=False, adapter_names=None))
@@ -111,11 +110,11 @@ def _fold(module: nn.Module) -> None:
             child.merge()
             setattr(module, name, child.get_base_layer())
         else:
-            _fold(child)
+            _merge_layers(child)
 
 
 def _tensors_of(module: nn.Module, prefix: str, dtype: torch.dtype, without: Container[str] = ()) -> Tensors:
-    """Buffers, such as a router's bias, keep their precision."""
+    """Return the module's parameters in `dtype`. Buffers, such as a router's bias, keep their own dtype."""
     return {
         name: tensor.detach().to(dtype) if isinstance(tensor, nn.Parameter) else tensor
         for name, tensor in module.state_dict(prefix=prefix, keep_vars=True).items()
@@ -126,22 +125,22 @@ def _tensors_of(module: nn.Module, prefix: str, dtype: torch.dtype, without: Con
 def _write_weights(model: PreTrainedModel, parts: Iterable[Tensors], folder: Path) -> None:
     """Write the tensors in the layout of the base's checkpoint, and start a new file after each GiB."""
     files: dict[Path, list[str]] = {}
-    held: Tensors = {}
+    pending: Tensors = {}
 
     def flush() -> None:
-        stored = {name: tensor.contiguous() for name, tensor in revert_weight_conversion(model, held).items()}
+        stored = {name: tensor.contiguous() for name, tensor in revert_weight_conversion(model, pending).items()}
         save_file(stored, file := folder / f"{len(files)}.part", {"format": "pt"})
         files[file] = list(stored)
-        held.clear()
+        pending.clear()
 
     total = 0
     for part in parts:
-        held |= part
+        pending |= part
         total += sum(tensor.nbytes for tensor in part.values())
         part.clear()  # or the generator would keep the tensors alive while it reads the next layer
-        if sum(tensor.nbytes for tensor in held.values()) >= _FILE_BYTES:
+        if sum(tensor.nbytes for tensor in pending.values()) >= _FILE_BYTES:
             flush()
-    if held:
+    if pending:
         flush()
 
     weight_map: dict[str, str] = {}
@@ -154,7 +153,7 @@ def _write_weights(model: PreTrainedModel, parts: Iterable[Tensors], folder: Pat
 
 
 def _write_config(model: PreTrainedModel, dtype: torch.dtype, folder: Path) -> None:
-    """The generation config stays the run's, with its stop tokens and without the base's sampling settings."""
+    """Write config.json. The run's generation config is kept: it has the stop tokens, and no sampling settings."""
     config = model.config
     config.architectures = [type(model).__name__]
     for part in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):

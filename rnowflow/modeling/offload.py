@@ -7,9 +7,10 @@ from rnowflow.modeling.ranks import local
 
 
 class OffloadedWeights:
-    """Empties and refills the weights' storages, so that whatever refers to them, FSDP included, stays valid.
+    """A host copy of a model's frozen weights, which lets them leave the device and come back.
 
-    The weights never change, so they are copied to the host once. An adapter stays on the device.
+    The storages are emptied and refilled in place, so every reference to them stays valid, including FSDP's. The
+    weights never change, so they are copied to the host only once. An adapter stays on the device.
     """
 
     def __init__(self, model: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""Where a model goes, and whether it fits there."""
+"""Chooses a model's device and dtype, and checks that the model fits there."""
 
 from collections.abc import Callable
 
@@ -10,8 +10,8 @@ from rnowflow.modeling.device import free_memory
 
 _OVERHEAD = 1.15  # the adapter, its optimizer, the cache and the smallest useful micro-batch
 _FLOOR = GIB // 2
-_QUANTIZED_BYTES = 0.75  # 4 bits and their scales, and embeddings that stay as they are
-_OPTIMIZED_BYTES = 16  # a float32 copy, its gradient and Adam's two moments
+_QUANTIZED_BYTES = 0.75  # per parameter: 4 bits, their scales, and the unquantised embeddings
+_OPTIMIZER_BYTES = 16  # per parameter: the float32 master weight, its gradient and Adam's two moments
 
 
 def choose_device(name: str, precision: str) -> tuple[torch.device, torch.dtype]:
@@ -37,10 +37,14 @@ def check_fit(
     devices: int = 1,
     suits_qlora: Callable[[], bool] = lambda: False,
 ) -> None:
-    """`tuning` is None for a model that is not trained. In full, it has frozen `copies` and `trained` ones."""
+    """Refuse a model that doesn't fit in the device's free memory, and suggest settings under which it would.
+
+    `tuning` is None for a model that is not trained. Full fine-tuning holds `trained` trainable copies of the
+    model and `copies` frozen ones, sharded over `devices`.
+    """
 
     def per_parameter(itemsize: int, tuning: str | None = tuning) -> float:
-        full = (trained + copies) * itemsize + trained * _OPTIMIZED_BYTES
+        full = (trained + copies) * itemsize + trained * _OPTIMIZER_BYTES
         return _OVERHEAD / devices * {"full": full, "qlora": _QUANTIZED_BYTES}.get(tuning or "", itemsize)
 
     def needed(itemsize: int, tuning: str | None = tuning) -> float:
@@ -49,11 +53,11 @@ def check_fit(
     free = free_memory(device)
     if needed(dtype.itemsize) <= free:
         return
-    fitting = max(0, free - _FLOOR) / per_parameter(dtype.itemsize)
-    options = [f"a model of at most {fitting / 1e9:.1f} B parameters (`rnowflow --help` lists presets)"]
+    max_parameters = max(0, free - _FLOOR) / per_parameter(dtype.itemsize)
+    options = [f"a model of at most {max_parameters / 1e9:.1f} B parameters (`rnowflow --help` lists presets)"]
     if needed(2) <= free:
         options.append("model.dtype=bfloat16")
-    lighter = [one for one in ("lora", "qlora") if tuning and needed(dtype.itemsize, one) <= free]
+    lighter = [method for method in ("lora", "qlora") if tuning and needed(dtype.itemsize, method) <= free]
     options += [f"model.tuning={name}" for name in lighter[:1] if name == "lora" or suits_qlora()]
     options.append("GPUs, for which `rnowflow plan --gpus 1x80` shows what fits")
     raise Refused(

@@ -1,4 +1,4 @@
-"""A stock causal language model, with the few operations that sampling and learning need of it."""
+"""The policy: a stock causal language model, with the few operations that sampling and training need."""
 
 import copy
 import logging
@@ -15,7 +15,7 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from rnowflow.modeling.attention import Attend, causal_attention
-from rnowflow.modeling.cpu import lanes
+from rnowflow.modeling.cpu import thread_parallel
 from rnowflow.modeling.cpu.gated import fuse_gated_layers
 from rnowflow.modeling.cuda import flash
 from rnowflow.modeling.cuda.flash_tree import FlashTree
@@ -34,10 +34,13 @@ ImageInputs = Callable[[PreTrainedModel, Sequence[int], Sequence[int]], dict[str
 
 
 class Policy:
-    """The model stays in eval mode for good: dropout would make the learner disagree with the sampler."""
+    """A transformers model and its adapter, set up to compute each shared prefix once.
+
+    The model always stays in eval mode, since dropout would make the learner disagree with the sampler.
+    """
 
     is_sharded = False
-    """Whether the ranks hold parts of one model, and so must all take part in every pass."""
+    """Whether the model is sharded over the ranks, so that all of them must take part in every pass."""
 
     def __init__(
         self, model: PreTrainedModel, image_inputs: ImageInputs | None = None, ranks: Ranks = ALONE
@@ -48,7 +51,7 @@ class Policy:
         self._image_inputs = image_inputs
         if self.device.type == "cuda":
             prepare_gpu(self.device)
-        # There is never any padding, and looking for it would make a GPU wait.
+        # There is never any padding, and checking for it would synchronise with the GPU.
         vars(model.base_model)["warn_if_padding_and_no_attention_mask"] = lambda *_: None
         obstacle = enable_sharing(model)
         self.shares_prefixes = obstacle is None
@@ -57,19 +60,19 @@ class Policy:
         fuse_linear_layers(model)
         if self.device.type == "cuda":
             fuse_norms(model)
-        self.uses_flash = self.shares_prefixes and self._flash_takes_every_layer()
-        self.is_fused = self.shares_prefixes and fuse_gated_layers(layers_of(model.get_decoder()), self._trial)
-        self._body_output: Any = None
+        self.uses_flash = self.shares_prefixes and self._flash_supports_every_layer()
+        self.is_fused = self.shares_prefixes and fuse_gated_layers(layers_of(model.get_decoder()), self._probe)
+        self._cached_base_output: Any = None
         self._head_is_linear = self._probe_head()
         head = self._head_module.get_parameter("weight")
         plain_head = self._head_is_linear and type(self._head_module) is nn.Linear and not head.requires_grad
         self._streams_head = plain_head and head.is_cpu and head.dtype == torch.float32
-        self.uses_lanes = (
+        self.uses_thread_parallel = (
             self.is_fused
             and self._streams_head
             and ranks.size == 1
-            and lanes.suit(head.shape[1])
-            and torch.equal(self._trial(causal_attention), self._trial(causal_attention, self._body))
+            and thread_parallel.is_worthwhile(head.shape[1])
+            and torch.equal(self._probe(causal_attention), self._probe(causal_attention, self._base_model_output))
         )
 
     @property
@@ -81,11 +84,14 @@ class Policy:
         return vocabulary_size(self.model)
 
     def adapter_weights(self) -> dict[str, Tensor]:
-        """The weights that are trained. In full fine-tuning, that is all of the language model's."""
+        """Return the trainable weights by name. In full fine-tuning, those are all of the language model's."""
         return dict(self._trained)
 
     def settle(self) -> None:
-        """Leave the model holding this policy's weights as they are stored, before they are saved or loaded."""
+        """Put the model's weights back in their stored form, before they are saved or loaded.
+
+        This does nothing unless the policy is sharded.
+        """
 
     @torch.no_grad()
     def load_adapter_weights(self, weights: Mapping[str, Tensor]) -> None:
@@ -93,47 +99,50 @@ class Policy:
             weight.copy_(weights[name])
 
     def frozen_copy(self) -> Self:
-        """A policy that shares this one's base weights and keeps the adapter as it is now."""
+        """Return a frozen policy that shares this one's base weights and has a copy of its current adapter."""
         shared = [
             *self.model.buffers(),
             *(weight for weight in self.model.parameters() if not weight.requires_grad),
         ]
         adapter = {id(weight) for weight in self.adapter_weights().values()}
-        twin = copy.deepcopy(self, {id(tensor): tensor for tensor in shared if id(tensor) not in adapter})
-        twin.model.requires_grad_(False)
-        return twin
+        frozen = copy.deepcopy(self, {id(tensor): tensor for tensor in shared if id(tensor) not in adapter})
+        frozen.model.requires_grad_(False)
+        return frozen
 
     def logits(
         self, tokens: Sequence[int], positions: Sequence[int], rows: Sequence[int], attend: Attend
     ) -> Tensor:
-        """Next-token logits at `rows` of a flat row of tokens, whose attention is `attend`."""
-        return self._logits(self._inputs(tokens, positions) | self._reading(rows), rows, attend)
+        """Run a packed sequence with `attend` as its attention, and return the logits at the indices `rows`.
+
+        `tokens` and `positions` have one value per token. The result is (rows, vocabulary).
+        """
+        return self._logits(self._inputs(tokens, positions) | self._output_rows(rows), rows, attend)
 
     def text_logits(self, tokens: Tensor, positions: Tensor, rows: Tensor, attend: Attend) -> Tensor:
-        """`logits` of text that is on the device already, as a CUDA graph needs it."""
+        """Compute `logits` from text-only tensors that are already on the device, as a CUDA graph requires."""
         return self._logits({"input_ids": tokens[None], "position_ids": positions[None]}, rows, attend)
 
     def logprobs(self, segments: Sequence[Segment], temperature: float) -> Tensor:
-        """The log-probabilities of the segments' sampled tokens, end to end."""
+        """Return the log-probabilities of all the segments' sampled tokens, concatenated as (sampled tokens,)."""
         if self._head_module.weight.requires_grad and torch.is_grad_enabled():
             return self.logprobs_and_entropy(segments, temperature)[0]
-        return self._spread(partial(self._logprobs, temperature=temperature), segments)
+        return self._run_segments(partial(self._logprobs, temperature=temperature), segments)
 
     def logprobs_and_entropy(self, segments: Sequence[Segment], temperature: float) -> tuple[Tensor, Tensor]:
-        """With the entropy of each token's distribution. Its backward pass computes the logits again."""
+        """Return `logprobs`, and the entropy at each sampled token. The backward pass recomputes the logits."""
         targets = self._targets(segments)
         return token_logprobs_and_entropy(self._head, self.states(segments), targets, temperature)
 
     def states(self, segments: Sequence[Segment]) -> Tensor:
-        """The head's input for each sampled token: the last hidden state of the token before it."""
-        return self._spread(self._states, segments)
+        """Return the final hidden state that predicts each sampled token, as (sampled tokens, hidden_size)."""
+        return self._run_segments(self._states, segments)
 
     @contextmanager
     def recomputing_activations(self, share: float = 1.0) -> Iterator[None]:
-        """Activation checkpointing, for a `share` of the layers. transformers' own would turn dropout on."""
+        """Checkpoint the activations of a `share` of the layers. transformers' switch would turn dropout on."""
         text_layers = layers_of(self.model.get_decoder())
-        spared = text_layers[math.ceil(share * len(text_layers)) :]
-        layers = [layer for layer in layers_of(self.model) if layer not in spared]
+        kept = text_layers[math.ceil(share * len(text_layers)) :]
+        layers = [layer for layer in layers_of(self.model) if layer not in kept]
         with ExitStack() as stack:
             for layer in layers:
                 stack.enter_context(
@@ -141,13 +150,17 @@ class Policy:
                 )
             yield
 
-    def _spread(self, read: lanes.Read, segments: Sequence[Segment]) -> Tensor:
-        if not self.uses_lanes or any(min(one.tokens) < 0 for one in segments):  # images share a cache
-            return read(segments)
-        return lanes.run(read, segments, [weight for weight in self._trained.values() if weight.requires_grad])
+    def _run_segments(self, forward: thread_parallel.Forward, segments: Sequence[Segment]) -> Tensor:
+        """Return `forward(segments)`, computed as two parallel halves where that is faster."""
+        # Segments with images stay on one thread, since their features come from a shared cache.
+        if not self.uses_thread_parallel or any(min(segment.tokens) < 0 for segment in segments):
+            return forward(segments)
+        return thread_parallel.run(
+            forward, segments, [weight for weight in self._trained.values() if weight.requires_grad]
+        )
 
     def _logprobs(self, segments: Sequence[Segment], temperature: float) -> Tensor:
-        # Copied before the model runs, since a copy to a GPU waits for all the work that is queued there.
+        # Copy the targets before the model runs, since a copy to a GPU waits for all the work queued there.
         targets = self._targets(segments)
         states, head = self.states(segments), factors_of(self._head_module)
         if self._streams_head and head:
@@ -160,27 +173,28 @@ class Policy:
             pairs = zip(contexts, segments, strict=True)
             return torch.cat(
                 [
-                    self._hidden(input_ids=self._row(context))[[at - 1 for at in one.sampled]]
-                    for context, one in pairs
+                    self._hidden(input_ids=self._as_batch(context))[[index - 1 for index in segment.sampled]]
+                    for context, segment in pairs
                 ]
             )
         tree = FlashTree(contexts) if self.uses_flash else PrefixTree(contexts)
         paths = zip(tree.paths, segments, strict=True)
-        rows = self._row([path[at - 1] for path, segment in paths for at in segment.sampled])[0]
-        inputs = self._inputs(tree.tokens, tree.positions) | self._reading(rows)
-        hidden = self._body if self.uses_lanes else self._hidden
+        rows = self._as_batch([path[index - 1] for path, segment in paths for index in segment.sampled])[0]
+        inputs = self._inputs(tree.tokens, tree.positions) | self._output_rows(rows)
+        hidden = self._base_model_output if self.uses_thread_parallel else self._hidden
         return hidden(**inputs, rnowflow_attend=tree.attend).index_select(0, rows)
 
     def _targets(self, segments: Sequence[Segment]) -> Tensor:
-        return self._row([segment.tokens[at] for segment in segments for at in segment.sampled])[0]
+        return self._as_batch([segment.tokens[index] for segment in segments for index in segment.sampled])[0]
 
     def _inputs(self, tokens: Sequence[int], positions: Sequence[int]) -> dict[str, Any]:
         if self._image_inputs and min(tokens) < 0:
             return self._image_inputs(self.model, tokens, positions)
-        return {"input_ids": self._row(tokens), "position_ids": self._row(positions)}
+        return {"input_ids": self._as_batch(tokens), "position_ids": self._as_batch(positions)}
 
-    def _reading(self, rows: Sequence[int] | Tensor) -> dict[str, Tensor]:
-        return {"rnowflow_read": torch.as_tensor(rows)} if self.is_fused else {}
+    def _output_rows(self, rows: Sequence[int] | Tensor) -> dict[str, Tensor]:
+        """Return the argument that tells fused layers which rows the head will read."""
+        return {"rnowflow_output_rows": torch.as_tensor(rows)} if self.is_fused else {}
 
     def _logits(self, inputs: dict[str, Any], rows: Sequence[int] | Tensor, attend: Attend) -> Tensor:
         with self._head_input(lambda hidden: hidden[:, rows]):
@@ -188,35 +202,36 @@ class Policy:
         return logits[0]
 
     @torch.no_grad()
-    def _trial(self, attend: Attend, hidden: Callable[..., Tensor] | None = None) -> Tensor:
-        return (hidden or self._hidden)(input_ids=self._row([3, 1, 4]), rnowflow_attend=attend)
+    def _probe(self, attend: Attend, hidden: Callable[..., Tensor] | None = None) -> Tensor:
+        """Return the hidden states of a short probe, with which two code paths can be compared."""
+        return (hidden or self._hidden)(input_ids=self._as_batch([3, 1, 4]), rnowflow_attend=attend)
 
     @torch.no_grad()
-    def _flash_takes_every_layer(self) -> bool:
-        taken = []
+    def _flash_supports_every_layer(self) -> bool:
+        supported = []
 
         def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-            taken.append(flash.has_flash(query, value))
+            supported.append(flash.has_flash(query, value))
             return causal_attention(query, key, value, scale, window)
 
         if self.device.type == "cuda":
-            self._hidden(input_ids=self._row([0]), rnowflow_attend=attend)
-        return bool(taken) and all(taken)
+            self._hidden(input_ids=self._as_batch([0]), rnowflow_attend=attend)
+        return bool(supported) and all(supported)
 
     def _hidden(self, **inputs: Any) -> Tensor:
-        """What the model would feed its head, which itself is given no rows."""
-        taken = []
+        """Return the LM head's input, as (tokens, hidden_size). The head itself is run on zero rows."""
+        captured = []
 
-        def take(hidden: Tensor) -> Tensor:
-            taken.append(hidden[0])
+        def capture(hidden: Tensor) -> Tensor:
+            captured.append(hidden[0])
             return hidden[:, :0]
 
-        with self._head_input(take):
+        with self._head_input(capture):
             self.model(**inputs, use_cache=False)
-        return taken[0]
+        return captured[0]
 
-    def _body(self, **inputs: Any) -> Tensor:
-        """For most models that is `_hidden`, without the hook that two threads can't share."""
+    def _base_model_output(self, **inputs: Any) -> Tensor:
+        """Return the base model's output. For most models that equals `_hidden`, whose hook is not thread-safe."""
         hidden: Tensor = self.model.base_model(**inputs, use_cache=False)[0]
         return hidden[0]
 
@@ -224,20 +239,20 @@ class Policy:
         return self._head_module(hidden) if self._head_is_linear else self._stock_head(hidden)
 
     def _stock_head(self, hidden: Tensor) -> Tensor:
-        """The head with whatever scaling or capping follows it, reached by a pass that skips the model's body."""
-        skipping = forward_replaced(self.model.base_model, lambda *_, **__: self._body_output)
+        """Apply the head and any scaling or capping after it, by a forward pass that skips the base model."""
+        skipping = forward_replaced(self.model.base_model, lambda *_, **__: self._cached_base_output)
         with skipping, self._head_input(lambda _: hidden[None]):
-            logits: Tensor = self.model.forward(input_ids=self._row([0]), use_cache=False).logits
+            logits: Tensor = self.model.forward(input_ids=self._as_batch([0]), use_cache=False).logits
         return logits[0]
 
     @torch.no_grad()
     def _probe_head(self) -> bool:
-        """Whether the head's output is the logits."""
-        seen: list[Any] = []
-        inputs = {"input_ids": self._row([0]), **self._lone_sequence()}
-        with self.model.base_model.register_forward_hook(lambda _, __, output: seen.append(output)):
+        """Return whether the head's output is the logits, with no scaling or capping after it."""
+        outputs: list[Any] = []
+        inputs = {"input_ids": self._as_batch([0]), **self._causal_arguments()}
+        with self.model.base_model.register_forward_hook(lambda _, __, output: outputs.append(output)):
             logits = self.model(**inputs, use_cache=False).logits[0]
-        self._body_output = next(iter(seen), None)
+        self._cached_base_output = next(iter(outputs), None)
         return torch.equal(self._head_module(self._hidden(**inputs)), logits)
 
     @property
@@ -247,6 +262,7 @@ class Policy:
 
     @property
     def _head_weight(self) -> Tensor | None:
+        """The head's weight, if `token_logprobs` may multiply by it directly."""
         head = self._head_module
         fused = self._head_is_linear and type(head) is nn.Linear and has_tensor_cores(head.weight)
         return head.get_parameter("weight") if fused else None
@@ -256,21 +272,23 @@ class Policy:
         with self._head_module.register_forward_pre_hook(lambda _, inputs: replace(inputs[0])):
             yield
 
-    def _lone_sequence(self) -> dict[str, Attend]:
+    def _causal_arguments(self) -> dict[str, Attend]:
         return {"rnowflow_attend": causal_attention} if self.shares_prefixes else {}
 
-    def _row(self, values: Sequence[int]) -> Tensor:
+    def _as_batch(self, values: Sequence[int]) -> Tensor:
+        """Return the values as a batch of one, on the device."""
         return torch.tensor([values], device=self.device)
 
 
 @contextmanager
 def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    before, vars(module)["forward"] = vars(module).get("forward"), forward
+    """Replace the module's `forward` during the block."""
+    previous, vars(module)["forward"] = vars(module).get("forward"), forward
     try:
         yield
     finally:
         del vars(module)["forward"]
-        vars(module).update({"forward": before} if before else {})
+        vars(module).update({"forward": previous} if previous else {})
 
 
 def context_limit(model: PreTrainedModel) -> int | None:

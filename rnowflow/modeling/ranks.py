@@ -1,4 +1,4 @@
-"""The processes that train one model together. Alone, a process is a team of one and nothing is sent."""
+"""The process group that trains one model, and its collectives. With a single rank, nothing is sent."""
 
 import math
 import socket
@@ -13,36 +13,38 @@ from torch import Tensor, distributed
 from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 Value = TypeVar("Value")
-Meeting = Path | tuple[str, int]
-"""A new file, for ranks on one machine. Meeting at an address, torch asks a name server who is there."""
+Rendezvous = Path | tuple[str, int]
+"""A (host, port), or a new file for ranks on one machine. A file avoids the DNS lookups of torch's TCP store."""
 
-_PATIENCE = timedelta(days=1)  # whoever started the ranks watches for stalls, and can say more about them
+_TIMEOUT = timedelta(days=1)  # the process that started the ranks watches for stalls, and reports them better
 
 
 @dataclass(frozen=True)
 class Ranks:
-    """Every rank must make the same calls in the same order."""
+    """This process's rank and the world size. Every rank must call the same collectives in the same order."""
 
     rank: int = 0
     size: int = 1
 
     @staticmethod
     def listen(host: str) -> socket.socket:
-        """Where the ranks will meet. Left to itself, torch would listen on every address of the machine."""
+        """Open the rendezvous socket on `host`. By itself, torch would listen on every address of the machine."""
         return socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
 
     @classmethod
-    def join(cls, rank: int, size: int, meeting: Meeting, listener: socket.socket | None, *, gpus: bool) -> Self:
-        """To meet at an address, rank 0 brings the listener."""
+    def join(
+        cls, rank: int, size: int, rendezvous: Rendezvous, listener: socket.socket | None, *, gpus: bool
+    ) -> Self:
+        """Join the process group. For a rendezvous at an address, rank 0 passes the socket from `listen`."""
         store: Store
-        if isinstance(meeting, Path):
-            store = FileStore(str(meeting), size)
-            store.set_timeout(_PATIENCE)
+        if isinstance(rendezvous, Path):
+            store = FileStore(str(rendezvous), size)
+            store.set_timeout(_TIMEOUT)
         else:
             descriptor = listener.detach() if listener else None
-            store = TCPStore(*meeting, size, rank == 0, _PATIENCE, master_listen_fd=descriptor)
+            store = TCPStore(*rendezvous, size, rank == 0, _TIMEOUT, master_listen_fd=descriptor)
         backend = "cpu:gloo,cuda:nccl" if gpus else "gloo"
-        distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_PATIENCE)
+        distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
         return cls(rank, size)
 
     @property
@@ -50,35 +52,35 @@ class Ranks:
         return self.rank == 0
 
     def collect(self, value: Value) -> list[Value]:
-        """Every rank's value, in order."""
+        """Return every rank's value, in rank order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
         return values
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each tensor by its sum over the ranks."""
+    def all_reduce_sum(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each tensor with its sum over the ranks."""
         if self.size > 1 and tensors:
             flat = torch.cat([tensor.flatten() for tensor in tensors])
             distributed.all_reduce(flat)
-            for tensor, total in zip(tensors, flat.split([one.numel() for one in tensors]), strict=True):
+            for tensor, total in zip(tensors, flat.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(total.view_as(tensor))
 
-    def own_rows(self, tensor: Tensor) -> slice:
-        """The rows of a tensor that this rank holds."""
+    def local_rows(self, tensor: Tensor) -> slice:
+        """Return the rows of a tensor that this rank holds."""
         if not is_sharded(tensor):
             return slice(None)
         rows = math.ceil(len(tensor) / self.size)
         return slice(self.rank * rows, (self.rank + 1) * rows)
 
-    def assembled(self, part: Tensor, like: Any, receiver: int = 0) -> Tensor:
-        """Join the parts of a tensor that is sharded as `like` is. Only `receiver` gets it, in host memory."""
+    def assembled(self, shard: Tensor, like: Any, receiver: int = 0) -> Tensor:
+        """Gather the shards of a tensor that is sharded as `like` is. Only `receiver` gets it, in host memory."""
         if is_sharded(like):
             layout = {"shape": like.shape, "stride": like.stride()}
-            part = distributed.tensor.DTensor.from_local(
-                part, like.device_mesh, like.placements, **layout
+            shard = distributed.tensor.DTensor.from_local(
+                shard, like.device_mesh, like.placements, **layout
             ).full_tensor()
-        return part.detach().cpu() if self.rank == receiver else torch.empty(0)
+        return shard.detach().cpu() if self.rank == receiver else torch.empty(0)
 
 
 ALONE = Ranks()
@@ -89,6 +91,6 @@ def is_sharded(tensor: Tensor) -> bool:
 
 
 def local(tensor: Any) -> Tensor:
-    """What this rank holds of it, in the same memory."""
-    part: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
-    return part
+    """Return this rank's shard of a tensor, or all of an unsharded one, without copying."""
+    shard: Tensor = tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return shard

@@ -1,6 +1,7 @@
-"""A policy whose weights FSDP2 spreads over several ranks.
+"""A policy whose weights FSDP2 shards over several ranks.
 
-An adapter is small, so every rank keeps all of it, and its gradient is summed once an update, not once a pass.
+An adapter is small, so it is replicated on every rank, and its gradient is all-reduced once per update instead of
+once per pass.
 """
 
 import copy
@@ -13,7 +14,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import PreTrainedModel
 
-from rnowflow.modeling import lockstep
+from rnowflow.modeling import oom_sync
 from rnowflow.modeling.deferred import reader_of, replace_parameters
 from rnowflow.modeling.policy import ImageInputs, Policy, layers_of
 from rnowflow.modeling.ranks import Ranks, local
@@ -21,7 +22,7 @@ from rnowflow.types import Segment
 
 
 class ShardedPolicy(Policy):
-    """A policy of which each rank holds a part. Every pass needs all ranks."""
+    """A policy of which each rank holds a shard. Every pass needs all ranks."""
 
     is_sharded = True
 
@@ -35,40 +36,42 @@ class ShardedPolicy(Policy):
     ) -> None:
         """`model` comes from `load_deferred`, and each rank reads only its own rows of the weights.
 
-        `load_again` makes a second copy of a model that is trained in full. With an adapter it is None.
+        In full fine-tuning, `load_again` loads a second copy of the model. With an adapter it is None.
         """
         shard(model, ranks, device, keeps_trained=load_again is None)
-        lockstep.guard(model)
+        oom_sync.guard(model)
         self._sharded: Any = model
         self._load_again = load_again
         super().__init__(model, image_inputs, ranks)
 
     def frozen_copy(self) -> Self:
-        """FSDP's modules can't be copied, so twins take turns to put their adapters on the one model."""
+        """FSDP's modules can't be copied, so copies share one model, and each attaches its adapter to run."""
         if self._load_again:
             return self._load_again()
-        twin = copy.copy(self)
-        twin._trained = {name: nn.Parameter(one.detach().clone(), False) for name, one in self._trained.items()}
-        return twin
+        frozen = copy.copy(self)
+        frozen._trained = {
+            name: nn.Parameter(weight.detach().clone(), False) for name, weight in self._trained.items()
+        }
+        return frozen
 
     def settle(self) -> None:
         self._sharded.reshard()
         if self._load_again is None:
-            self._put_adapter_on()
+            self._attach_adapter()
 
     def states(self, segments: Sequence[Segment]) -> Tensor:
         if self._load_again is None:
-            self._put_adapter_on()
-        self._sharded.unshard()  # the embeddings and the head, which are also used outside the model's pass
+            self._attach_adapter()
+        self._sharded.unshard()  # the embeddings and the head, which are also used outside the model's forward
         if self.shares_prefixes:
             return super().states(segments)
-        # Each segment takes a pass, and every pass needs every rank.
-        lockstep.check_peers()
+        # Each segment takes a forward pass that needs all ranks, so a rank with fewer segments runs dummy passes.
+        oom_sync.check_peers()
         missing = max(self.ranks.collect(len(segments))) - len(segments)
-        idle = [self._hidden(input_ids=self._row([0]))[:0] for _ in range(missing)]
-        return torch.cat([*idle, super().states(segments)])
+        dummies = [self._hidden(input_ids=self._as_batch([0]))[:0] for _ in range(missing)]
+        return torch.cat([*dummies, super().states(segments)])
 
-    def _put_adapter_on(self) -> None:
+    def _attach_adapter(self) -> None:
         for name, weight in self._trained.items():
             path, _, attribute = name.rpartition(".")
             setattr(self.model.get_submodule(path), attribute, weight)
@@ -76,12 +79,15 @@ class ShardedPolicy(Policy):
 
 @torch.no_grad()
 def shard(model: PreTrainedModel, ranks: Ranks, device: torch.device, *, keeps_trained: bool) -> None:
-    """Shard the model while it is empty, then fill this rank's part a tensor at a time."""
+    """Shard the model on the meta device, then fill this rank's shards one tensor at a time.
+
+    With `keeps_trained`, the trainable weights are replicated instead of sharded.
+    """
     readers = {name: reader_of(tensor) for name, tensor in _tensors(model).items()}
     replace_parameters(model, lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
-    # FSDP needs one dtype in a layer, so the few weights that a model keeps in float32 stay whole.
+    # FSDP needs one dtype in a layer, so the few weights that a model keeps in float32 are replicated.
     dtype = model.dtype
-    whole = {
+    replicated = {
         weight
         for weight in model.parameters()
         if weight.dtype != dtype or (keeps_trained and weight.requires_grad)
@@ -90,11 +96,15 @@ def shard(model: PreTrainedModel, ranks: Ranks, device: torch.device, *, keeps_t
     precision = MixedPrecisionPolicy(reduce_dtype=torch.float32)
     for unit in (*layers_of(model.get_decoder()), model):
         fully_shard(
-            unit, mesh=mesh, mp_policy=precision, ignored_params=whole, reshard_after_forward=unit is not model
+            unit,
+            mesh=mesh,
+            mp_policy=precision,
+            ignored_params=replicated,
+            reshard_after_forward=unit is not model,
         )
     model.to_empty(device=device)
     for name, tensor in _tensors(model).items():
-        local(tensor).copy_(readers[name](ranks.own_rows(tensor)))
+        local(tensor).copy_(readers[name](ranks.local_rows(tensor)))
 
 
 def _tensors(model: nn.Module) -> dict[str, Tensor]:

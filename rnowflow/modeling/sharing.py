@@ -1,4 +1,4 @@
-"""Decides whether sharing prefixes is right for a model: from its config, then by trying it."""
+"""Decides whether a model can share prefixes: first from its config, then by a trial forward pass."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ _TRIAL = [(3, 1, 4, 1, 5, 9, 2, 6), (3, 1, 4, 2, 7, 1, 8, 2), (5, 7, 7, 2)]
 
 
 def enable_sharing(model: PreTrainedModel) -> str | None:
-    """Switch the model to tree attention, or leave it as it is and return what stands in the way."""
+    """Switch the model to tree attention and return None, or leave it as it is and return the reason."""
     if obstacle := _obstacle_in_config(model):
         return obstacle
     stock = model.config._attn_implementation
@@ -27,10 +27,10 @@ def enable_sharing(model: PreTrainedModel) -> str | None:
 
 
 def _obstacle_in_config(model: PreTrainedModel) -> str | None:
-    """What a short trial can't reveal, since it only acts on long sequences."""
+    """Look for features that a short trial can't reveal, since they only act on long sequences."""
     config = model.config.get_text_config()
-    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        return f"it has {' and '.join(sorted(other))} layers"
+    if unsupported := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        return f"it has {' and '.join(sorted(unsupported))} layers"
     if any(isinstance(module, torch.nn.Conv1d) for module in model.modules()):
         return "it has recurrent or convolutional layers"
     if not model._can_set_attn_implementation():

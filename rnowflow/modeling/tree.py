@@ -1,4 +1,4 @@
-"""Sequences packed as a prefix tree: one row of tokens, each shared prefix in it once, and no padding."""
+"""Packs sequences as a prefix tree: one sequence of tokens that holds each shared prefix once, with no padding."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -7,38 +7,39 @@ import torch
 from torch import Tensor
 
 from rnowflow.modeling.attention import causal_attention
-from rnowflow.modeling.cpu.tiled import TiledAttention
-from rnowflow.modeling.cpu.tiles import tile
+from rnowflow.modeling.cpu.tiled_attention import TiledAttention
+from rnowflow.modeling.cpu.tiling import make_tiles
 from rnowflow.types import Patch
 
 
 def common_prefix(a: tuple[int, ...], b: tuple[int, ...]) -> int:
-    """How many leading tokens two sequences share."""
+    """Return the number of leading tokens that two sequences share."""
     low, high = 0, min(len(a), len(b))
-    while low < high:  # bisection leaves the comparing to C
+    while low < high:  # bisect, so that the comparisons are of slices and run in C
         middle = (low + high + 1) // 2
         low, high = (middle, high) if a[low:middle] == b[low:middle] else (low, middle - 1)
     return low
 
 
 def positions_of(tokens: Sequence[int]) -> Sequence[int]:
-    """Each token's position, and then that of the token to come. An image may take fewer than its length."""
+    """Return the position id of each token, and of the next one. An image may span fewer positions than tokens."""
     if min(tokens, default=0) >= 0:
         return range(len(tokens) + 1)
     return list(accumulate((token.advance if isinstance(token, Patch) else 1 for token in tokens), initial=0))
 
 
 class PrefixTree:
-    """Sorting the sequences walks their tree depth first, so each adds one branch to the one before it.
+    """Sequences packed into `tokens` and `positions`, with the attention that goes with that layout.
 
-    A branch attends to the path above it and to itself. No mask ever spans the tree.
+    Sorting the sequences walks their tree depth first, so each sequence adds one branch to the one before it. A
+    branch attends to its prefix and to itself, and no mask ever spans the whole tree.
     """
 
     def __init__(self, sequences: Sequence[tuple[int, ...]]) -> None:
         self.tokens: list[int] = []
         self.positions: list[int] = []
         self.paths: list[list[int]] = [[] for _ in sequences]
-        """For each sequence, where each of its tokens lies in `tokens`."""
+        """For each sequence, the index in `tokens` of each of its tokens."""
         self._depths: list[int] = []
         self._lengths: list[int] = []
         self._tiled: dict[tuple[int, int], TiledAttention] = {}
@@ -57,13 +58,16 @@ class PrefixTree:
                 self._lengths.append(len(branch))
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-        plain = window is None or window >= max(map(len, self.paths))
-        if plain and query.is_cpu and query.dtype == torch.float32 and key.shape == value.shape:
+        """Compute each token's attention to its ancestors in the tree. This is an `Attend`."""
+        unwindowed = window is None or window >= max(map(len, self.paths))
+        if unwindowed and query.is_cpu and query.dtype == torch.float32 and key.shape == value.shape:
             if (heads := (query.shape[1], key.shape[1])) not in self._tiled:
-                self._tiled[heads] = TiledAttention(*tile(self._lengths, self._depths), *heads)
+                self._tiled[heads] = TiledAttention(*make_tiles(self._lengths, self._depths), *heads)
             return self._tiled[heads](query, key, value, scale)
-        # One split, not a slice per branch: each slice's gradient would be as large as the whole row.
-        branches = zip(self._depths, *(x.split(self._lengths, dim=2) for x in (query, key, value)), strict=True)
+        # One split, not a slice per branch: each slice's gradient would be as large as the whole tensor.
+        branches = zip(
+            self._depths, *(tensor.split(self._lengths, dim=2) for tensor in (query, key, value)), strict=True
+        )
         outputs = []
         for depth, queries, keys, values in branches:
             key = torch.cat([key[:, :, :depth], keys], dim=2) if depth else keys

@@ -39,7 +39,7 @@ FLASH = [kind for kind in SHARING if kind != "deepseek_v3"]  # whose keys and va
 
 
 def on_gpu(kind="qwen3", dtype=torch.bfloat16, **changes):
-    """A policy on the GPU, and plain peft with the same weights: in `dtype`, and in float32 on the CPU."""
+    """Return a policy on the GPU, and the same weights in plain peft on the CPU: in `dtype`, and in float32."""
     plain = make_policy(kind, dtype, **changes)[1]
     return Policy(copy.deepcopy(plain).cuda()), plain, copy.deepcopy(plain).float()
 
@@ -52,7 +52,7 @@ def logprobs_and_gradient(model, logprobs):
 
 
 def plain_results(model, segments):
-    logprobs = [plain_logprobs(model, one.tokens, one.sampled, 0.7) for one in segments]
+    logprobs = [plain_logprobs(model, segment.tokens, segment.sampled, 0.7) for segment in segments]
     return logprobs_and_gradient(model, torch.cat(logprobs))
 
 
@@ -61,8 +61,8 @@ def test_float32_gives_the_logprobs_and_gradients_of_plain_transformers(kind):
     policy, plain, _ = on_gpu(kind, torch.float32)
     assert policy.shares_prefixes == (kind in SHARING)
     actual = logprobs_and_gradient(policy.model, policy.logprobs(forest(0), 0.7))
-    for ours, expected in zip(actual, plain_results(plain, forest(0)), strict=True):
-        assert (ours - expected).norm() < 1e-4 * expected.norm()
+    for result, expected in zip(actual, plain_results(plain, forest(0)), strict=True):
+        assert (result - expected).norm() < 1e-4 * expected.norm()
 
 
 @pytest.mark.parametrize("kind", SHARING | PLAIN)
@@ -73,8 +73,8 @@ def test_bfloat16_is_about_as_close_to_float32_as_plain_transformers_in_bfloat16
     with policy.recomputing_activations(0.5):
         actual = logprobs_and_gradient(policy.model, policy.logprobs(forest(0), 0.7))
     results = actual, plain_results(plain, forest(0)), plain_results(exact, forest(0))
-    for ours, theirs, expected in zip(*results, strict=True):
-        assert (ours - expected).norm() < 2 * (theirs - expected).norm()
+    for result, baseline, expected in zip(*results, strict=True):
+        assert (result - expected).norm() < 2 * (baseline - expected).norm()
 
 
 @pytest.mark.parametrize("window", [None, 1, 200])
@@ -95,11 +95,11 @@ def test_flash_attention_over_a_tree_matches_its_definition(dim, window):
     )
     actual = tree.attend(*inputs, 0.1, window)
     expected = torch.nn.functional.scaled_dot_product_attention(
-        *(x.float() for x in inputs), seen, scale=0.1, enable_gqa=True
+        *(tensor.float() for tensor in inputs), seen, scale=0.1, enable_gqa=True
     )
     results = ((output, *torch.autograd.grad(output, inputs, grad)) for output in (actual, expected))
-    for ours, exact in zip(*results, strict=True):
-        assert (ours - exact).norm() < 0.01 * exact.norm() + 0.01
+    for result, exact in zip(*results, strict=True):
+        assert (result - exact).norm() < 0.01 * exact.norm() + 0.01
 
 
 @pytest.mark.parametrize("window", [None, 1, 40])
@@ -107,28 +107,30 @@ def test_flash_attention_over_a_tree_matches_its_definition(dim, window):
 def test_causal_attention_is_the_same_as_on_a_cpu(queries, window):
     torch.manual_seed(0)
     inputs = [torch.randn(1, *shape, 64).bfloat16() for shape in ((4, queries), (2, 300), (2, 300))]
-    expected = causal_attention(*(x.float() for x in inputs), 0.1, window)
-    actual = causal_attention(*(x.cuda() for x in inputs), 0.1, window)
+    expected = causal_attention(*(tensor.float() for tensor in inputs), 0.1, window)
+    actual = causal_attention(*(tensor.cuda() for tensor in inputs), 0.1, window)
     torch.testing.assert_close(actual.float().cpu(), expected, atol=0.02, rtol=0.01)
 
 
 @pytest.mark.parametrize("kind", SHARING | PLAIN)
 def test_float32_samples_what_a_cpu_samples(kind):
     policy, plain, _ = on_gpu(kind, torch.float32)
-    asked = requests(temperature=0.5)
-    completions = generate(policy, asked)
-    assert [one.tokens for one in completions] == [one.tokens for one in generate(make_policy(kind)[0], asked)]
-    for request, completion in zip(asked, completions, strict=True):
+    batch = requests(temperature=0.5)
+    completions = generate(policy, batch)
+    assert [completion.tokens for completion in completions] == [
+        completion.tokens for completion in generate(make_policy(kind)[0], batch)
+    ]
+    for request, completion in zip(batch, completions, strict=True):
         assert_matches(plain, request, completion, tolerance=1e-4)
 
 
 def gaps(model, exchanges):
-    found = []
+    differences = []
     for request, completion in exchanges:
         tokens = (*request.prompt, *completion.tokens)
         expected = plain_logprobs(model, tokens, range(len(request.prompt), len(tokens)))
-        found.append((torch.tensor(completion.logprobs) - expected).abs())
-    return torch.cat(found)
+        differences.append((torch.tensor(completion.logprobs) - expected).abs())
+    return torch.cat(differences)
 
 
 @pytest.mark.parametrize("kind", SHARING | PLAIN)
@@ -144,13 +146,15 @@ def test_bfloat16_sampling_follows_the_model_over_several_turns(kind):
 def test_graphs_follow_a_changing_batch_a_moving_cache_and_new_weights(settings):
     policy, _, exact = on_gpu()
     seen, sampler = count_tokens(policy), start(policy, **settings)
-    asked = [replace(one, seed=one.seed + twin) for one in requests(longest=200) for twin in range(4)]
+    batch = [
+        replace(request, seed=request.seed + offset) for request in requests(longest=200) for offset in range(4)
+    ]
 
     async def scenario():
         for version in range(3):  # the cache grows in the first, which makes the second record again
             seen.clear()
-            completions = await generate_all(sampler, asked)
-            assert gaps(exact, zip(asked, completions, strict=True)).max() < 0.15
+            completions = await generate_all(sampler, batch)
+            assert gaps(exact, zip(batch, completions, strict=True)).max() < 0.15
             for name, weight in policy.adapter_weights().items():
                 exact.get_parameter(name).data = weight.data.mul_(-1).cpu()
             await sampler.update(policy.adapter_weights(), version + 1)
@@ -162,14 +166,14 @@ def test_graphs_follow_a_changing_batch_a_moving_cache_and_new_weights(settings)
 def test_a_model_that_waits_for_the_gpu_samples_without_graphs(caplog):
     policy, _, exact = on_gpu()
     policy.model.model.norm.register_forward_hook(lambda _, __, output: output * bool(output.isfinite().all()))
-    asked = requests()
-    assert gaps(exact, zip(asked, generate(policy, asked), strict=True)).max() < 0.15
+    batch = requests()
+    assert gaps(exact, zip(batch, generate(policy, batch), strict=True)).max() < 0.15
     assert "without CUDA graphs" in caplog.text
 
 
 @pytest.fixture
 def allow_only():
-    """Makes the allocator refuse more than so many further bytes, while the device still reports them free."""
+    """Make the allocator refuse more than `size` further bytes, while the device still reports them free."""
 
     def limit(size):
         torch.cuda.empty_cache()

@@ -56,8 +56,8 @@ def test_a_run_learns(choice, rnowflow, project, tmp_path):
 def test_a_run_on_ray_learns(engine, staleness, spawn, project, tmp_path):
     choices = "runtime=ray", f"rollout={engine}", f"rollout.max_staleness={staleness}"
     process = spawn("-d", project, *LEARNING, *choices, "run.dir=run")
-    said = process.communicate(timeout=300)[0]
-    assert (process.returncode, " GPU in all" in said) == (0, True), said
+    output = process.communicate(timeout=300)[0]
+    assert (process.returncode, " GPU in all" in output) == (0, True), output
     assert fmean(step["reward/mean"] for step in metrics(tmp_path / "run")[-2:]) > 0.7
 
 
@@ -69,9 +69,16 @@ def test_a_resumed_run_samples_from_the_model_that_it_saved(tuning, rnowflow, pr
     rnowflow("resume", "run", "~trainer.max_steps")
 
     def gap(model):
-        segments = [one for episode in rollouts(tmp_path / "run", 3) for one in episode["segments"]]
-        found = [plain_logprobs(model, one["tokens"], one["sampled"]) for one in segments]
-        return (torch.cat(found) - torch.tensor([x for one in segments for x in one["logprobs"]])).abs().mean()
+        segments = [segment for episode in rollouts(tmp_path / "run", 3) for segment in episode["segments"]]
+        logprobs = [plain_logprobs(model, segment["tokens"], segment["sampled"]) for segment in segments]
+        return (
+            (
+                torch.cat(logprobs)
+                - torch.tensor([logprob for segment in segments for logprob in segment["logprobs"]])
+            )
+            .abs()
+            .mean()
+        )
 
     assert gap(saved) < ROUNDING < gap(AutoModelForCausalLM.from_pretrained(tmp_path / "base"))
 
@@ -86,14 +93,17 @@ def test_distillation_over_two_turns_nears_the_teacher(rnowflow, project, tmp_pa
 
 
 def test_supervised_training_gives_a_cpus_losses(rnowflow, project, tmp_path):
-    rows = [{"messages": [*row(f"q {at}")["messages"], {"role": "assistant", "content": "ab"}]} for at in range(6)]
+    rows = [
+        {"messages": [*row(f"q {index}")["messages"], {"role": "assistant", "content": "ab"}]}
+        for index in range(6)
+    ]
     for name in ("train.jsonl", "eval.jsonl"):
         (project / name).write_text(jsonl(rows))
     for device in ("cuda", "cpu"):
         rnowflow("-d", project, "algo=sft", f"runtime.device={device}", "runtime=local", f"run.dir={device}")
-    there, here = ([step["loss"] for step in metrics(tmp_path / device)] for device in ("cuda", "cpu"))
-    assert there == pytest.approx(here, rel=0.05)
-    assert there[-1] < there[0]
+    gpu_losses, cpu_losses = ([step["loss"] for step in metrics(tmp_path / device)] for device in ("cuda", "cpu"))
+    assert gpu_losses == pytest.approx(cpu_losses, rel=0.05)
+    assert gpu_losses[-1] < gpu_losses[0]
 
 
 @pytest.mark.parametrize("kind", ["idefics3", "qwen3_vl_moe"])

@@ -1,4 +1,4 @@
-"""Hand-made episodes and groups."""
+"""Builds small episodes and groups for tests."""
 
 from rnowflow.api import Entry, Episode, Group, Segment
 from rnowflow.registry import registry

@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
@@ -10,7 +11,7 @@ from rnowflow.modeling import Policy
 from rnowflow.modeling.adapter import Adapter
 
 VOCABULARY = 300
-"""Wider than the tokenizer, as real output layers are."""
+"""The model's vocabulary is larger than the tokenizer's, as in real models."""
 
 CHAT_TEMPLATE = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
@@ -27,7 +28,7 @@ _SHAPE = {
     "max_position_embeddings": 2048,
 }
 WIDE_HEADS = {"head_dim": 32}
-"""The narrowest that vLLM's kernels take."""
+"""The smallest head size that vLLM's kernels take."""
 _MOE = {"moe_intermediate_size": 16, "num_experts_per_tok": 2}
 SHARING = {
     "llama": _SHAPE | {"attention_dropout": 0.5},
@@ -49,6 +50,12 @@ PLAIN = {
     "lfm2": _SHAPE | {"layer_types": ["conv", "full_attention"]},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
+_ADAPTED = {}
+
+
+def quick_and_slow(quick, slow):
+    """Return the cases of a sweep, with the second list marked as slow."""
+    return [*quick, *(pytest.param(case, marks=pytest.mark.slow) for case in slow)]
 
 
 def make_model(kind="llama", **changes):
@@ -59,7 +66,16 @@ def make_model(kind="llama", **changes):
 
 
 def make_policy(kind="llama", dtype=torch.float32, **changes):
-    """A policy with an adapter that is not zero, and the same model in plain transformers and peft."""
+    """Return a policy whose adapter is not zero, and the same model in plain transformers and peft."""
+    key = repr((kind, dtype, changes))
+    if key not in _ADAPTED:  # peft takes longer to add an adapter than a copy takes
+        _ADAPTED[key] = _adapted_model(kind, dtype, changes), torch.get_rng_state()
+    model, rng_state = _ADAPTED[key]
+    torch.set_rng_state(rng_state)
+    return Policy(copy.deepcopy(model)), copy.deepcopy(model).eval()
+
+
+def _adapted_model(kind, dtype, changes):
     model = make_model(kind, **changes).to(dtype)
     Adapter.fresh(model, rank=4, alpha=8, seed=0)
     for name, weight in model.named_parameters():
@@ -67,17 +83,16 @@ def make_policy(kind="llama", dtype=torch.float32, **changes):
             torch.nn.init.normal_(weight, std=0.1)
         elif kind in ("qwen2", "qwen3") and weight.ndim == 1:  # biases and norms, which start as 0 and 1
             weight.data += 0.2 * torch.randn_like(weight)
-    plain = copy.deepcopy(model).eval()
-    return Policy(model), plain
+    return model
 
 
 def plain_logprobs(model, tokens, positions, temperature=1.0):
     logits = model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].float() / temperature
-    return logits.log_softmax(-1)[[at - 1 for at in positions], [tokens[at] for at in positions]]
+    return logits.log_softmax(-1)[[index - 1 for index in positions], [tokens[index] for index in positions]]
 
 
 def make_tokenizer(template=CHAT_TEMPLATE, adds_bos=False):
-    """Bytes, and the one merged token "ab"."""
+    """Return a byte-level tokenizer whose only merged token is "ab"."""
     pieces = ["<|bos|>", "<|start|>", "<|end|>", "<|eos|>", *sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, [("a", "b")]))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class CISPO(PolicyGradient):
+    """REINFORCE with a capped, detached importance weight, averaged over the step's tokens."""
+
     kl_penalty_coef: float = 0.0
 
     def surrogate(self, inputs: LossInputs) -> Tensor:

@@ -1,4 +1,4 @@
-"""DAPO: a higher upper clip, a token mean, resampling of groups without spread, and an overlong penalty."""
+"""DAPO: a higher upper clip, a token mean, resampling of groups with equal rewards, and an overlong penalty."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class DAPO(PolicyGradient):
+    """GRPO with clip-higher, dynamic sampling, a token-level loss and overlong reward shaping."""
+
     kl_penalty_coef: float = 0.0
     resamples: int = 3
     overlong_share: float = 0.2
-    """The last share of the token limit, over which the penalty grows from 0 to 1."""
+    """The final fraction of the token limit, over which the length penalty grows from 0 to 1."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -34,9 +36,9 @@ class DAPO(PolicyGradient):
         return len(set(group.rewards)) > 1
 
     def shape(self, episode: Episode) -> float:
-        zone = self.overlong_share * episode.token_limit
-        excess = zone if episode.truncated else episode.length - (episode.token_limit - zone)
-        return episode.reward - (excess / zone if excess > 0 else 0.0)
+        buffer = self.overlong_share * episode.token_limit
+        excess = buffer if episode.truncated else episode.length - (episode.token_limit - buffer)
+        return episode.reward - (excess / buffer if excess > 0 else 0.0)
 
     def surrogate(self, inputs: LossInputs) -> Tensor:
         return self.clipped((inputs.logprobs - inputs.old_logprobs).exp(), inputs.advantages, 0.2, 0.28)

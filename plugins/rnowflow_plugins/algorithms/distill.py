@@ -10,12 +10,12 @@ from rnowflow_plugins.algorithms.grpo import ESTIMATORS, GRPO
 
 @dataclass(frozen=True, kw_only=True)
 class Distill(GRPO):
-    """Task rewards, where entries name any, add the advantage of `adv_estimator`."""
+    """Distillation from a teacher. If an entry names rewards, the advantage of `adv_estimator` is added."""
 
     dataset_type: ClassVar[str] = "distill"
 
     kl_penalty_coef: float = 1.0
-    """Here the teacher's weight. Nothing holds the student to its start."""
+    """The weight of the KL from the teacher. There is no penalty against the initial policy."""
     loss_fn: Literal["ppo", "importance_sampling"] = "importance_sampling"
 
     def __post_init__(self) -> None:
@@ -41,10 +41,12 @@ class Distill(GRPO):
         episodes = [episode for group in groups for episode in group.episodes]
         return [
             [
-                task * bool(episode.scores or episode.failure) + self.kl_penalty_coef * (teacher - own)
-                for task, teacher, own in zip(row, episode.teacher_logprobs or (), episode.logprobs, strict=True)
+                task * bool(episode.scores or episode.failure) + self.kl_penalty_coef * (teacher - student)
+                for task, teacher, student in zip(
+                    task_advantages, episode.teacher_logprobs or (), episode.logprobs, strict=True
+                )
             ]
-            for episode, row in zip(episodes, super().advantages(groups), strict=True)
+            for episode, task_advantages in zip(episodes, super().advantages(groups), strict=True)
         ]
 
     def weights(self, episodes: Sequence[Episode]) -> list[float]:

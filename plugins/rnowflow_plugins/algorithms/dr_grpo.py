@@ -1,4 +1,4 @@
-"""Dr. GRPO: GRPO without the two normalisations that bias it, by the group's spread and by length."""
+"""Dr. GRPO: GRPO without the two normalisations that bias it, by the group's standard deviation and by length."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,6 +8,8 @@ from rnowflow.api import Algorithm, Episode, PolicyGradient, centered
 
 @dataclass(frozen=True, kw_only=True)
 class DrGRPO(PolicyGradient):
+    """GRPO with mean-centred advantages, and a loss that is divided by the constant token limit."""
+
     kl_penalty_coef: float = 0.0
 
     def compare(self, rewards: Sequence[float]) -> list[float]:

@@ -1,7 +1,4 @@
-"""GRPO: standardise rewards within the group, clip the ratio per token, average per sequence.
-
-It is also where ReinforceNow's two keys apply: they swap its advantage or its loss for another algorithm's.
-"""
+"""GRPO: standardise rewards within the group, clip the ratio per token, and average per sequence."""
 
 from __future__ import annotations
 
@@ -21,11 +18,17 @@ ESTIMATORS = {"grpo": PolicyGradient, "gae": PPO, "reinforce": Reinforce}
 
 @dataclass(frozen=True, kw_only=True)
 class GRPO(PolicyGradient):
+    """Group Relative Policy Optimization.
+
+    ReinforceNow's keys `adv_estimator` and `loss_fn` replace its advantage or its loss with another algorithm's.
+    """
+
     loss_fn: Literal["ppo", "importance_sampling"] = "ppo"
     adv_estimator: Literal["grpo", "gae", "reinforce"] = "grpo"
 
     @property
     def estimator(self) -> PolicyGradient:
+        """The algorithm whose advantages are used."""
         return ESTIMATORS[self.adv_estimator](kl_penalty_coef=self.kl_penalty_coef, entropy_coef=self.entropy_coef)
 
     @property

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class GSPO(PolicyGradient):
+    """Group Sequence Policy Optimization, which clips a sequence-level importance ratio."""
+
     kl_penalty_coef: float = 0.0
 
     def surrogate(self, inputs: LossInputs) -> Tensor:

@@ -27,6 +27,8 @@ _DUAL_CLIP = 3.0
 
 @dataclass(frozen=True, kw_only=True)
 class PPO(PolicyGradient):
+    """Proximal Policy Optimization with a critic, whitened advantages and a clipped value loss."""
+
     kl_penalty_coef: float = 0.0
     epochs: int = 2
     minibatches: int = 2

@@ -8,6 +8,8 @@ from rnowflow.api import Algorithm, Episode, Group, PolicyGradient, gae, per_tok
 
 @dataclass(frozen=True, kw_only=True)
 class Reinforce(PolicyGradient):
+    """REINFORCE++, whose only baseline is the batch's mean return."""
+
     @property
     def min_group_size(self) -> int:
         return 1
@@ -18,7 +20,8 @@ class Reinforce(PolicyGradient):
 
     def advantages(self, groups: Sequence[Group]) -> list[list[float]]:
         episodes = [episode for group in groups for episode in group.episodes]
-        return whitened([gae(token_rewards(one, self.kl_penalty_coef), [0.0] * one.length) for one in episodes])
+        rewards = [token_rewards(episode, self.kl_penalty_coef) for episode in episodes]
+        return whitened([gae(row, [0.0] * len(row)) for row in rewards])
 
     def weights(self, episodes: Sequence[Episode]) -> list[float]:
         return per_token(episodes)

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class RLOO(PolicyGradient):
+    """REINFORCE with a leave-one-out baseline, and with the KL penalty in the reward."""
+
     kl_penalty_coef: float = 0.0
 
     @property
@@ -25,8 +27,8 @@ class RLOO(PolicyGradient):
         return math.fsum(token_rewards(episode, self.kl_penalty_coef))
 
     def compare(self, rewards: Sequence[float]) -> list[float]:
-        others = max(len(rewards) - 1, 1)
-        return [deviation * len(rewards) / others for deviation in centered(rewards)]
+        baseline_size = max(len(rewards) - 1, 1)
+        return [deviation * len(rewards) / baseline_size for deviation in centered(rewards)]
 
     def surrogate(self, inputs: LossInputs) -> Tensor:
         ratio = (inputs.logprobs - inputs.old_logprobs).sum().exp()

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class SAPO(PolicyGradient):
+    """Soft Adaptive Policy Optimization, which gates each token's ratio smoothly."""
+
     kl_penalty_coef: float = 0.0
 
     def surrogate(self, inputs: LossInputs) -> Tensor:

@@ -14,6 +14,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SFT(Algorithm):
+    """Supervised fine-tuning on the assistant turns of conversations."""
+
     dataset_type: ClassVar[str] = "sft"
 
     def advantages(self, groups: Sequence[Group]) -> list[list[float]]:
@@ -28,6 +30,8 @@ class SFT(Algorithm):
 
 @dataclass(frozen=True)
 class Midtrain(SFT):
+    """Continued pretraining on plain text."""
+
     dataset_type: ClassVar[str] = "midtrain"
 
 

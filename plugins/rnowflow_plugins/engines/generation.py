@@ -1,4 +1,4 @@
-"""One request while it is being answered."""
+"""The state of one request while a sampler answers it."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -11,21 +11,25 @@ from rnowflow.api import Completion, Request
 
 
 class Generation:
+    """A request, and the tokens that have been sampled for it so far."""
+
     def __init__(self, request: Request, decode: Callable[[Sequence[int]], str]) -> None:
         if not request.prompt or request.max_tokens < 1:
-            raise ValueError("a request needs a prompt, and room for at least one token")
+            raise ValueError("a request needs a prompt, and max_tokens of at least 1")
         self.request = request
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.ended: Literal["stop", "length", "timeout"] | None = None
         self.abandoned = False
+        """Whether the caller has stopped waiting for the result."""
         self.version = 0
         self.fault: Exception | None = None
         self._decode = decode
         self._first_token_at = self._seconds = 0.0
 
     @cached_property
-    def noise(self) -> torch.Generator:
+    def rng(self) -> torch.Generator:
+        """The request's own random generator, which makes its tokens independent of the batch."""
         return torch.Generator().manual_seed(self.request.seed)
 
     @property
@@ -33,12 +37,13 @@ class Generation:
         return self.ended is not None or self.abandoned or self.fault is not None
 
     def append(self, token: int, logprob: float) -> None:
+        """Add a sampled token, and check the stop conditions."""
         if not self.tokens:
             self._first_token_at = time.monotonic()
         self._seconds = time.monotonic() - self._first_token_at
         self.tokens.append(token)
         self.logprobs.append(logprob)
-        if token in self.request.stop_ids or any(map(self._just_wrote, self.request.stop_texts)):
+        if token in self.request.stop_ids or any(map(self._ends_with, self.request.stop_texts)):
             self.ended = "stop"
         elif len(self.tokens) == self.request.max_tokens:
             self.ended = "length"
@@ -55,5 +60,5 @@ class Generation:
             seconds=self._seconds,
         )
 
-    def _just_wrote(self, text: str) -> bool:
+    def _ends_with(self, text: str) -> bool:
         return text in self._decode(self.tokens[-len(text.encode()) - 1 :])

@@ -7,10 +7,12 @@ from rnowflow.api import SettingError
 
 @dataclass(frozen=True, kw_only=True)
 class Room:
+    """The limits on a local engine's batch and KV cache."""
+
     max_sequences: int = 128
     """How many sequences decode at once."""
     cache_gib: float | None = None
-    """Memory for keys and values, on each device. Unset, the engine chooses from what is free."""
+    """The size of the KV cache on each device. If it is unset, the engine chooses one from the free memory."""
 
     def __post_init__(self) -> None:
         if self.max_sequences < 1:

@@ -1,4 +1,4 @@
-"""An engine's asynchronous face: requests come in at any time, and one task steps the decoder."""
+"""The asynchronous front end of a local engine: requests arrive at any time, and one task steps the decoder."""
 
 import asyncio
 from abc import abstractmethod
@@ -13,14 +13,18 @@ from rnowflow_plugins.engines.generation import Generation
 
 
 class Decoder(Protocol):
+    """The synchronous core of an engine, which runs on the compute thread."""
+
     @property
     def busy(self) -> bool: ...
 
     def step(self, arrived: Sequence[Generation]) -> list[Generation]:
-        """Take these in, do a little work, and return the generations that are over."""
+        """Queue the new generations, run one prefill or decode step, and return the generations that ended."""
 
 
 class SteppingSampler(Sampler):
+    """A sampler that steps its `Decoder` while there are requests, and loads new weights between them."""
+
     _decoder: Decoder
 
     def __init__(self, decode: Callable[[Sequence[int]], str]) -> None:
@@ -47,13 +51,15 @@ class SteppingSampler(Sampler):
             self._stepper.cancel()
 
     @abstractmethod
-    def _adopt(self, weights: Mapping[str, Tensor]) -> None: ...
+    def _adopt(self, weights: Mapping[str, Tensor]) -> None:
+        """Load new weights and drop every cached prefix. No request is in flight."""
 
     @abstractmethod
     def _recover_from(self, error: Exception) -> Exception:
-        """Forget every generation, and return what their callers are to be told."""
+        """Drop every generation after a failed step, and return the error to raise in their callers."""
 
     async def _see_through(self, generation: Generation) -> None:
+        """Queue a generation, and wait until it has ended."""
         async with self._admitting:  # or a steady stream of requests would keep new weights waiting for ever
             self._results[generation] = done = asyncio.get_running_loop().create_future()
             self._arrived.append(generation)
@@ -77,7 +83,7 @@ class SteppingSampler(Sampler):
                         if (done := self._results.get(generation)) and not done.done():
                             done.set_result(None)
             except Exception as error:
-                self._arrived, explained = [], self._recover_from(error)
+                self._arrived, reported = [], self._recover_from(error)
                 for done in self._results.values():
                     if not done.done():
-                        done.set_exception(explained)
+                        done.set_exception(reported)

@@ -1,7 +1,7 @@
-"""Causal attention within one long run of tokens by cuDNN, which on Hopper is far faster than flash attention.
+"""Causal attention within one long sequence by cuDNN, which on Hopper is far faster than flash attention.
 
-cuDNN takes a tenth of a second to plan each new shape, so lengths are padded to one of eight an octave.
-Tensors and results are laid out as in `flash`.
+cuDNN spends 0.1 s on planning each new shape, so lengths are padded to one of eight sizes per power of two.
+Tensors are (tokens, heads, head_dim) and a logsumexp is (heads, tokens), as in `flash`.
 """
 
 from collections.abc import Sequence
@@ -25,19 +25,21 @@ def is_faster(query: Tensor, length: int) -> bool:
 
 
 def attention(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> tuple[Tensor, Tensor]:
-    output, mass, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
+    """Return the output and the logsumexp."""
+    output, logsumexp, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
         *map(_padded, (query, key, value)), None, True, _DROPOUT, _CAUSAL, scale=scale
     )
-    return _unpadded(output, query), mass.view(query.shape[1], -1)[:, : len(query)]
+    return _unpadded(output, query), logsumexp.view(query.shape[1], -1)[:, : len(query)]
 
 
 def gradients(
-    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, mass: Tensor, scale: float | None
+    grad: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, logsumexp: Tensor, scale: float | None
 ) -> Sequence[Tensor]:
+    """Return the gradients of the query, key and value."""
     length, dropout_state = _padded_length(len(query)), query.new_empty((), dtype=torch.int64)
     padded = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
         *map(_padded, (grad, query, key, value, output)),
-        pad(mass, (0, length - len(query))).contiguous()[None, :, :, None],
+        pad(logsumexp, (0, length - len(query))).contiguous()[None, :, :, None],
         *(dropout_state, dropout_state, None, None, None, length, length, _DROPOUT, _CAUSAL),
         scale=scale,
     )
@@ -48,9 +50,9 @@ def _padded_length(length: int) -> int:
     return length + -length % (1 << length.bit_length() - 4)
 
 
-def _padded(rows: Tensor) -> Tensor:
-    padding = rows.new_zeros(_padded_length(len(rows)) - len(rows), *rows.shape[1:])
-    return torch.cat([rows, padding]).transpose(0, 1)[None]
+def _padded(tensor: Tensor) -> Tensor:
+    padding = tensor.new_zeros(_padded_length(len(tensor)) - len(tensor), *tensor.shape[1:])
+    return torch.cat([tensor, padding]).transpose(0, 1)[None]
 
 
 def _unpadded(padded: Tensor, like: Tensor) -> Tensor:

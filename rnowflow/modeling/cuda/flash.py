@@ -1,7 +1,7 @@
 """Variable-length flash attention, through the kernels that ship with torch. Nothing is compiled.
 
-The operators are called directly because torch's public wrapper can't take a log-sum-exp back into the
-backward pass, and attention that is computed in parts needs that. Tensors are (tokens, heads, dim).
+The operators are called directly, because attention that is computed in parts must pass a merged logsumexp to the
+backward pass, and torch's public wrapper can't take one. Tensors are (tokens, heads, head_dim).
 """
 
 from collections.abc import Sequence
@@ -19,20 +19,23 @@ _DROPOUT = 0.0
 
 @dataclass(frozen=True, kw_only=True)
 class Spans:
-    """Run i of the queries attends to run i of the keys. Causal runs are aligned at their ends."""
+    """The layout of a variable-length attention call: span i of the queries attends to span i of the keys.
+
+    The bounds are flash attention's `cu_seqlens`. Causal spans are aligned at their last tokens.
+    """
 
     query_bounds: Tensor
     key_bounds: Tensor
     longest_query: int
     longest_key: int
     key_lengths: Tensor | None = None
-    """With these, `key_bounds` only says where runs start, in any order. There is then no backward pass."""
+    """If set, `key_bounds` only gives the spans' starts, in any order, and there is no backward pass."""
     causal: bool = False
     window: int | None = None
 
     @classmethod
     def of(cls, queries: Sequence[int], keys: Sequence[int], device: torch.device, **options: Any) -> Self:
-        """Runs of these lengths, end to end."""
+        """Return the layout of consecutive spans with these lengths."""
         bounds = [list(accumulate(lengths, initial=0)) for lengths in (queries, keys)]
         query_bounds, key_bounds = torch.tensor(bounds, dtype=torch.int32, device=device)
         return cls(
@@ -45,14 +48,14 @@ class Spans:
 
 
 def has_flash(query: Tensor, value: Tensor) -> bool:
-    """Whether the kernels take heads like these, forward and backward."""
-    dim = query.shape[-1]
+    """Return whether the forward and backward kernels support these tensors' device, dtype and head size."""
+    head_dim = query.shape[-1]
     return (
         query.is_cuda
         and query.dtype == value.dtype == torch.bfloat16
-        and dim == value.shape[-1]
-        and dim % 8 == 0
-        and (dim <= 192 or dim == 256)
+        and head_dim == value.shape[-1]
+        and head_dim % 8 == 0
+        and (head_dim <= 192 or head_dim == 256)
         and torch.backends.cuda.is_flash_attention_available()
         and torch.version.hip is None
         and torch.cuda.get_device_capability(query.device) >= (8, 0)
@@ -60,21 +63,31 @@ def has_flash(query: Tensor, value: Tensor) -> bool:
 
 
 def causal(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
-    """`causal_attention` in one kernel, and with its layout of tensors."""
-    inputs = (x.transpose(1, 2) for x in (query, key, value))
-    runs = None, None, query.shape[2], key.shape[2], _DROPOUT, True
-    output: Tensor = _forward(*inputs, *runs, False, scale=scale, **_window(window))[0]
+    """Compute `causal_attention` in one kernel. Tensors are (1, heads, tokens, head_dim) here."""
+    inputs = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    layout = None, None, query.shape[2], key.shape[2], _DROPOUT, True
+    output: Tensor = _forward(*inputs, *layout, False, scale=scale, **_window(window))[0]
     return output.transpose(1, 2)
 
 
 def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, spans: Spans, scale: float | None
 ) -> tuple[Tensor, Tensor]:
-    """The output, and the log of each softmax's denominator as (heads, tokens). Without keys that is +inf."""
-    output, mass, *_ = _forward(
-        query, key, value, *_runs(spans), False, scale=scale, seqused_k=spans.key_lengths, **_window(spans.window)
+    """Return the output, and the logsumexp of each query's scores as (heads, tokens).
+
+    A query that has no keys gets a logsumexp of +inf.
+    """
+    output, logsumexp, *_ = _forward(
+        query,
+        key,
+        value,
+        *_layout(spans),
+        False,
+        scale=scale,
+        seqused_k=spans.key_lengths,
+        **_window(spans.window),
     )
-    return output, mass
+    return output, logsumexp
 
 
 def flash_gradients(
@@ -83,22 +96,22 @@ def flash_gradients(
     key: Tensor,
     value: Tensor,
     output: Tensor,
-    mass: Tensor,
+    logsumexp: Tensor,
     spans: Spans,
     scale: float | None,
 ) -> Sequence[Tensor]:
-    """These spans' share of the gradients, given the `output` and `mass` of the whole attention."""
+    """Return these spans' part of the gradients, given the `output` and `logsumexp` of the whole attention."""
     dropout_state = query.new_empty(2, dtype=torch.uint64)
     gradients: Sequence[Tensor] = _backward(
-        *(grad, query, key, value, output, mass),
-        *(*_runs(spans), dropout_state, dropout_state),
+        *(grad, query, key, value, output, logsumexp),
+        *(*_layout(spans), dropout_state, dropout_state),
         scale=scale,
         **_window(spans.window),
     )
     return gradients
 
 
-def _runs(spans: Spans) -> tuple[Tensor, Tensor, int, int, float, bool]:
+def _layout(spans: Spans) -> tuple[Tensor, Tensor, int, int, float, bool]:
     return spans.query_bounds, spans.key_bounds, spans.longest_query, spans.longest_key, _DROPOUT, spans.causal
 
 

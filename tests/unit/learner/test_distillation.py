@@ -11,8 +11,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from rnowflow.api import ChatOptions
-from rnowflow.learner.alignment import boundaries, transfer
-from rnowflow.learner.teacher import SILENT_LOGPROB
+from rnowflow.learner.alignment import project_logprobs, token_boundaries
+from rnowflow.learner.teacher import EMPTY_TOKEN_LOGPROB
 from rnowflow_plugins.models.chat import TemplateFormat
 from tests.support.agents import write_agent
 from tests.support.projects import CONFIG, jsonl, metrics, rollouts, row, write_project
@@ -23,7 +23,7 @@ PROMPTS = [row(f"question {n}", rewards=[]) for n in range(8)]
 
 
 def other_tokenizer():
-    """Of the student's size, but its ids mean other tokens, and it merges other pairs."""
+    """Return a tokenizer of the student's size whose ids mean other tokens, and which merges other pairs."""
     merges = [("y", "e"), ("ye", "s"), ("b", "c")]
     pieces = [
         "<|end|>",
@@ -48,36 +48,32 @@ def save_teacher(folder, tokenizer):
 def test_spans_end_where_both_tokenisations_do():
     student, teacher = make_tokenizer(), other_tokenizer()
     text = "yes abc é"
-    ends = [boundaries(one.encode(text), one.decode, text) for one in (student, teacher)]
+    ends = [token_boundaries(tokenizer.encode(text), tokenizer.decode, text) for tokenizer in (student, teacher)]
     # y e s _ ab c _ (two bytes), against yes _ a bc _ (two bytes)
-    assert transfer([-1.0] * 9, ends[0], [-6, -2, -3, -5, -1, -2, -4], ends[1]) == [
-        -2,
-        -2,
-        -2,
-        -2,
-        -4,
-        -4,
-        -1,
-        -3,
-        -3,
-    ]
+    projected = project_logprobs([-1.0] * 9, ends[0], [-6, -2, -3, -5, -1, -2, -4], ends[1])
+    assert projected == [-2, -2, -2, -2, -4, -4, -1, -3, -3]
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_teachers_total_is_kept_whatever_bytes_the_student_sampled(seed):
     rng, options = random.Random(seed), ChatOptions(now=datetime(2020, 1, 1))
-    student, teacher = (TemplateFormat(one, [], options) for one in (make_tokenizer(), other_tokenizer()))
+    student, teacher = (
+        TemplateFormat(tokenizer, [], options) for tokenizer in (make_tokenizer(), other_tokenizer())
+    )
     tokens = [
         token for _ in range(12) for token in rng.choice([[rng.randrange(4, 300)], student.encode("yes 日abc")])
     ]
     text = student.decode(tokens)
-    retold = teacher.encode(text)
-    own, scores = [-rng.random() for _ in tokens], [-rng.random() for _ in retold]
-    moved = transfer(
-        own, boundaries(tokens, student.decode, text), scores, boundaries(retold, teacher.decode, text)
+    teacher_tokens = teacher.encode(text)
+    student_logprobs, teacher_logprobs = [-rng.random() for _ in tokens], [-rng.random() for _ in teacher_tokens]
+    projected = project_logprobs(
+        student_logprobs,
+        token_boundaries(tokens, student.decode, text),
+        teacher_logprobs,
+        token_boundaries(teacher_tokens, teacher.decode, text),
     )
-    assert len(moved) == len(tokens)
-    assert sum(moved) == pytest.approx(sum(scores))
+    assert len(projected) == len(tokens)
+    assert sum(projected) == pytest.approx(sum(teacher_logprobs))
 
 
 def test_a_teacher_of_the_same_vocabulary_scores_the_sampled_ids_across_turns(rnowflow, tmp_path, tiny_model):
@@ -105,10 +101,12 @@ def test_a_teacher_whose_ids_mean_other_tokens_scores_the_text_of_each_turn(rnow
     stops = 0
     for episode in rollouts(tmp_path / "run"):
         (segment,), total = episode["segments"], 0
-        cut = next(at for at, position in enumerate(segment["sampled"]) if position != segment["sampled"][0] + at)
+        cut = next(
+            index for index, position in enumerate(segment["sampled"]) if position != segment["sampled"][0] + index
+        )
         for history, sampled in ((1, segment["sampled"][:cut]), (3, segment["sampled"][cut:])):
-            ids = [segment["tokens"][at] for at in sampled]
-            total += SILENT_LOGPROB * sum(token >= len(student) for token in ids)
+            ids = [segment["tokens"][index] for index in sampled]
+            total += EMPTY_TOKEN_LOGPROB * sum(token >= len(student) for token in ids)
             stops += (stopped := ids[-1] in (2, 3))
             text = student.decode([token for token in ids[: len(ids) - stopped] if token < len(student)])
             prompt = tokenizer.apply_chat_template(episode["messages"][:history], add_generation_prompt=True)[
@@ -120,13 +118,19 @@ def test_a_teacher_whose_ids_mean_other_tokens_scores_the_text_of_each_turn(rnow
     assert stops
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tokenizer", [make_tokenizer, other_tokenizer])
 def test_a_student_learns_a_teachers_habit_with_no_reward(tokenizer, rnowflow, tmp_path, tiny_model):
     save_teacher(tmp_path / "untrained", tokenizer())
     rng = random.Random(0)
     lessons = [
-        {"messages": [*one["messages"], {"role": "assistant", "content": "".join(rng.choices("0123456789", k=8))}]}
-        for one in PROMPTS * 20
+        {
+            "messages": [
+                *prompt["messages"],
+                {"role": "assistant", "content": "".join(rng.choices("0123456789", k=8))},
+            ]
+        }
+        for prompt in PROMPTS * 20
     ]
     write_project(tmp_path / "lessons", tmp_path / "untrained", rows=lessons)
     rnowflow("-d", "lessons", "algo=sft", "model.tuning=full", "data.batch_size=8", "run.dir=teacher")
@@ -147,7 +151,8 @@ def test_a_student_learns_a_teachers_habit_with_no_reward(tokenizer, rnowflow, t
         json.loads(file.read_text())["teacher/kl"] for file in sorted((tmp_path / "run/evals").iterdir())
     )
     first, last = (
-        "".join(one["messages"][-1]["content"] for one in rollouts(tmp_path / "run", step)) for step in (1, 15)
+        "".join(episode["messages"][-1]["content"] for episode in rollouts(tmp_path / "run", step))
+        for step in (1, 15)
     )
     assert after < before / 2
     assert sum(map(str.isdigit, first)) < 30 < 100 < sum(map(str.isdigit, last))
@@ -155,6 +160,7 @@ def test_a_student_learns_a_teachers_habit_with_no_reward(tokenizer, rnowflow, t
     assert "teacher KL" in result.err
 
 
+@pytest.mark.slow
 def test_a_teacher_that_is_the_student_leaves_only_the_task_reward(rnowflow, project, tmp_path, tiny_model):
     rnowflow("-d", project, "algo=distill", f"teacher.path={tiny_model}", "trainer.max_steps=1", "run.dir=mixed")
     rnowflow("-d", project, "algo=dapo", "algorithm.overlong_share=0", "trainer.max_steps=1", "run.dir=task")

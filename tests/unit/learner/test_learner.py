@@ -2,6 +2,7 @@ import asyncio
 import copy
 import random
 from dataclasses import dataclass, replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,9 +19,16 @@ from rnowflow.modeling.full import FullWeights
 from rnowflow.modeling.tree import PrefixTree
 from rnowflow_plugins.models.causal_lm import CausalLM
 from tests.support.episodes import ALGORITHMS, episode, group
-from tests.support.tiny import make_model, make_policy, plain_logprobs
+from tests.support.tiny import make_model, make_policy, plain_logprobs, quick_and_slow
 
 GRPO = ALGORITHMS["grpo"]
+QUICK_ALGORITHMS = ["grpo", "ppo", "sft"]
+
+
+@pytest.fixture(autouse=True)
+def no_garbage_collection(monkeypatch):
+    """A full collection after each simulated out-of-memory error would take longer than the tests themselves."""
+    monkeypatch.setattr("rnowflow.learner.passes.gc", SimpleNamespace(collect=lambda: None))
 
 
 def groups(seed=0):
@@ -43,15 +51,15 @@ def groups(seed=0):
 
 def step(learner, groups, arrange=lambda batch: batch):
     async def run():
-        together = iter(await learner.annotate([episode for one in groups for episode in one.episodes]))
-        annotated = [Group(one.entry, [next(together) for _ in one.episodes]) for one in groups]
+        episodes = iter(await learner.annotate([episode for group in groups for episode in group.episodes]))
+        annotated = [Group(group.entry, [next(episodes) for _ in group.episodes]) for group in groups]
         return await learner.update(arrange(make_batch(learner._algorithm, annotated)))
 
     return asyncio.run(run())
 
 
 def update(algorithm, groups, policy=None, arrange=lambda batch: batch, **options):
-    """The metrics, and the gradients that were applied last: the policy's, then any critic's."""
+    """Run one step. Return its metrics and its last gradients: the policy's, then any critic's."""
     policy = policy or make_policy()[0]
     learner = Learner(policy, algorithm, learning_rate=1e-2, max_grad_norm=1e9, **options)
     metrics = step(learner, groups, arrange)
@@ -64,15 +72,15 @@ def snapshot(policy):
     return torch.cat([weight.detach().flatten() for weight in policy.adapter_weights().values()])
 
 
-@pytest.mark.parametrize("name", ALGORITHMS)
+@pytest.mark.parametrize("name", quick_and_slow(QUICK_ALGORITHMS, sorted(ALGORITHMS.keys() - QUICK_ALGORITHMS)))
 def test_micro_batching_and_order_do_not_change_the_gradient(name):
     options = {"kl_penalty_coef": 0.1, "entropy_coef": 0.1, "mismatch_cap": 2, "epochs": 1, "minibatches": 1}
     algorithm = ALGORITHMS[name](**({} if name in ("sft", "midtrain") else options))
-    rng, played = random.Random(name), groups(seed=name)
-    whole, expected = update(algorithm, played, micro_batch_tokens=10_000)
+    rng, rollouts = random.Random(name), groups(seed=name)
+    whole, expected = update(algorithm, rollouts, micro_batch_tokens=10_000)
     for limit in (1, 20, 50):
         metrics, gradient = update(
-            algorithm, played, arrange=lambda batch: rng.sample(batch, len(batch)), micro_batch_tokens=limit
+            algorithm, rollouts, arrange=lambda batch: rng.sample(batch, len(batch)), micro_batch_tokens=limit
         )
         torch.testing.assert_close(gradient, expected, atol=1e-5, rtol=1e-4)
         assert metrics["loss"] == pytest.approx(whole["loss"], abs=1e-5)
@@ -86,7 +94,9 @@ def test_the_gradient_is_grpos_on_every_sampled_token_even_when_eos_is_the_pad_t
     metrics, gradient = update(algorithm, [group(winner, loser)], policy)
 
     advantage = 0.5 / (0.5**0.5 + 1e-4)
-    won, lost = (plain_logprobs(plain, one.segments[0].tokens, one.segments[0].sampled) for one in (winner, loser))
+    won, lost = (
+        plain_logprobs(plain, segment.tokens, segment.sampled) for segment in winner.segments + loser.segments
+    )
     (-advantage * (won.mean() - lost.mean()) / 2).backward()
     expected = torch.cat([plain.get_parameter(name).grad.flatten() for name in policy.adapter_weights()])
     torch.testing.assert_close(gradient, expected)
@@ -99,9 +109,9 @@ def test_groups_without_signal_are_skipped_but_still_count_in_the_average():
         def contributes(self, advantages):
             return True
 
-    played = [groups()[0], group(episode(0.35), episode(0.35, (6, 7, 2)))]
+    rollouts = [groups()[0], group(episode(0.35), episode(0.35, (6, 7, 2)))]
     (skipping, gradient), (thorough, expected) = (
-        update(algorithm, played) for algorithm in (GRPO(kl_penalty_coef=0), Thorough(kl_penalty_coef=0))
+        update(algorithm, rollouts) for algorithm in (GRPO(kl_penalty_coef=0), Thorough(kl_penalty_coef=0))
     )
     torch.testing.assert_close(gradient, expected)
     assert (skipping["tokens/trained"], thorough["tokens/trained"]) == (40, 45)
@@ -112,24 +122,24 @@ def test_a_step_without_signal_changes_nothing_and_still_reports_the_gap():
     before = snapshot(policy)
     metrics, _ = update(algorithm, [group(episode(1), episode(1))], policy)
     assert torch.equal(snapshot(policy), before)
-    assert metrics["logprob/max_gap"] > 1  # the hand-made episodes claim a probability of 1
+    assert metrics["logprob/max_gap"] > 1  # these episodes claim a probability of 1
 
 
 def test_non_finite_logits_at_unsampled_positions_do_not_matter():
     algorithm = GRPO()
-    played = groups()
+    rollouts = groups()
     policy, _ = make_policy()
     # Row 0 predicts a prompt token.
     policy.model.model.norm.register_forward_hook(
         lambda _, __, out: out.index_fill(1, torch.tensor([0]), torch.nan)
     )
-    torch.testing.assert_close(update(algorithm, played, policy)[1], update(algorithm, played)[1])
+    torch.testing.assert_close(update(algorithm, rollouts, policy)[1], update(algorithm, rollouts)[1])
 
 
 def test_the_reference_is_the_starting_adapter():
     policy, algorithm = make_policy()[0], GRPO(kl_penalty_coef=0.1)
-    learner, played = Learner(policy, algorithm, learning_rate=1e-2), groups()
-    first, second = (step(learner, played)["kl"] for _ in range(2))
+    learner, rollouts = Learner(policy, algorithm, learning_rate=1e-2), groups()
+    first, second = (step(learner, rollouts)["kl"] for _ in range(2))
     assert first == 0
     assert second > 1e-4
 
@@ -148,23 +158,25 @@ def test_a_non_finite_update_is_never_applied(caplog):
 
 
 def layers_run(policy, monkeypatch):
-    passes, layers, begin = [], list(policy.model.model.layers), GatedLayer.into_attention
-    monkeypatch.setattr(
-        GatedLayer,
-        "into_attention",
-        lambda self, rows: passes.append(layers.index(self.layer)) or begin(self, rows),
-    )
+    """Return a list that receives a layer's index each time that layer runs."""
+    passes, layers, forward = [], list(policy.model.model.layers), GatedLayer.__call__
+
+    def recording(self, *args, **kwargs):
+        passes.append(layers.index(self.layer))
+        return forward(self, *args, **kwargs)
+
+    monkeypatch.setattr(GatedLayer, "__call__", recording)
     return passes
 
 
 def test_a_micro_batch_too_large_for_memory_recomputes_its_activations(monkeypatch):
     algorithm = GRPO(kl_penalty_coef=0)
-    played = groups()
-    expected = update(algorithm, played)[1]
+    rollouts = groups()
+    expected = update(algorithm, rollouts)[1]
     monkeypatch.setattr(Capacity, "tokens", lambda self: 10)
     policy = make_policy()[0]
     passes = layers_run(policy, monkeypatch)
-    torch.testing.assert_close(update(algorithm, played, policy, micro_batch_tokens=1000)[1], expected)
+    torch.testing.assert_close(update(algorithm, rollouts, policy, micro_batch_tokens=1000)[1], expected)
     assert passes == [0, 1, 1, 0]
 
 
@@ -178,14 +190,17 @@ def test_only_as_many_layers_as_needed_recompute_their_activations(monkeypatch):
 
 def test_the_keys_that_each_branch_copies_count_against_memory(monkeypatch):
     batch = make_batch(GRPO(), [group(*(episode(n, (n,), tuple(range(100))) for n in range(64)))])
-    (piece,) = microbatches.split(batch, 1000, shared=True)
+    (micro_batch,) = microbatches.split(batch, 1000, shared=True)
     monkeypatch.setattr(Capacity, "tokens", lambda self: 200)
-    assert piece.tokens < 200
-    assert Capacity(make_policy("mistral")[0]).overflow(piece) > 0.5
+    assert micro_batch.tokens < 200
+    assert Capacity(make_policy("mistral")[0]).overflow(micro_batch) > 0.5
 
 
 def exhaust_memory_above(policy, tokens):
-    """In the backward pass, after the later layers have their gradients. Returns each attempt's size."""
+    """Make larger passes run out of memory, and return a list that receives each attempt's size.
+
+    The error comes in the backward pass, after the later layers have their gradients.
+    """
     sizes = []
 
     def check(grad):
@@ -203,10 +218,10 @@ def exhaust_memory_above(policy, tokens):
 
 def test_running_out_of_memory_splits_the_batch_and_leaves_the_gradient_exact():
     algorithm, policy = GRPO(kl_penalty_coef=0.1), make_policy()[0]
-    played = groups()
-    whole, expected = update(algorithm, played)
+    rollouts = groups()
+    whole, expected = update(algorithm, rollouts)
     sizes = exhaust_memory_above(policy, 32)
-    metrics, gradient = update(algorithm, played, policy)
+    metrics, gradient = update(algorithm, rollouts, policy)
     assert sum(size > 32 for size in sizes) > 1
     torch.testing.assert_close(gradient, expected, atol=1e-5, rtol=1e-4)
     assert metrics == pytest.approx(whole, abs=1e-4)
@@ -215,9 +230,9 @@ def test_running_out_of_memory_splits_the_batch_and_leaves_the_gradient_exact():
 def test_later_steps_start_from_smaller_micro_batches_after_memory_ran_out():
     policy = make_policy()[0]
     sizes = exhaust_memory_above(policy, 70)
-    learner, played = Learner(policy, GRPO(), learning_rate=1e-2), groups()
+    learner, rollouts = Learner(policy, GRPO(), learning_rate=1e-2), groups()
     for _ in range(3):
-        step(learner, played)
+        step(learner, rollouts)
     assert [size > 70 for size in sizes] == [True] + [False] * 6
 
 
@@ -233,27 +248,27 @@ def test_an_episode_that_cannot_fit_fails_with_advice_and_changes_nothing():
 def test_a_long_prompt_is_not_repeated_for_every_branch_unless_the_user_sets_a_limit():
     prompt = tuple(range(100))
     batch = make_batch(GRPO(), [group(*(episode(n, (n,) * 10, prompt) for n in range(8)))])
-    assert [piece.tokens for piece in microbatches.split(batch, 999, shared=True, target=64)] == [180]
-    assert [piece.tokens for piece in microbatches.split(batch, 150, shared=True)] == [150, 130]
-    assert [piece.tokens for piece in microbatches.split(batch, 450, shared=False)] == [440, 440]
+    assert [micro_batch.tokens for micro_batch in microbatches.split(batch, 999, shared=True, target=64)] == [180]
+    assert [micro_batch.tokens for micro_batch in microbatches.split(batch, 150, shared=True)] == [150, 130]
+    assert [micro_batch.tokens for micro_batch in microbatches.split(batch, 450, shared=False)] == [440, 440]
 
 
 def test_an_episode_of_several_paths_is_averaged_as_one_sequence():
     first, second = episode(1, (5, 6)), episode(1, (7, 8, 9), prompt=(3, 3))
-    played = [group(replace(first, segments=first.segments + second.segments), episode(0))]
-    assert [example.weight for example in make_batch(GRPO(), played)] == [1 / 10, 1 / 4]
-    assert update(GRPO(), played, micro_batch_tokens=1)[0]["tokens/trained"] == 7
+    rollouts = [group(replace(first, segments=first.segments + second.segments), episode(0))]
+    assert [example.weight for example in make_batch(GRPO(), rollouts)] == [1 / 10, 1 / 4]
+    assert update(GRPO(), rollouts, micro_batch_tokens=1)[0]["tokens/trained"] == 7
 
 
 @pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "qwen3_moe", "granite", "lfm2"])
+@pytest.mark.parametrize("kind", quick_and_slow(["llama", "lfm2"], ["gpt2", "qwen3_moe", "granite"]))
 def test_full_fine_tuning_with_an_entropy_bonus_has_the_gradient_of_plain_transformers(kind, recompute):
     model = make_model(kind).requires_grad_(False)
     FullWeights(model, CausalLM())
-    plain, algorithm, played = copy.deepcopy(model), GRPO(kl_penalty_coef=0, entropy_coef=0.3), groups()
-    _, gradient = update(algorithm, played, Policy(model), temperature=0.5, recompute=recompute)
+    plain, algorithm, rollouts = copy.deepcopy(model), GRPO(kl_penalty_coef=0, entropy_coef=0.3), groups()
+    _, gradient = update(algorithm, rollouts, Policy(model), temperature=0.5, recompute=recompute)
 
-    for example in make_batch(algorithm, played):
+    for example in make_batch(algorithm, rollouts):
         (segment,) = example.segments
         logits = plain(input_ids=torch.tensor([segment.tokens]), use_cache=False).logits[
             0, segment.sampled[0] - 1 : -1
@@ -262,29 +277,38 @@ def test_full_fine_tuning_with_an_entropy_bonus_has_the_gradient_of_plain_transf
         logprobs = policy.log_prob(torch.tensor(segment.tokens[segment.sampled[0] :]))
         (example.weight * (-example.advantages[0] * logprobs - 0.3 * policy.entropy()).sum()).backward()
     torch.testing.assert_close(
-        gradient, torch.cat([one.grad.flatten() for one in plain.parameters()]), atol=2e-5, rtol=1e-4
+        gradient, torch.cat([weight.grad.flatten() for weight in plain.parameters()]), atol=2e-5, rtol=1e-4
     )
 
 
 def test_several_epochs_and_minibatches_equal_a_plain_loop():
-    (policy, plain), algorithm, played = make_policy(), GRPO(kl_penalty_coef=0, epochs=2, minibatches=2), groups()
-    metrics, _ = update(algorithm, played, policy)
+    (policy, plain), algorithm, rollouts = (
+        make_policy(),
+        GRPO(kl_penalty_coef=0, epochs=2, minibatches=2),
+        groups(),
+    )
+    metrics, _ = update(algorithm, rollouts, policy)
 
     def logprobs(example):
         return plain_logprobs(plain, example.segments[0].tokens, example.segments[0].sampled)
 
-    batch, weights = make_batch(algorithm, played), [one for one in plain.parameters() if one.requires_grad]
-    old, adam, clipped = [logprobs(one).detach() for one in batch], torch.optim.Adam(weights, 1e-2), 0
+    batch, weights = (
+        make_batch(algorithm, rollouts),
+        [weight for weight in plain.parameters() if weight.requires_grad],
+    )
+    old, adam, clipped = [logprobs(example).detach() for example in batch], torch.optim.Adam(weights, 1e-2), 0
     for rows in [range(4), range(4, 8)] * 2:
         adam.zero_grad()
-        for at in rows:
-            ratio, advantage = (logprobs(batch[at]) - old[at]).exp(), batch[at].advantages[0]
+        for index in rows:
+            ratio, advantage = (logprobs(batch[index]) - old[index]).exp(), batch[index].advantages[0]
             (-torch.minimum(ratio * advantage, ratio.clamp(0.8, 1.2) * advantage).mean() / 4).backward()
             clipped += ((ratio - 1).abs() > 0.2).sum()
         adam.step()
     assert clipped > 10
     assert metrics["ratio/max_log"] > 0.2
-    torch.testing.assert_close(snapshot(policy), torch.cat([one.flatten() for one in weights]), atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        snapshot(policy), torch.cat([weight.flatten() for weight in weights]), atol=2e-4, rtol=0
+    )
 
 
 def test_a_cancellation_never_falls_between_a_steps_updates():
@@ -325,16 +349,16 @@ def test_a_cancellation_never_falls_between_a_steps_updates():
 def test_the_critic_learns_the_returns_on_its_own_adapter_and_the_shared_base():
     policy = make_policy()[0]
     learner = Learner(policy, ALGORITHMS["ppo"](), learning_rate=1e-12, critic_learning_rate=1e-2)
-    before, played = (
+    before, rollouts = (
         snapshot(policy),
         [group(episode(reward, (5, 6, 2), (1, 4 + reward))) for reward in (0, 1, 0, 1)],
     )
-    steps = [step(learner, played) for _ in range(10)]
+    steps = [step(learner, rollouts) for _ in range(10)]
     assert (steps[0]["critic/mean"], steps[0]["critic/explained_variance"]) == (0, 0)
     assert steps[-1]["critic/explained_variance"] > 0.9
     torch.testing.assert_close(snapshot(policy), before)
-    assert not torch.allclose(snapshot(learner._critic._body), before)
-    assert learner._critic._body.model.lm_head.weight is policy.model.lm_head.weight
+    assert not torch.allclose(snapshot(learner._critic._backbone), before)
+    assert learner._critic._backbone.model.lm_head.weight is policy.model.lm_head.weight
 
 
 def test_updates_too_small_for_bfloat16_add_up_and_survive_a_checkpoint(tmp_path):
@@ -344,7 +368,7 @@ def test_updates_too_small_for_bfloat16_add_up_and_survive_a_checkpoint(tmp_path
         if (tmp_path / "saved").exists():
             optimizer.load(tmp_path / "saved")
         optimizer.accumulate(weight.sum())
-        optimizer.step(pace=1.0)
+        optimizer.step(lr_scale=1.0)
         optimizer.save(tmp_path / "saved")
     assert weight.tolist() == pytest.approx([0.95] * 4, abs=0.003)
 
@@ -353,26 +377,28 @@ def test_the_gradient_is_clipped_and_its_norm_reported_unclipped():
     weight = torch.zeros(4, requires_grad=True)
     optimizer = Optimizer([weight], learning_rate=1.0, max_grad_norm=1.0)
     optimizer.accumulate(3 * weight.sum())
-    assert optimizer.step(pace=0.25) == 6
+    assert optimizer.step(lr_scale=0.25) == 6
     assert (weight.grad.tolist(), weight.tolist()) == (pytest.approx([0.5] * 4), pytest.approx([-0.25] * 4))
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_no_micro_batch_of_several_episodes_exceeds_its_limit(seed):
     rng = random.Random(seed)
-    prompts = [(at,) * rng.choice([5, 200, 2000]) for at in range(3)]
-    replies = [(prompt, (10 + at,) * rng.randint(1, 800)) for prompt in prompts for at in range(8)]
+    prompts = [(index,) * rng.choice([5, 200, 2000]) for index in range(3)]
+    replies = [(prompt, (10 + index,) * rng.randint(1, 800)) for prompt in prompts for index in range(8)]
     batch = make_batch(GRPO(), [group(*(episode(rng.random(), reply, prompt) for prompt, reply in replies))])
     limit = rng.choice([300, 3000, 5000])
-    pieces = microbatches.split(batch, limit, shared=True, target=rng.choice([None, 100, 300]))
-    assert sorted(id(example) for piece in pieces for example in piece.examples) == sorted(map(id, batch))
-    for piece in pieces:
-        packed = len(PrefixTree([example.segments[0].tokens for example in piece.examples]).tokens)
-        assert piece.tokens == packed
-        assert packed <= limit or len(piece.examples) == 1
+    micro_batches = microbatches.split(batch, limit, shared=True, target=rng.choice([None, 100, 300]))
+    assert sorted(id(example) for micro_batch in micro_batches for example in micro_batch.examples) == sorted(
+        map(id, batch)
+    )
+    for micro_batch in micro_batches:
+        packed = len(PrefixTree([example.segments[0].tokens for example in micro_batch.examples]).tokens)
+        assert micro_batch.tokens == packed
+        assert packed <= limit or len(micro_batch.examples) == 1
 
 
 def test_a_long_prompt_does_not_stretch_a_micro_batch_past_the_memory(monkeypatch):
     monkeypatch.setattr(Capacity, "tokens", lambda self: 30)
     batch = make_batch(GRPO(), [group(*(episode(n, (n + 3,) * 80, (1,) * 200) for n in range(8)))])
-    assert [piece.tokens for piece in Passes(make_policy("qwen3_moe")[0]).split(batch)] == [280] * 8
+    assert [micro_batch.tokens for micro_batch in Passes(make_policy("qwen3_moe")[0]).split(batch)] == [280] * 8

@@ -25,14 +25,14 @@ def test_a_students_other_ending_counts_as_the_teachers_and_follows_the_prefill(
     )
 
     question, prefill = {"role": "user", "content": "1 + 2?"}, {"role": "assistant", "content": "It is "}
-    said = [*student.render([question]), *student.encode("It is 3")]
+    tokens = [*student.render([question]), *student.encode("It is 3")]
     segment = Segment(
-        tokens=(*said, EOS), sampled=[len(said) - 1, len(said)], logprobs=[-1.0] * 2, versions=[0] * 2
+        tokens=(*tokens, EOS), sampled=[len(tokens) - 1, len(tokens)], logprobs=[-1.0] * 2, versions=[0] * 2
     )
     messages = [question, prefill | {"content": "It is 3"}]
     episode = Episode(segments=[segment], messages=messages, ended="stop", token_limit=9, turns=1, prefill=prefill)
 
     (scored,) = asyncio.run(teacher.annotate([episode]))
-    endings = [plain_logprobs(plain, [*said, stop], [len(said)]).exp().item() for stop in (END, EOS)]
-    answer = plain_logprobs(plain, said, [len(said) - 1]).item()
+    endings = [plain_logprobs(plain, [*tokens, stop], [len(tokens)]).exp().item() for stop in (END, EOS)]
+    answer = plain_logprobs(plain, tokens, [len(tokens) - 1]).item()
     assert scored.teacher_logprobs == pytest.approx([answer, math.log(sum(endings))], abs=1e-4)

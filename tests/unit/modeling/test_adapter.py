@@ -20,7 +20,7 @@ def test_lora_is_on_every_linear_layer_and_nothing_else_also_when_plain_peft_loa
         return {name.partition(".lora_A")[0] for name, _ in model.named_parameters() if ".lora_A" in name}
 
     model = make_model(kind, num_hidden_layers=5)
-    linear = {name for name, one in model.named_modules() if type(one).__name__ in ("Linear", "Conv1D")}
+    linear = {name for name, module in model.named_modules() if type(module).__name__ in ("Linear", "Conv1D")}
     Adapter.fresh(model, rank=2, alpha=4, seed=0).save(tmp_path)
     loaded = PeftModel.from_pretrained(make_model(kind, num_hidden_layers=5), tmp_path).get_base_model()
     assert adapted(model) == adapted(loaded) == linear - {"lm_head"}
@@ -64,11 +64,12 @@ assert sys.modules["kernels"] is kernels
 """
 
 
+@pytest.mark.slow
 def test_bitsandbytes_fetches_no_kernel_from_the_hub(tiny_model):
-    done = subprocess.run(
+    process = subprocess.run(
         [sys.executable, "-c", ON_A_CPU_WITH_BFLOAT16, tiny_model], capture_output=True, text=True, check=False
     )
-    assert (done.returncode, "kernels-community" in done.stderr) == (0, False), done.stderr
+    assert (process.returncode, "kernels-community" in process.stderr) == (0, False), process.stderr
 
 
 def test_four_bit_layers_compute_the_same_on_a_cpu_with_bfloat16(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""What is laid out for the flash kernels, tested on a CPU with their definition in their place."""
+"""The layouts for the flash kernels, tested on a CPU with a reference implementation in the kernels' place."""
 
 import asyncio
 import random
@@ -9,8 +9,8 @@ import torch
 
 from rnowflow.modeling.cuda import cudnn, flash, flash_tree
 from rnowflow.modeling.cuda.flash_tree import FlashTree
-from rnowflow_plugins.engines.torch import flash_step
-from rnowflow_plugins.engines.torch.arena import ArenaCache
+from rnowflow_plugins.engines.torch import flash_decode
+from rnowflow_plugins.engines.torch.flash_cache import FlashCache
 from tests.support.tiny import make_policy
 from tests.unit.modeling.test_prefix_sharing import assert_equals_plain, forest
 from tests.unit.plugins.engines.test_engine import (
@@ -20,11 +20,12 @@ from tests.unit.plugins.engines.test_engine import (
     generate_all,
     requests,
     start,
+    tokens_of,
 )
 
 
-def runs(query, key, query_bounds, key_bounds, longest_query, causal, scale, options):
-    """The rows and the masked scores of each run."""
+def scored_spans(query, key, query_bounds, key_bounds, longest_query, causal, scale, options):
+    """Yield the query rows, the key rows and the masked scores of each span."""
     lengths, left = options.get("seqused_k"), options.get("window_size_left", len(key))
     assert query_bounds.dtype == key_bounds.dtype == torch.int32
     assert (query_bounds[0], query_bounds[-1]) == (0, len(query))
@@ -36,8 +37,8 @@ def runs(query, key, query_bounds, key_bounds, longest_query, causal, scale, opt
             keys = key[begin:end].repeat_interleave(query.shape[1] // key.shape[1], dim=1)
             scores = torch.einsum("qhd,khd->hqk", query[first:last], keys) * (scale or query.shape[2] ** -0.5)
             distance = torch.arange(end - last + first, end)[:, None] - torch.arange(begin, end)
-            hidden = ((distance < 0) | (distance > left)) & causal
-            yield slice(first, last), slice(begin, end), scores.masked_fill(hidden, -torch.inf)
+            masked = ((distance < 0) | (distance > left)) & causal
+            yield slice(first, last), slice(begin, end), scores.masked_fill(masked, -torch.inf)
 
 
 def weigh(weights, values):
@@ -45,20 +46,24 @@ def weigh(weights, values):
 
 
 def forward(query, key, value, query_bounds, key_bounds, longest, _, __, causal, ___, scale, **options):
-    output, mass = torch.zeros_like(query), torch.full(query.shape[1::-1], torch.inf)
-    for rows, seen, scores in runs(query, key, query_bounds, key_bounds, longest, causal, scale, options):
-        output[rows], mass[:, rows] = weigh(scores.softmax(-1), value[seen]), scores.logsumexp(-1)
-    return output, mass
+    output, logsumexp = torch.zeros_like(query), torch.full(query.shape[1::-1], torch.inf)
+    for rows, visible, scores in scored_spans(
+        query, key, query_bounds, key_bounds, longest, causal, scale, options
+    ):
+        output[rows], logsumexp[:, rows] = weigh(scores.softmax(-1), value[visible]), scores.logsumexp(-1)
+    return output, logsumexp
 
 
 @torch.enable_grad()
-def backward(grad, query, key, value, output, mass, *layout, scale, **options):
+def backward(grad, query, key, value, output, logsumexp, *layout, scale, **options):
     query_bounds, key_bounds, longest, _, _, causal, *_ = layout
-    query, key, value = inputs = [x.detach().requires_grad_() for x in (query, key, value)]
+    query, key, value = inputs = [tensor.detach().requires_grad_() for tensor in (query, key, value)]
     total = 0
-    for rows, seen, scores in runs(query, key, query_bounds, key_bounds, longest, causal, scale, options):
-        weights = (scores - mass[:, rows, None].detach()).exp()
-        centered = weigh(weights, value[seen]) - weights.sum(-1).T[..., None] * output[rows].detach()
+    for rows, visible, scores in scored_spans(
+        query, key, query_bounds, key_bounds, longest, causal, scale, options
+    ):
+        weights = (scores - logsumexp[:, rows, None].detach()).exp()
+        centered = weigh(weights, value[visible]) - weights.sum(-1).T[..., None] * output[rows].detach()
         total += (centered * grad[rows]).sum()
     return torch.autograd.grad(total, inputs)
 
@@ -67,7 +72,7 @@ def backward(grad, query, key, value, output, mass, *layout, scale, **options):
 def flash_policy(monkeypatch):
     monkeypatch.setattr(flash, "_forward", forward)
     monkeypatch.setattr(flash, "_backward", backward)
-    monkeypatch.setattr(flash_step, "_RUNS", 16)
+    monkeypatch.setattr(flash_decode, "_TARGET_SPLITS", 16)
 
     def make(kind):
         policy, plain = make_policy(kind)
@@ -91,8 +96,12 @@ def test_long_nodes_may_be_attended_one_by_one(flash_policy, monkeypatch):
 
     monkeypatch.setattr(flash_tree, "_MIN_SHARED", 4)
     monkeypatch.setattr(cudnn, "is_faster", lambda query, length: length > 8)
-    monkeypatch.setattr(cudnn, "attention", lambda *x: flash.flash_attention(*x[:-1], whole(x[0]), x[-1]))
-    monkeypatch.setattr(cudnn, "gradients", lambda *x: flash.flash_gradients(*x[:-1], whole(x[0]), x[-1]))
+    monkeypatch.setattr(
+        cudnn, "attention", lambda *args: flash.flash_attention(*args[:-1], whole(args[0]), args[-1])
+    )
+    monkeypatch.setattr(
+        cudnn, "gradients", lambda *args: flash.flash_gradients(*args[:-1], whole(args[0]), args[-1])
+    )
     assert_equals_plain(*flash_policy("qwen3"), forest(0), temperature=1.0)
 
 
@@ -113,24 +122,26 @@ def test_a_flash_tree_holds_every_sequence_and_repeats_only_short_runs(monkeypat
 def test_a_group_keeps_no_copy_of_its_prompt_for_the_backward_pass(flash_policy):
     tree, kept = FlashTree([(*range(100), *[n] * 10) for n in range(8)]), []
     inputs = torch.randn(3, 1, 2, 180, 4, requires_grad=True)
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x.numel()) or x, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: kept.append(tensor.numel()) or tensor, lambda tensor: tensor
+    ):
         tree.attend(*inputs, None, None)
-    assert sum(kept) == 4 * inputs[0].numel() + 2 * 180  # queries, keys, values, output, and a mass for each
+    assert sum(kept) == 4 * inputs[0].numel() + 2 * 180  # queries, keys, values, output, and a logsumexp for each
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gemma3_text"])
-def test_decoding_from_the_arena_samples_the_same_tokens(flash_policy, kind):
-    (policy, plain), asked = flash_policy(kind), requests()
+def test_decoding_from_the_flash_cache_samples_the_same_tokens(flash_policy, kind):
+    (policy, plain), batch = flash_policy(kind), requests()
     sampler = start(policy)
-    assert isinstance(sampler._cache, ArenaCache)
-    sampler._cache._team = 3  # so that a group of four reads its prompt in two teams
-    completions = asyncio.run(generate_all(sampler, asked))
-    assert [one.tokens for one in completions] == [one.tokens for one in generate(make_policy(kind)[0], asked)]
-    for request, completion in zip(asked, completions, strict=True):
+    assert isinstance(sampler._cache, FlashCache)
+    sampler._cache._sequences_per_tile = 3  # so that a group of four reads its prompt in two tiles
+    completions = asyncio.run(generate_all(sampler, batch))
+    assert tokens_of(completions) == tokens_of(generate(make_policy(kind)[0], batch))
+    for request, completion in zip(batch, completions, strict=True):
         assert_matches(plain, request, completion)
 
 
-def test_the_arena_keeps_its_contents_as_it_grows_and_its_stores_move(flash_policy):
+def test_the_flash_cache_keeps_its_contents_as_it_grows_and_its_stores_move(flash_policy):
     policy, plain = flash_policy("qwen3")
     for request, completion in asyncio.run(converse(start(policy), observed=50)):
         assert_matches(plain, request, completion)

@@ -128,7 +128,7 @@ def test_a_merge_that_changes_the_model_fails(precision, monkeypatch):
         merge(precision)
 
 
-def test_a_model_that_has_no_room_is_refused_at_once(monkeypatch):
+def test_a_model_that_does_not_fit_on_the_disk_is_refused_at_once(monkeypatch):
     train_adapter(saved_base())
     monkeypatch.setattr("shutil.disk_usage", lambda _: type("Usage", (), {"free": 1000}))
     with pytest.raises(Refused, match="--dtype bfloat16"):

@@ -15,7 +15,7 @@ from rnowflow.modeling import (
     head,
 )
 from rnowflow.modeling.adapter import Adapter
-from rnowflow.modeling.cpu import gated, products, tiled, tiles
+from rnowflow.modeling.cpu import gated, matmul, tiled_attention, tiling
 from rnowflow.modeling.cuda.norms import fuse_norms
 from rnowflow.modeling.tree import PrefixTree
 from rnowflow.types import Segment
@@ -23,7 +23,7 @@ from tests.support.tiny import PLAIN, SHARING, VOCABULARY, make_model, make_poli
 
 
 def forest(seed):
-    """A system prompt, prompts, first turns and second turns; a duplicate, and one path inside another."""
+    """Return segments with a system prompt, prompts and two turns. One is a duplicate, and some contain others."""
     rng = random.Random(seed)
 
     def tokens():
@@ -47,7 +47,9 @@ def forest(seed):
 
 def assert_equals_plain(policy, plain, segments, temperature):
     actual = policy.logprobs(segments, temperature)
-    expected = torch.cat([plain_logprobs(plain, one.tokens, one.sampled, temperature) for one in segments])
+    expected = torch.cat(
+        [plain_logprobs(plain, segment.tokens, segment.sampled, temperature) for segment in segments]
+    )
     torch.testing.assert_close(actual, expected, atol=2e-5, rtol=1e-5)
 
     direction = torch.randn(len(actual), generator=torch.Generator().manual_seed(0)) / len(actual)
@@ -82,7 +84,7 @@ def test_a_rotary_embedding_that_depends_on_length_is_not_shared():
 @pytest.mark.parametrize("kind", ["llama", "mistral", "granite"])
 def test_small_chunks_and_recomputed_activations_change_nothing(kind, monkeypatch):
     monkeypatch.setitem(head.CHUNK_ROWS, "cpu", 7)
-    monkeypatch.setattr(head, "_STREAMED", (7, 64))
+    monkeypatch.setattr(head, "_STREAMED_BLOCK", (7, 64))
     monkeypatch.setattr(attention, "_QUERY_BLOCK", 3)
     policy, plain = make_policy(kind)
     with policy.recomputing_activations():
@@ -92,15 +94,15 @@ def test_small_chunks_and_recomputed_activations_change_nothing(kind, monkeypatc
 def test_the_last_layer_finishes_only_the_rows_that_the_head_reads(monkeypatch):
     policy, _ = make_policy()
     rows, feed_forward = [], gated._feed_forward
-    monkeypatch.setattr(gated, "_feed_forward", lambda *given: rows.append(len(given[0])) or feed_forward(*given))
+    monkeypatch.setattr(gated, "_feed_forward", lambda *args: rows.append(len(args[0])) or feed_forward(*args))
     replies = [(*range(40), first, 7, 8) for first in (5, 6)]
-    policy.logprobs([Segment(tokens=one, sampled=[40, 41, 42], logprobs=[], versions=[]) for one in replies], 1.0)
+    policy.logprobs([Segment(tokens=ids, sampled=[40, 41, 42], logprobs=[], versions=[]) for ids in replies], 1.0)
     assert rows == [40 + 2 * 2, 1 + 2 * 2]
 
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_either_library_gives_the_same_products(onednn, monkeypatch):
-    monkeypatch.setattr(products, "_prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(matmul, "_prefers_onednn", lambda: onednn)
     assert_equals_plain(*make_policy("qwen2"), forest(3), temperature=1.0)
 
 
@@ -128,10 +130,14 @@ def test_an_adapter_on_some_layers_only_is_fused_too():
 @pytest.mark.parametrize("seed", range(30))
 def test_tiles_add_up_to_attention_over_each_tokens_ancestors(seed, monkeypatch):
     rng = random.Random(seed)
-    for name, choices in {"_RUN": (1, 4, 9), "_APART": (1, 5, 99), "_SQUARE": (6, 99)}.items():
-        monkeypatch.setattr(tiles, name, rng.choice(choices))
-    monkeypatch.setattr(tiled, "_MOST_PADDING", rng.choice((0, 1.15, 99)))
-    tree = PrefixTree([one.tokens for one in forest(seed)])
+    for name, choices in {
+        "_RUN_ROWS": (1, 4, 9),
+        "_MIN_SHARED_KEYS": (1, 5, 99),
+        "_MIN_CAUSAL_ROWS": (6, 99),
+    }.items():
+        monkeypatch.setattr(tiling, name, rng.choice(choices))
+    monkeypatch.setattr(tiled_attention, "_MAX_PADDING", rng.choice((0, 1.15, 99)))
+    tree = PrefixTree([segment.tokens for segment in forest(seed)])
     seen = torch.zeros(rows := len(tree.tokens), rows, dtype=torch.bool)
     for path in map(torch.tensor, tree.paths):
         seen[path[:, None], path] = seen.new_ones(len(path), len(path)).tril()
@@ -139,12 +145,14 @@ def test_tiles_add_up_to_attention_over_each_tokens_ancestors(seed, monkeypatch)
     grad, *inputs = (torch.randn(1, heads, rows, 8, requires_grad=True) for heads in (6, 6, 2, 2))
     expected = torch.nn.functional.scaled_dot_product_attention(*inputs, seen, scale=0.3, enable_gqa=True)
     actual = tree.attend(*inputs, 0.3, None)
-    torch.testing.assert_close(*((one, *torch.autograd.grad(one, inputs, grad)) for one in (actual, expected)))
+    torch.testing.assert_close(
+        *((output, *torch.autograd.grad(output, inputs, grad)) for output in (actual, expected))
+    )
 
 
 def test_the_masks_grow_with_the_tree_and_not_with_its_square():
-    own, _ = tiles.tile([1431, *[31] * 199], [0, *[1400] * 199])
-    assert sum(one.mask.numel() for one in own if one.mask is not None) < 200 * (1400 + 200 * 31)
+    diagonal, _ = tiling.make_tiles([1431, *[31] * 199], [0, *[1400] * 199])
+    assert sum(tile.mask.numel() for tile in diagonal if tile.mask is not None) < 200 * (1400 + 200 * 31)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
@@ -163,17 +171,20 @@ def test_without_onednn_the_result_is_the_same(monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "fused"), [("qwen3", 9), ("gemma3_text", 0)])
-def test_norms_are_fused_only_where_the_formula_is_the_textbook_one(kind, fused):
+def test_norms_are_fused_only_where_the_formula_is_the_standard_one(kind, fused):
     policy, plain = make_policy(kind)
     fuse_norms(policy.model)
-    assert sum("forward" in vars(one) for one in policy.model.modules() if "Norm" in type(one).__name__) == fused
+    assert (
+        sum("forward" in vars(module) for module in policy.model.modules() if "Norm" in type(module).__name__)
+        == fused
+    )
     assert_equals_plain(policy, plain, forest(0)[:3], temperature=1.0)
 
 
 def test_bfloat16_shares_prefixes_too():
     policy, plain = make_policy("qwen3", torch.bfloat16)
     segments = forest(0)
-    expected = torch.cat([plain_logprobs(plain, one.tokens, one.sampled) for one in segments])
+    expected = torch.cat([plain_logprobs(plain, segment.tokens, segment.sampled) for segment in segments])
     assert policy.shares_prefixes
     assert (policy.logprobs(segments, 1.0) - expected).abs().mean() < 0.03
 
@@ -188,16 +199,18 @@ def test_the_model_sees_each_prefix_once_and_the_head_only_sampled_rows(monkeypa
     policy.model.get_input_embeddings().register_forward_hook(count("body"))
     policy.model.get_output_embeddings().register_forward_hook(count("head"))
 
-    def counted(inputs, weight, bias=None, onto=None):
-        """The streamed head doesn't call its module. Without `onto`, a product is logits."""
-        if onto is None:
+    def counted(inputs, weight, bias=None, add_to=None):
+        """The streamed head doesn't call its module. Without `add_to`, a product is logits."""
+        if add_to is None:
             rows["head"] += len(inputs)
-        return products.product(inputs, weight, bias, onto)
+        return matmul.matmul(inputs, weight, bias, add_to)
 
-    monkeypatch.setattr(head, "product", counted)
+    monkeypatch.setattr(head, "matmul", counted)
     policy.logprobs(segments, 1.0).sum().backward()
-    assert rows["body"] == len({one.tokens[:end] for one in segments for end in range(1, len(one.tokens))})
-    assert rows["head"] == sum(len(one.sampled) for one in segments)
+    assert rows["body"] == len(
+        {segment.tokens[:end] for segment in segments for end in range(1, len(segment.tokens))}
+    )
+    assert rows["head"] == sum(len(segment.sampled) for segment in segments)
 
 
 def test_no_logits_are_kept_for_the_backward_pass():

@@ -1,4 +1,4 @@
-"""`rollout=torch`: samples in the trainer's own process, on any device and any causal language model."""
+"""`rollout=torch`: samples in the trainer's own process, on any device and with any causal language model."""
 
 from __future__ import annotations
 
@@ -12,30 +12,33 @@ from rnowflow_plugins.engines.room import Room
 if TYPE_CHECKING:
     from rnowflow.modeling import Policy
 
-_LOGIT_COPIES = 5
-_PREFILL_TOKENS = 4096
+PREFILL_TOKENS = 4096
+"""A prefill takes no further prompts once it holds more tokens than this."""
+_LOGIT_COPIES = 5  # the float32 tensors of (sequences, vocabulary) that sampling holds at once
 
 
 @dataclass(frozen=True, kw_only=True)
 class TorchEngine(Room, Engine):
+    """The built-in engine: continuous batching in plain torch, on the learner's own base weights."""
+
     def start(self, policy: Policy, decode: Callable[[Sequence[int]], str]) -> Sampler:
         from rnowflow_plugins.engines.torch.sampler import TorchSampler
 
-        cache_bytes = None if self.cache_gib is None else int(self.cache_gib * 2**30)
+        cache_bytes = None if self.cache_gib is None else int(self.cache_gib * GIB)
         return TorchSampler(policy, decode, self.max_sequences, cache_bytes)
 
     def footprint(self, model: ModelSize, workload: Workload, gpu_memory: int) -> Footprint:
-        plain = super().footprint(model, workload, gpu_memory)
-        per_token, fixed = plain.cache_per_token, self.cache_gib and int(self.cache_gib * GIB)
+        default = super().footprint(model, workload, gpu_memory)
+        per_token, fixed = default.cache_per_token, self.cache_gib and int(self.cache_gib * GIB)
         logits = self.max_sequences * model.config.vocab_size * 4 * _LOGIT_COPIES
         if not model.shares_prefixes:  # a whole group is prefilled and decoded at once, in the model's own cache
             rows = min(self.max_sequences, workload.group_size)
-            working, cache = rows * plain.working + logits, rows * plain.smallest_cache
-            return replace(plain, working=working, smallest_cache=cache, fixed_cache=cache)
+            working, cache = rows * default.working + logits, rows * default.smallest_cache
+            return replace(default, working=working, smallest_cache=cache, fixed_cache=cache)
         # New prompts are prefilled together, and their keys and values exist twice until they are in the cache.
-        tokens = max(workload.prompt, min(_PREFILL_TOKENS, workload.groups * workload.prompt))
+        tokens = max(workload.prompt, min(PREFILL_TOKENS, workload.groups * workload.prompt))
         working = model.largest_layer(tokens) + tokens * per_token + logits
-        return replace(plain, working=working, fixed_cache=fixed or None, preallocates=False)
+        return replace(default, working=working, fixed_cache=fixed or None, preallocates=False)
 
     def within(self, budget: Budget) -> Self:
         return replace(self, cache_gib=self.cache_gib or budget.cache / GIB)

@@ -1,4 +1,4 @@
-"""Weights laid out for the few rows of a decoding step on a CPU, where reading them costs as much as the sums."""
+"""Weights that are packed for decoding on a CPU, where a step has few rows and is bound by memory bandwidth."""
 
 import math
 import warnings
@@ -12,126 +12,140 @@ from torch.nn.functional import linear, silu
 
 from rnowflow.modeling import Attend, Factors, GatedLayer, factors_of, has_onednn
 
-_FEW_ROWS = 512
-_HALF_EXPONENT = 14
-_NEGLIGIBLE = 2.0**-16  # beside 2**14, it is a sixtieth of float32's own rounding
+_MAX_PACKED_ROWS = 512
+_HALF_EXPONENT = 14  # weights are scaled so that the largest is just below 2**14
+_MAX_ERROR = 2.0**-16  # at that scale, this is a sixtieth of float32's own rounding error
 
 
-class Packed:
-    """Linear layers that read the same rows, as one product.
+class PackedLinear:
+    """One or more linear layers with the same input, computed as one matmul.
 
     Most checkpoints were saved in 16 bits. Their frozen weights are then held in float16, which loses nothing and
-    halves what is read, while the arithmetic stays float32. Otherwise the adapter is merged into a float32 copy.
+    halves the bytes that are read, while the arithmetic stays float32. Otherwise the adapter is merged into a
+    float32 copy of the weights.
     """
 
     def __init__(self, linears: Sequence[Any], *, frozen: bool = True) -> None:
         self._linears = linears
         layers = self._layers()
-        self.sizes = [len(one.weight) for one in layers]
-        self._halved = _in_half(torch.cat([one.weight for one in layers])) if frozen else None
+        self.sizes = [len(layer.weight) for layer in layers]
+        self._float16 = _pack_float16(torch.cat([layer.weight for layer in layers])) if frozen else None
         self._frozen = frozen
         self._multiply: Callable[[Tensor], Tensor] | None = None
         self.refresh()
 
     @torch.no_grad()
     def refresh(self) -> None:
+        """Read the current adapter and biases, and the weights too if they are trained."""
         layers = self._layers()
-        biases = [one.weight.new_zeros(len(one.weight)) if one.bias is None else one.bias for one in layers]
-        self._bias = torch.cat(biases) if any(one.bias is not None for one in layers) else None
-        adapters = [_adapter(one) for one in layers]
+        biases = [
+            layer.weight.new_zeros(len(layer.weight)) if layer.bias is None else layer.bias for layer in layers
+        ]
+        self._bias = torch.cat(biases) if any(layer.bias is not None for layer in layers) else None
+        adapters = [_adapter(layer) for layer in layers]
         self._a = torch.cat([a.T for a, _ in adapters], 1)
         self._b, self._adapted = torch.block_diag(*(b.T for _, b in adapters)), self._a.numel() > 0
-        if self._halved is None and (self._adapted or not self._frozen or self._multiply is None):
-            self._multiply = _prepacked(torch.cat([one.weight for one in layers]).addmm_(self._b.T, self._a.T))
+        if self._float16 is None and (self._adapted or not self._frozen or self._multiply is None):
+            self._multiply = _prepacked(torch.cat([layer.weight for layer in layers]).addmm_(self._b.T, self._a.T))
 
     def __call__(self, inputs: Tensor) -> Tensor:
-        return torch.unflatten(self.of_rows(inputs.flatten(0, -2)), 0, inputs.shape[:-1])
+        return torch.unflatten(self.matmul(inputs.flatten(0, -2)), 0, inputs.shape[:-1])
 
-    def of_rows(self, rows: Tensor) -> Tensor:
+    def matmul(self, inputs: Tensor) -> Tensor:
+        """Apply the layers to (tokens, in) inputs, and return their concatenated outputs."""
         output: Tensor
-        if self._halved:
-            packed, unit = self._halved
-            output = torch.ops.quantized.linear_dynamic_fp16.default(rows * unit, packed)
+        if self._float16:
+            packed, scale = self._float16
+            output = torch.ops.quantized.linear_dynamic_fp16.default(inputs * scale, packed)
             if self._adapted:
-                output.addmm_(rows.mm(self._a), self._b)
+                output.addmm_(inputs.mm(self._a), self._b)
         else:
             assert self._multiply is not None
-            output = self._multiply(rows)
+            output = self._multiply(inputs)
         return output if self._bias is None else output.add_(self._bias)
 
     def _layers(self) -> list[Factors]:
-        return [factors for one in self._linears if (factors := factors_of(one))]
+        return [factors for module in self._linears if (factors := factors_of(module))]
 
 
 class PackedLayer(GatedLayer):
-    """In as few calls as can be. A long prefill has enough rows for the weights as they are."""
+    """A decoder layer on packed weights, in as few torch calls as possible.
+
+    A long prefill has enough rows to use the unpacked weights efficiently, so it takes `GatedLayer`'s path.
+    """
 
     def __init__(self, plain: GatedLayer) -> None:
         super().__init__(plain.layer, plain.scale, plain.window)
-        self.products = [Packed(group) for group in self.linears]
+        self.packed = [PackedLinear(group) for group in self.linears]
         attention = self.layer.self_attn
         self._norms = _Norm(self.layer.input_layernorm), _Norm(self.layer.post_attention_layernorm)
-        self._dim = attention.head_dim
-        self._heads = [size // self._dim for size in self.products[0].sizes]
+        self._head_dim = attention.head_dim
+        self._heads = [size // self._head_dim for size in self.packed[0].sizes]
         self._head_norm = None
         if hasattr(attention, "q_norm"):
             norms = zip((attention.q_norm, attention.k_norm), self._heads, strict=False)
-            self._head_norm = _Norm(attention.q_norm, torch.cat([one.weight.expand(n, -1) for one, n in norms]))
+            self._head_norm = _Norm(
+                attention.q_norm, torch.cat([norm.weight.expand(heads, -1) for norm, heads in norms])
+            )
 
     def __call__(
-        self, hidden: Tensor, *, position_embeddings: Sequence[Tensor], rnowflow_attend: Attend, **others: Any
+        self, hidden: Tensor, *, position_embeddings: Sequence[Tensor], rnowflow_attend: Attend, **kwargs: Any
     ) -> Tensor:
-        if (count := hidden.shape[1]) > _FEW_ROWS:
+        if (tokens := hidden.shape[1]) > _MAX_PACKED_ROWS:
             return super().__call__(
-                hidden, position_embeddings=position_embeddings, rnowflow_attend=rnowflow_attend, **others
+                hidden, position_embeddings=position_embeddings, rnowflow_attend=rnowflow_attend, **kwargs
             )
-        into_attention, out_of_attention, widen, narrow = self.products
-        rows, (queries, keys, values) = hidden[0], self._heads
-        heads = into_attention.of_rows(self._norms[0](rows)).view(1, count, -1, self._dim)
-        turned, value = heads.split_with_sizes([queries + keys, values], 2)
-        cos, sin = (one.unsqueeze(2) for one in position_embeddings)
-        turned = self.rotated(self._head_norm(turned) if self._head_norm else turned, cos, sin)
-        query, key = turned.transpose(1, 2).split_with_sizes([queries, keys], 1)
+        qkv_proj, o_proj, gate_up_proj, down_proj = self.packed
+        residual, (query_heads, key_heads, value_heads) = hidden[0], self._heads
+        heads = qkv_proj.matmul(self._norms[0](residual)).view(1, tokens, -1, self._head_dim)
+        query_key, value = heads.split_with_sizes([query_heads + key_heads, value_heads], 2)
+        cos, sin = (table.unsqueeze(2) for table in position_embeddings)
+        query_key = self.rotated(self._head_norm(query_key) if self._head_norm else query_key, cos, sin)
+        query, key = query_key.transpose(1, 2).split_with_sizes([query_heads, key_heads], 1)
         attended = rnowflow_attend(query, key, value.transpose(1, 2), self.scale, self.window)
-        rows = out_of_attention.of_rows(attended.transpose(1, 2).reshape(count, -1)).add_(rows)
-        gate, up = widen.of_rows(self._norms[1](rows)).chunk(2, 1)
-        return narrow.of_rows(silu(gate).mul_(up)).add_(rows).unsqueeze(0)
+        residual = o_proj.matmul(attended.transpose(1, 2).reshape(tokens, -1)).add_(residual)
+        gate, up = gate_up_proj.matmul(self._norms[1](residual)).chunk(2, 1)
+        return down_proj.matmul(silu(gate).mul_(up)).add_(residual).unsqueeze(0)
 
 
 class _Norm:
-    """An RMS norm, as `w * sqrt(n) * x / hypot(|x|, sqrt(n * epsilon))`."""
+    """An RMS norm in few torch calls, as `w * sqrt(n) * x / hypot(|x|, sqrt(n * epsilon))`."""
 
     def __init__(self, norm: Any, weight: Tensor | None = None) -> None:
         width = len(norm.weight)
         self._weight: Tensor = (norm.weight if weight is None else weight) * width**0.5
         self._floor: Tensor = torch.tensor((width * norm.variance_epsilon) ** 0.5)
 
-    def __call__(self, rows: Tensor) -> Tensor:
-        length: Tensor = torch.linalg.vector_norm(rows, dim=-1, keepdim=True)
-        return (rows * self._weight).div_(length.hypot_(self._floor))
+    def __call__(self, inputs: Tensor) -> Tensor:
+        length: Tensor = torch.linalg.vector_norm(inputs, dim=-1, keepdim=True)
+        return (inputs * self._weight).div_(length.hypot_(self._floor))
 
 
 def _adapter(layer: Factors) -> tuple[Tensor, Tensor]:
-    """A, and B with the scale in it. A layer without an adapter has one of rank 0."""
+    """Return A, and B multiplied by the scale. A layer without an adapter gets one of rank 0."""
     if layer.a is None or layer.b is None:
         return layer.weight[:0], layer.weight[:, :0]
     return layer.a, layer.b * layer.scale
 
 
-def _in_half(weight: Tensor) -> tuple[Any, Tensor] | None:
-    """For FBGEMM, scaled by a power of two to the top of float16's range, with the factor that undoes that."""
+def _pack_float16(weight: Tensor) -> tuple[Any, Tensor] | None:
+    """Pack `weight` in float16 for FBGEMM, or return None if that would lose precision.
+
+    The weight is scaled in place by a power of two, to the top of float16's range. The factor that undoes this is
+    returned with it.
+    """
     if not weight.is_cpu or torch.backends.quantized.engine not in ("x86", "fbgemm"):
         return None
     low, high = weight.aminmax()
-    unit = 2.0 ** (math.frexp(max(-low.item(), high.item()))[1] - _HALF_EXPONENT)
-    if not all((part.half().float() - part).abs_().max() <= _NEGLIGIBLE for part in weight.div_(unit).split(1024)):
+    scale = 2.0 ** (math.frexp(max(-low.item(), high.item()))[1] - _HALF_EXPONENT)
+    if not all((part.half().float() - part).abs_().max() <= _MAX_ERROR for part in weight.div_(scale).split(1024)):
         return None
-    with warnings.catch_warnings(action="ignore"):  # that torch's quantisation is moving elsewhere
-        return torch.ops.quantized.linear_prepack_fp16(weight, None), torch.tensor(unit)
+    with warnings.catch_warnings(action="ignore"):  # torch warns that its quantisation API is moving
+        return torch.ops.quantized.linear_prepack_fp16(weight, None), torch.tensor(scale)
 
 
 def _prepacked(weight: Tensor) -> Callable[[Tensor], Tensor]:
     if not has_onednn(weight):
         return partial(linear, weight=weight)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, 32)
-    return lambda rows: torch.ops.mkldnn._linear_pointwise.default(rows, packed, None, "none", [], "")
+    return lambda inputs: torch.ops.mkldnn._linear_pointwise.default(inputs, packed, None, "none", [], "")

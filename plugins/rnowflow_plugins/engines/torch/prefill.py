@@ -1,4 +1,4 @@
-"""Computes the keys and values of new prompts in one pass, reusing every prefix that is already known."""
+"""Prefills new prompts in one packed forward pass, reusing every prefix whose keys and values are known."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -7,45 +7,50 @@ import torch
 from torch import Tensor
 
 from rnowflow.modeling import Policy, causal_attention, common_prefix, positions_of
-from rnowflow_plugins.engines.torch.cache import States
+from rnowflow_plugins.engines.torch.kv_cache import KV
 
 
 @dataclass(eq=False)
 class Prefix:
+    """A token sequence with its keys and values, of which it stores only those after its `parent`."""
+
     tokens: tuple[int, ...]
-    states: States = field(default_factory=list)
-    """Those of the tokens after `root`."""
-    root: "Prefix | None" = None
-    """What it grew from: a finished turn from its prompt, and the next turn's context from that turn."""
+    kv: KV = field(default_factory=list)
+    """The keys and values of the tokens from `start` on."""
+    parent: "Prefix | None" = None
+    """The prefix that this one extends. A finished turn extends its prompt, and the next turn extends that."""
     logits: Tensor = field(default_factory=Tensor)
-    """Those that follow it, once it has been prefilled."""
+    """The next-token logits, once the prefix has been prefilled."""
 
     @property
     def prompt(self) -> "Prefix":
-        return self.root.prompt if self.root else self
+        return self.parent.prompt if self.parent else self
 
     @property
     def start(self) -> int:
-        return len(self.root.tokens) if self.root else 0
+        return len(self.parent.tokens) if self.parent else 0
 
     def parts(self, index: int) -> list[Tensor]:
-        """One of the states of all its tokens."""
-        return [*(self.root.parts(index) if self.root else ()), self.states[index]]
+        """Return the parts of `kv[index]` for all the tokens, from the first ancestor's down to this prefix's."""
+        return [*(self.parent.parts(index) if self.parent else ()), self.kv[index]]
 
 
 def prefill(policy: Policy, prompts: Sequence[Prefix], known: Sequence[Prefix] = ()) -> None:
-    """Fill in the prompts' states and logits. One without a root goes on from what it has most in common with."""
+    """Fill in the prompts' `kv` and `logits`.
+
+    A prompt without a parent reuses its longest common prefix with any of `known`, or with an earlier prompt.
+    """
     sources, depths = [], []
     tokens: list[int] = []
     positions: list[int] = []
     last_rows = []
     candidates = list(known)
     for prompt in prompts:
-        if prompt.root:
-            depth, source = prompt.start, prompt.root
+        if prompt.parent:
+            depth, source = prompt.start, prompt.parent
         else:
-            head = prompt.tokens[:-1]  # the last token always runs, since its logits are wanted
-            matches = ((common_prefix(other.tokens, head), other) for other in candidates)
+            reusable = prompt.tokens[:-1]  # the last token always runs, since its logits are needed
+            matches = ((common_prefix(candidate.tokens, reusable), candidate) for candidate in candidates)
             depth, source = max(matches, key=lambda match: match[0], default=(0, prompt))
             candidates.append(prompt)
         sources.append(source)
@@ -55,20 +60,21 @@ def prefill(policy: Policy, prompts: Sequence[Prefix], known: Sequence[Prefix] =
         last_rows.append(len(tokens) - 1)
     lengths = [len(prompt.tokens) - depth for prompt, depth in zip(prompts, depths, strict=True)]
     filled: list[list[Tensor]] = [[] for _ in prompts]
-    for prompt, states in zip(prompts, filled, strict=True):
-        prompt.states = states
+    for prompt, kv in zip(prompts, filled, strict=True):
+        prompt.kv = kv
 
-    def extend(at: int, fresh: Tensor) -> Tensor:
-        prompt, depth, index = prompts[at], depths[at], len(filled[at])
-        borrowed = [sources[at].states[index][:, :depth]] if depth > prompt.start else []
-        filled[at].append(torch.cat([*borrowed, fresh], dim=1))
-        return torch.cat(prompt.parts(index), dim=1) if prompt.root else filled[at][index]
+    def extend(number: int, new: Tensor) -> Tensor:
+        """Store a prompt's next KV tensor, and return that tensor for all of its tokens."""
+        prompt, depth, index = prompts[number], depths[number], len(filled[number])
+        reused = [sources[number].kv[index][:, :depth]] if depth > prompt.start else []
+        filled[number].append(torch.cat([*reused, new], dim=1))
+        return torch.cat(prompt.parts(index), dim=1) if prompt.parent else filled[number][index]
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         outputs = []
-        pieces = (x[0].split(lengths, dim=1) for x in (query, key, value))
-        for at, (queries, *fresh) in enumerate(zip(*pieces, strict=True)):
-            keys, values = [extend(at, state) for state in fresh]
+        pieces = (tensor[0].split(lengths, dim=1) for tensor in (query, key, value))
+        for number, (queries, *new) in enumerate(zip(*pieces, strict=True)):
+            keys, values = [extend(number, tensor) for tensor in new]
             outputs.append(causal_attention(queries[None], keys[None], values[None], scale, window))
         return torch.cat(outputs, dim=2)
 

@@ -1,4 +1,4 @@
-"""The torch engine's sampler: a frozen copy of the policy, its cache, and the decoder that suits it."""
+"""The torch engine's sampler: a frozen copy of the policy, its KV cache, and the decoder that suits the model."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -8,16 +8,18 @@ from torch import Tensor
 from rnowflow.api import Failed
 from rnowflow.modeling import Policy, compute, free_memory
 from rnowflow_plugins.engines.stepping import SteppingSampler
-from rnowflow_plugins.engines.torch.arena import ArenaCache
-from rnowflow_plugins.engines.torch.cache import Cache
-from rnowflow_plugins.engines.torch.dense import DenseCache
-from rnowflow_plugins.engines.torch.merged import MergedWeights
-from rnowflow_plugins.engines.torch.plain import PlainDecoder
+from rnowflow_plugins.engines.torch.dense_cache import DenseCache
+from rnowflow_plugins.engines.torch.flash_cache import FlashCache
+from rnowflow_plugins.engines.torch.inference_weights import InferenceWeights
+from rnowflow_plugins.engines.torch.kv_cache import KVCache
+from rnowflow_plugins.engines.torch.plain_decoder import PlainDecoder
 from rnowflow_plugins.engines.torch.prefill import Prefix, prefill
-from rnowflow_plugins.engines.torch.shared import SharedDecoder
+from rnowflow_plugins.engines.torch.shared_decoder import SharedDecoder
 
 
 class TorchSampler(SteppingSampler):
+    """A sampler that shares the learner's base weights, and has its own copy of the trainable ones."""
+
     def __init__(
         self,
         policy: Policy,
@@ -27,19 +29,19 @@ class TorchSampler(SteppingSampler):
     ) -> None:
         super().__init__(decode)
         self._policy = policy.frozen_copy()
-        self._merged = MergedWeights(self._policy)
+        self._weights = InferenceWeights(self._policy)
         self._max_sequences = max_sequences
         self._cache = _make_cache(self._policy, cache_bytes or free_memory(policy.device) // 3)
         self._decoder = self._new_decoder()
 
     async def sleep(self) -> None:
-        """Episodes that ended before their last turn have left their states behind."""
+        """Free the cached turns of episodes that ended before the turn that they were kept for."""
         async with self._weights_in_use:
             self._decoder = await compute(self._new_decoder)
 
     def _adopt(self, weights: Mapping[str, Tensor]) -> None:
         self._policy.load_adapter_weights(weights)
-        self._merged.refresh()
+        self._weights.refresh()
         self._decoder = self._new_decoder()
 
     def _recover_from(self, error: Exception) -> Exception:
@@ -58,11 +60,11 @@ class TorchSampler(SteppingSampler):
 
 
 @torch.inference_mode()
-def _make_cache(policy: Policy, cache_bytes: int) -> Cache | None:
+def _make_cache(policy: Policy, cache_bytes: int) -> KVCache | None:
     if not policy.shares_prefixes:
         return None
     probe = Prefix((0,))
     prefill(policy, [probe])
-    layout = list(probe.states)
-    alike = len({state.shape for state in layout}) == 1
-    return (ArenaCache if policy.uses_flash and alike else DenseCache)(policy, layout, cache_bytes)
+    layout = list(probe.kv)
+    uniform = len({tensor.shape for tensor in layout}) == 1
+    return (FlashCache if policy.uses_flash and uniform else DenseCache)(policy, layout, cache_bytes)

@@ -47,8 +47,10 @@ def assert_equal_losses(algorithm, expected, advantages, **columns):
     """Beyond each row's length the columns hold noise, which TRL masks and we never pass."""
     actual, weights = 0, algorithm.weights([episode(0, [5] * length) for length in LENGTHS])
     for row, (length, weight) in enumerate(zip(LENGTHS, weights, strict=True)):
-        own = {name: column[row, :length] for name, column in columns.items()}
-        actual += weight * algorithm.loss(LossInputs(advantages=advantages[row].expand(length), **own)).sum()
+        row_columns = {name: column[row, :length] for name, column in columns.items()}
+        actual += (
+            weight * algorithm.loss(LossInputs(advantages=advantages[row].expand(length), **row_columns)).sum()
+        )
     torch.testing.assert_close(actual, expected)
     leaves = [column for column in columns.values() if column.requires_grad]
     torch.testing.assert_close(
@@ -72,9 +74,9 @@ OPTIONS = {
 def test_the_loss_and_its_gradient_equal_trls(name, option, tiny_model):
     old, drift, reference, sampler, entropy = torch.randn(5, 4, 27, generator=torch.Generator().manual_seed(1))
     logprobs, entropy = (old + drift).requires_grad_(), entropy.abs().requires_grad_()
-    ours, theirs = OPTIONS[option]
+    options, trl_options = OPTIONS[option]
     inputs = {"old_per_token_logps": old, "ref_per_token_logps": reference, "sampling_per_token_logps": sampler}
-    settings = AS_IN_TRL[name] | theirs | {"use_bias_correction_kl": False}
+    settings = AS_IN_TRL[name] | trl_options | {"use_bias_correction_kl": False}
     expected = trl_loss("GRPO", tiny_model, settings, inputs | {"advantages": ADVANTAGES}, logprobs, entropy)
     columns = {
         "old_logprobs": old,
@@ -82,7 +84,7 @@ def test_the_loss_and_its_gradient_equal_trls(name, option, tiny_model):
         "reference_logprobs": reference,
         "entropy": entropy,
     }
-    assert_equal_losses(ALGORITHMS[name](**ours), expected, ADVANTAGES, logprobs=logprobs, **columns)
+    assert_equal_losses(ALGORITHMS[name](**options), expected, ADVANTAGES, logprobs=logprobs, **columns)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -180,7 +182,8 @@ def test_the_value_loss_is_the_worse_of_the_plain_and_the_clipped():
 @pytest.mark.parametrize("sampled", [[[1, 2, 3, 4]], [[1, 4, 5, 9]], [[1, 2], [3, 8]]])
 def test_returns_skip_what_lies_between_the_sampled_tokens(sampled):
     segments = [
-        Segment(tokens=(0,) * 10, sampled=some, logprobs=[0.0] * len(some), versions=[]) for some in sampled
+        Segment(tokens=(0,) * 10, sampled=indices, logprobs=[0.0] * len(indices), versions=[])
+        for indices in sampled
     ]
     played = replace(episode(1, values=[0.0] * 4), segments=segments)
     assert ALGORITHMS["ppo"](gamma=0.5).returns(played) == [0.125, 0.25, 0.5, 1]
@@ -222,7 +225,7 @@ def test_rloo_puts_the_summed_kl_in_the_reward():
 
 def test_distillation_adds_the_task_advantage_only_where_there_are_rewards():
     taught = [episode(0, teacher_logprobs=[-1, -2]), episode(1, (2,), teacher_logprobs=[-4])]
-    rewarded = [replace(one, scores={"task": one.reward}) for one in taught]
+    rewarded = [replace(episode, scores={"task": episode.reward}) for episode in taught]
     algorithm, task = ALGORITHMS["distill"](kl_penalty_coef=0.5), 0.5 / (0.5**0.5 + 1e-4)
     assert flat_advantages(algorithm, *taught) == [-0.5, -1, -2]
     assert flat_advantages(algorithm, *rewarded) == pytest.approx([-0.5 - task, -1 - task, -2 + task])

@@ -10,8 +10,8 @@ from rnowflow.api import Failed, Request
 from rnowflow_plugins.engines import generation
 from rnowflow_plugins.engines.generation import Generation
 from rnowflow_plugins.engines.torch import TorchEngine
-from rnowflow_plugins.engines.torch.drawing import draw
-from tests.support.tiny import PLAIN, SHARING, VOCABULARY, make_policy, plain_logprobs
+from rnowflow_plugins.engines.torch.sampling import sample_tokens
+from tests.support.tiny import PLAIN, SHARING, VOCABULARY, make_policy, plain_logprobs, quick_and_slow
 
 
 def start(policy, **settings):
@@ -27,7 +27,7 @@ def generate(policy, requests, **settings):
 
 
 def requests(longest=12, **changes):
-    """Three groups behind one system prompt, whose sequences end at different times."""
+    """Return three groups of requests behind one system prompt, whose sequences end at different times."""
     rng = random.Random(0)
     prompts = [(7, 8, 9, *rng.choices(range(VOCABULARY), k=size)) for size in (1, 14, 6)]
     return [
@@ -38,7 +38,7 @@ def requests(longest=12, **changes):
 
 
 async def converse(sampler, observed=3, turns=3, prompts=((7,) * 40, (8,) * 70), group=3):
-    """Every request and completion of a few episodes, whose turns end and return at different times."""
+    """Play a few multi-turn episodes whose turns end at different times. Return every request and completion."""
 
     async def episode(context, seed):
         rng, exchanges = random.Random(seed), []
@@ -62,8 +62,12 @@ def assert_matches(plain, request, completion, tolerance=5e-5):
     torch.testing.assert_close(torch.tensor(completion.logprobs), expected, atol=tolerance, rtol=0)
 
 
+def tokens_of(completions):
+    return [completion.tokens for completion in completions]
+
+
 def count_tokens(policy):
-    """Rows of every forward pass, in the samplers that are started afterwards too."""
+    """Return a list that receives the tokens of every forward pass, also in samplers that are started later."""
     seen = []
     policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
     return seen
@@ -72,60 +76,67 @@ def count_tokens(policy):
 @pytest.mark.parametrize("kind", SHARING | PLAIN)
 def test_tempered_logprobs_match_plain_transformers(kind):
     policy, plain = make_policy(kind)
-    asked = requests(temperature=0.5)
-    for request, completion in zip(asked, generate(policy, asked), strict=True):
+    batch = requests(temperature=0.5)
+    for request, completion in zip(batch, generate(policy, batch), strict=True):
         assert (len(completion.tokens), completion.ended) == (request.max_tokens, "length")
         assert_matches(plain, request, completion)
 
 
 @pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
 @pytest.mark.parametrize("saved_in", [torch.bfloat16, torch.float32], ids=str)
-def test_weights_are_halved_only_where_that_loses_nothing(kind, saved_in):
+def test_weights_are_packed_in_float16_only_where_that_loses_nothing(kind, saved_in):
     policy, plain = make_policy(kind)
     for name, weight in policy.model.named_parameters():
         if "lora" not in name:
             plain.get_parameter(name).data.copy_(weight.data.copy_(weight.to(saved_in)))
-    sampler, asked = start(policy), [*requests(), Request(prompt=(3, 4) * 300, max_tokens=3, seed=0)]
-    halves = saved_in == torch.bfloat16 and torch.backends.quantized.engine in ("x86", "fbgemm")
-    assert {one._halved is not None for one in sampler._merged._products} == {halves}
+    sampler, batch = start(policy), [*requests(), Request(prompt=(3, 4) * 300, max_tokens=3, seed=0)]
+    in_float16 = saved_in == torch.bfloat16 and torch.backends.quantized.engine in ("x86", "fbgemm")
+    assert {linear._float16 is not None for linear in sampler._weights._packed} == {in_float16}
     for name, weight in policy.adapter_weights().items():
         plain.get_parameter(name).data = weight.data.mul_(-2)
 
     async def scenario():
         await sampler.update(policy.adapter_weights(), 1)
-        return await generate_all(sampler, asked)
+        return await generate_all(sampler, batch)
 
-    for request, completion in zip(asked, asyncio.run(scenario()), strict=True):
+    for request, completion in zip(batch, asyncio.run(scenario()), strict=True):
         assert_matches(plain, request, completion)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
-@pytest.mark.parametrize("settings", [{"max_sequences": 1}, {"max_sequences": 3}, {"cache_gib": 2e-4}], ids=str)
-def test_batching_and_a_full_cache_do_not_change_what_is_sampled(kind, settings):
-    policy, plain = make_policy(kind)
-    asked = requests(longest=170)
-    roomy, tight = generate(policy, asked), generate(policy, asked[::-1], **settings)[::-1]
-    assert [one.tokens for one in tight] == [one.tokens for one in roomy]
-    for request, completion in zip(asked, tight, strict=True):
+@pytest.fixture(scope="module", params=quick_and_slow(["llama"], ["mistral"]))
+def unconstrained(request):
+    """A policy, its plain model, long requests, and what the engine's default settings sample for them."""
+    (policy, plain), batch = make_policy(request.param), requests(longest=170)
+    return policy, plain, batch, generate(policy, batch)
+
+
+@pytest.mark.parametrize(
+    "settings", quick_and_slow([{"max_sequences": 3}, {"cache_gib": 2e-4}], [{"max_sequences": 1}]), ids=str
+)
+def test_batching_and_a_full_cache_do_not_change_what_is_sampled(unconstrained, settings):
+    policy, plain, batch, expected = unconstrained
+    constrained = generate(policy, batch[::-1], **settings)[::-1]
+    assert tokens_of(constrained) == tokens_of(expected)
+    for request, completion in zip(batch, constrained, strict=True):
         assert_matches(plain, request, completion)
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", quick_and_slow(["mistral"], ["llama"]))
 def test_long_prompts_and_replies_match_too(kind):
     policy, plain = make_policy(kind)
-    asked = [Request(prompt=(5, 6) * size, max_tokens=270, seed=size) for size in (3, 140)]
-    for request, completion in zip(asked, generate(policy, asked), strict=True):
+    batch = [Request(prompt=(5, 6) * size, max_tokens=270, seed=size) for size in (3, 140)]
+    for request, completion in zip(batch, generate(policy, batch), strict=True):
         assert_matches(plain, request, completion)
 
 
 def test_a_sequence_that_outgrows_the_cache_is_evicted_and_goes_on():
     policy, _ = make_policy()
-    asked = [Request(prompt=(5, 6), max_tokens=200, seed=seed) for seed in range(4)]
-    roomy = generate(policy, asked)
+    batch = [Request(prompt=(5, 6), max_tokens=200, seed=seed) for seed in range(4)]
+    expected = generate(policy, batch)
     seen = count_tokens(policy)
-    tight = generate(policy, asked, cache_gib=256 * 600 / 2**30)
+    constrained = generate(policy, batch, cache_gib=256 * 600 / 2**30)
     assert max(seen) > 100, "nothing was prefilled again"
-    assert [one.tokens for one in tight] == [one.tokens for one in roomy]
+    assert tokens_of(constrained) == tokens_of(expected)
 
 
 def test_requests_that_arrive_late_join_the_running_batch():
@@ -152,10 +163,10 @@ def test_requests_that_arrive_late_join_the_running_batch():
 @pytest.mark.parametrize("max_sequences", [128, 2])
 def test_each_prefix_is_computed_once_and_no_finished_sequence_at_all(max_sequences):
     policy, _ = make_policy()
-    seen, asked = count_tokens(policy), requests()
-    generate(policy, asked, max_sequences=max_sequences)
-    prefixes = {one.prompt[:end] for one in asked for end in range(1, len(one.prompt) + 1)}
-    least = len(prefixes) + sum(one.max_tokens - 1 for one in asked) + 1  # one token measures the cache
+    seen, batch = count_tokens(policy), requests()
+    generate(policy, batch, max_sequences=max_sequences)
+    prefixes = {request.prompt[:end] for request in batch for end in range(1, len(request.prompt) + 1)}
+    least = len(prefixes) + sum(request.max_tokens - 1 for request in batch) + 1  # one token measures the cache
     # In a narrow batch the system prompt may leave the cache with one group before the next group comes.
     assert least <= sum(seen) <= least + (0 if max_sequences == 128 else 2 * 3)
 
@@ -197,7 +208,7 @@ def test_later_turns_go_on_sharing_their_prompt_and_are_prefilled_together():
     sampled = sum(len(completion.tokens) for _, completion in exchanges)
     assert sum(seen) == 1 + 100 + 2 * 16 * 20 + sampled - 16  # the probe, and all but each episode's last token
     assert len([rows for rows in seen if rows > 16]) < 12
-    assert sampler._decoder._kept.tokens == 100 + 2 * 16 * 20 + sampled - 16
+    assert sampler._decoder._turn_cache.tokens == 100 + 2 * 16 * 20 + sampled - 16
 
 
 def test_a_long_history_is_seldom_moved_to_a_wider_cache(monkeypatch):
@@ -214,9 +225,9 @@ def test_sleeping_frees_the_turns_that_no_episode_came_back_for():
     async def scenario():
         sampler = start(policy)
         (request, _), *_ = await converse(sampler)
-        assert sampler._decoder._kept.tokens > 0
+        assert sampler._decoder._turn_cache.tokens > 0
         await sampler.sleep()
-        assert (sampler._decoder._kept.tokens, sampler._cache.own.shape.size) == (0, 0)
+        assert (sampler._decoder._turn_cache.tokens, sampler._cache.suffixes.shape.size) == (0, 0)
         assert_matches(plain, request, await sampler.generate(request))
 
     asyncio.run(scenario())
@@ -257,7 +268,9 @@ def test_a_hundred_syncs_leave_the_base_weights_bit_identical(dtype):
     async def scenario():
         sampler = start(policy)
         for version in range(100):
-            await sampler.update({name: w * version / 50 for name, w in policy.adapter_weights().items()}, version)
+            await sampler.update(
+                {name: weight * version / 50 for name, weight in policy.adapter_weights().items()}, version
+            )
         await sampler.generate(Request(prompt=(1,), max_tokens=2, seed=0))
 
     asyncio.run(scenario())
@@ -267,8 +280,8 @@ def test_a_hundred_syncs_leave_the_base_weights_bit_identical(dtype):
 
 def test_one_seed_repeats_and_other_seeds_differ():
     policy, _ = make_policy()
-    asked = [Request(prompt=(1, 2), max_tokens=8, seed=seed) for seed in range(6)]
-    first, second = ([tuple(one.tokens) for one in generate(policy, asked)] for _ in range(2))
+    batch = [Request(prompt=(1, 2), max_tokens=8, seed=seed) for seed in range(6)]
+    first, second = ([tuple(completion.tokens) for completion in generate(policy, batch)] for _ in range(2))
     assert first == second
     assert len(set(first)) == 6
 
@@ -286,7 +299,7 @@ def test_any_stop_id_or_stop_text_finishes_a_sequence_even_as_its_last_token(kin
             replace(free, stop_texts=(f"{tokens[2]}><{tokens[3]}",)),
         ],
     )
-    assert [(one.tokens, one.ended) for one in (by_id, by_last_id, by_text)] == [
+    assert [(completion.tokens, completion.ended) for completion in (by_id, by_last_id, by_text)] == [
         (tokens[:3], "stop"),
         (tokens, "stop"),
         (tokens[:4], "stop"),
@@ -302,18 +315,17 @@ def test_temperature_zero_is_greedy():
 
 def test_tokens_are_drawn_with_their_probabilities():
     logits = torch.full((600,), -torch.inf)
-    places, probabilities = [0, 1, 255, 256, 599], torch.tensor([0.4, 0.05, 0.15, 0.3, 0.1])
-    logits[places] = probabilities.log() * 2
+    ids, probabilities = [0, 1, 255, 256, 599], torch.tensor([0.4, 0.05, 0.15, 0.3, 0.1])
+    logits[ids] = probabilities.log() * 2
     generations = [
         Generation(Request(prompt=(0,), max_tokens=9, seed=seed, temperature=2), str) for seed in range(2000)
     ]
     for _ in range(4):
-        draw(generations, logits.expand(2000, -1))
-    counts = torch.tensor([one.tokens for one in generations]).flatten().bincount(minlength=600)
-    assert counts[places].sum() == 8000
-    assert (
-        (counts[places] - 8000 * probabilities) ** 2 / (8000 * probabilities)
-    ).sum() < 18.5  # chi-squared, 0.1%
+        sample_tokens(generations, logits.expand(2000, -1))
+    counts = torch.tensor(tokens_of(generations)).flatten().bincount(minlength=600)
+    assert counts[ids].sum() == 8000
+    chi_squared = ((counts[ids] - 8000 * probabilities) ** 2 / (8000 * probabilities)).sum()
+    assert chi_squared < 18.5  # the 99.9th percentile
 
 
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
@@ -325,11 +337,11 @@ def test_a_cancelled_request_stops_costing_and_spares_the_others(kind):
     async def scenario():
         sampler = start(policy)
         endless = asyncio.create_task(sampler.generate(replace(kept, max_tokens=2000, seed=0)))
-        other = asyncio.create_task(sampler.generate(kept))
+        survivor = asyncio.create_task(sampler.generate(kept))
         while len(seen) < 5:
             await asyncio.sleep(0)
         endless.cancel()
-        completion = await other
+        completion = await survivor
         await sampler.update(policy.adapter_weights(), 1)
         return completion
 
@@ -343,8 +355,8 @@ def test_a_failure_reaches_every_caller_and_the_sampler_recovers():
 
     async def scenario():
         sampler = start(policy)
-        asked = [good, replace(good, prompt=(VOCABULARY + 1,))]
-        results = await asyncio.gather(*map(sampler.generate, asked), return_exceptions=True)
+        batch = [good, replace(good, prompt=(VOCABULARY + 1,))]
+        results = await asyncio.gather(*map(sampler.generate, batch), return_exceptions=True)
         assert [type(result) for result in results] == [IndexError, IndexError]
         assert_matches(plain, good, await sampler.generate(good))
 

@@ -4,7 +4,6 @@ import asyncio
 import json
 import random
 from dataclasses import dataclass, replace
-from datetime import datetime
 
 import pytest
 import torch
@@ -12,7 +11,7 @@ import torch
 from rnowflow.api import Request, Segment
 from rnowflow.modeling import compute
 from rnowflow.project.load import load_project
-from rnowflow.runtime.loading import ModelLoader
+from tests.support.loaders import model_loader
 from tests.support.pictures import noise, user
 from tests.support.projects import write_project
 from tests.support.tiny import VOCABULARY, WIDE_HEADS, make_model, make_tokenizer
@@ -29,8 +28,8 @@ class Rig:
     learner_worker: object
     version: int = 0
 
-    def generate(self, *asked):
-        return self.runner.run(generate_all(self.sampler, asked))
+    def generate(self, *batch):
+        return self.runner.run(generate_all(self.sampler, batch))
 
     async def train(self):
         noise = torch.Generator().manual_seed(self.version)
@@ -56,7 +55,7 @@ class Rig:
 
 def rigged(folder, model, engine, *overrides):
     overrides = f"rollout={engine}", "rollout.cache_gib=0.05", "rollout.max_context_window=512", *overrides
-    loader = ModelLoader(load_project(write_project(folder / "project", model), overrides), datetime.now())
+    loader = model_loader(load_project(write_project(folder / "project", model), overrides))
     with asyncio.Runner() as runner:
         rig = Rig(runner, runner.run(compute(loader.sampler, "in_turn")), loader.learner_worker())
         runner.run(rig.train())
@@ -90,8 +89,8 @@ def rig(request, tmp_path_factory):
 class TestText:
     @pytest.mark.parametrize("temperature", [0.5, 1.0, 1.7])
     def test_logprobs_are_the_learners_at_the_requests_temperature(self, rig, temperature):
-        asked = requests(temperature=temperature)
-        for request, completion in zip(asked, rig.generate(*asked), strict=True):
+        batch = requests(temperature=temperature)
+        for request, completion in zip(batch, rig.generate(*batch), strict=True):
             assert (len(completion.tokens), completion.ended) == (request.max_tokens, "length")
             rig.assert_follows_the_learner(request, completion)
 
@@ -99,16 +98,16 @@ class TestText:
         request = Request(prompt=(4, 5, 6), max_tokens=4, seed=0, temperature=0)
         first, second = rig.generate(request, replace(request, seed=1))
         assert first.tokens == second.tokens
-        rivals = [
+        candidates = [
             Segment(tokens=(4, 5, 6, token), sampled=[3], logprobs=[], versions=[]) for token in range(VOCABULARY)
         ]
-        assert first.tokens[0] == rig.learner_worker.policy.logprobs(rivals, 1).argmax()
+        assert first.tokens[0] == rig.learner_worker.policy.logprobs(candidates, 1).argmax()
 
     def test_a_seed_decides_the_sample_whatever_the_batch_or_the_models_own_top_k(self, rig):
         rng = random.Random(0)
-        asked = [Request(prompt=(1, 2), max_tokens=8, seed=rng.getrandbits(63)) for _ in range(6)]
-        together = [tuple(one.tokens) for one in rig.generate(*asked)]
-        assert [tuple(rig.generate(one)[0].tokens) for one in asked] == together
+        batch = [Request(prompt=(1, 2), max_tokens=8, seed=rng.getrandbits(63)) for _ in range(6)]
+        together = [tuple(completion.tokens) for completion in rig.generate(*batch)]
+        assert [tuple(rig.generate(request)[0].tokens) for request in batch] == together
         assert len(set(together)) == 6
 
     def test_only_the_requests_stops_end_a_sequence_and_the_stop_token_is_kept(self, rig):
@@ -116,23 +115,25 @@ class TestText:
         tokens = rig.generate(free)[0].tokens
         assert len(tokens) == 400
         assert max(tokens) >= len(make_tokenizer())
-        at = next(
-            at
-            for at in range(3, 400)
-            if tokens[at] not in tokens[:at]
-            and rig.learner_worker.chat.decode([tokens[at]]).isascii()
-            and rig.learner_worker.chat.decode([tokens[at]]).isalpha()
+        stop = next(
+            stop
+            for stop in range(3, 400)
+            if tokens[stop] not in tokens[:stop]
+            and rig.learner_worker.chat.decode([tokens[stop]]).isascii()
+            and rig.learner_worker.chat.decode([tokens[stop]]).isalpha()
         )
         by_id, by_text, as_last = rig.generate(
-            replace(free, stop_ids=frozenset({tokens[at]})),
-            replace(free, stop_texts=(rig.learner_worker.chat.decode([tokens[at]]),)),
-            replace(free, stop_ids=frozenset({tokens[at]}), max_tokens=at + 1),
+            replace(free, stop_ids=frozenset({tokens[stop]})),
+            replace(free, stop_texts=(rig.learner_worker.chat.decode([tokens[stop]]),)),
+            replace(free, stop_ids=frozenset({tokens[stop]}), max_tokens=stop + 1),
         )
-        assert [(one.tokens, one.ended) for one in (by_id, by_text, as_last)] == [(tokens[: at + 1], "stop")] * 3
+        assert [(completion.tokens, completion.ended) for completion in (by_id, by_text, as_last)] == [
+            (tokens[: stop + 1], "stop")
+        ] * 3
 
     def test_more_prompts_than_one_prefill_takes(self, rig):
-        asked = [Request(prompt=(10 + first,) * 450, max_tokens=2, seed=first) for first in range(12)]
-        for request, completion in zip(asked, rig.generate(*asked), strict=True):
+        batch = [Request(prompt=(10 + first,) * 450, max_tokens=2, seed=first) for first in range(12)]
+        for request, completion in zip(batch, rig.generate(*batch), strict=True):
             rig.assert_follows_the_learner(request, completion)
 
     def test_later_turns_and_new_weights_never_meet_a_stale_prefix(self, rig):
@@ -162,10 +163,12 @@ class TestText:
 
         async def scenario():
             endless = asyncio.create_task(rig.sampler.generate(replace(kept, max_tokens=500)))
-            others = asyncio.gather(rig.sampler.generate(kept), rig.sampler.generate(replace(kept, time_limit=0)))
+            remaining = asyncio.gather(
+                rig.sampler.generate(kept), rig.sampler.generate(replace(kept, time_limit=0))
+            )
             await asyncio.sleep(0.01)
             endless.cancel()
-            return await others
+            return await remaining
 
         whole, cut = rig.runner.run(scenario())
         rig.assert_follows_the_learner(kept, whole)
@@ -183,8 +186,8 @@ class TestImages:
 
     def test_each_image_is_seen_as_the_learner_sees_it(self, rig):
         shown = [noise(0), "What?"], [noise(1), "What?"], ["Or", noise(0, (40, 30)), "and", noise(1)], ["None"]
-        asked = [
+        batch = [
             Request(prompt=rig.learner_worker.chat.render([user(*parts)]), max_tokens=4, seed=0) for parts in shown
         ]
-        for request, completion in zip(asked, rig.generate(*asked), strict=True):
+        for request, completion in zip(batch, rig.generate(*batch), strict=True):
             rig.assert_follows_the_learner(request, completion)

@@ -1,13 +1,15 @@
-"""The states of finished turns, kept while their episodes' tools run. A group's prompt is among them once."""
+"""Keeps the keys and values of finished turns while their episodes' tools run."""
 
 from rnowflow_plugins.engines.torch.prefill import Prefix
 
 
-class KeptTurns:
+class TurnCache:
+    """Finished turns, up to `capacity` tokens. The oldest are dropped first, and a group's prompt counts once."""
+
     def __init__(self, capacity: float) -> None:
         self._capacity = capacity
         self._turns: list[Prefix] = []
-        self.roots: list[Prefix] = []
+        self.prompts: list[Prefix] = []
         self.tokens = 0
 
     def add(self, turn: Prefix) -> None:
@@ -21,16 +23,16 @@ class KeptTurns:
         self._recount()
 
     def continued_by(self, context: tuple[int, ...]) -> Prefix | None:
-        """The longest turn that `context` starts with and goes beyond."""
+        """Return the longest cached turn that is a proper prefix of `context`."""
         matches = (
             turn
             for turn in self._turns
             if (end := len(turn.tokens)) < len(context)
-            and context[end - 1] == turn.tokens[-1]  # rules out nearly all, at no cost
+            and context[end - 1] == turn.tokens[-1]  # a cheap test that rules out nearly every turn
             and context[:end] == turn.tokens
         )
         return max(matches, key=lambda turn: len(turn.tokens), default=None)
 
     def _recount(self) -> None:
-        self.roots = list(dict.fromkeys(turn.root for turn in self._turns if turn.root))
-        self.tokens = sum(len(prefix.tokens) - prefix.start for prefix in (*self.roots, *self._turns))
+        self.prompts = list(dict.fromkeys(turn.parent for turn in self._turns if turn.parent))
+        self.tokens = sum(len(prefix.tokens) - prefix.start for prefix in (*self.prompts, *self._turns))

@@ -1,8 +1,8 @@
-"""Lets the ranks of a sharded model leave a pass together when one of them runs out of memory.
+"""Lets all ranks of a sharded model abandon a pass together when one of them runs out of memory.
 
-FSDP's ranks wait for each other in every layer, so a rank that simply raised would leave the others waiting for
-ever. Before each collective the ranks therefore vote, on the CPU, on whether all of them are still in the pass.
-A rank that has run out of memory casts its vote from the exception handler, where it meets the others' next one.
+FSDP's ranks wait for each other in every layer, so a rank that simply raised would deadlock the others. Before
+each collective, the ranks therefore all-reduce a failure flag on the CPU. A rank that has run out of memory sets
+the flag from its exception handler, and that all-reduce pairs with the other ranks' next one.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ class PeerOutOfMemory(Exception):
 
 
 def guard(model: nn.Module) -> None:
-    """Put a vote before each of a sharded model's collectives."""
+    """Make each of a sharded model's collectives check the failure flag first."""
     for module in model.modules():
         if isinstance(module, FSDPModule):
             module.set_custom_all_gather(_AllGather())
@@ -34,14 +34,14 @@ def guard(model: nn.Module) -> None:
 
 
 def check_peers() -> None:
-    """Call it before any other collective inside a pass."""
+    """Raise PeerOutOfMemory if another rank has failed. Call this before any other collective inside a pass."""
     if _any_rank(failed=False):
         raise PeerOutOfMemory
 
 
 @contextmanager
-def together() -> Iterator[None]:
-    """The block ends normally on all ranks or on none. After a failure the models are ready for another pass."""
+def fail_together() -> Iterator[None]:
+    """Make the block succeed on all ranks or on none. After a failure, the models are reset for another pass."""
     try:
         yield
         check_peers()
@@ -54,9 +54,9 @@ def together() -> Iterator[None]:
 
 
 def _any_rank(*, failed: bool) -> bool:
-    vote = torch.tensor(int(failed))
-    distributed.all_reduce(vote, distributed.ReduceOp.MAX)
-    return bool(vote)
+    flag = torch.tensor(int(failed))
+    distributed.all_reduce(flag, distributed.ReduceOp.MAX)
+    return bool(flag)
 
 
 def _reset(model: Any) -> None:
@@ -65,18 +65,18 @@ def _reset(model: Any) -> None:
             f"a learner ran out of memory, and torch {torch.__version__} can't start a sharded pass again\n"
             "  fix: upgrade torch to 2.13 or later, or lower trainer.micro_batch_tokens"
         )
-    model.zero_grad()  # FSDP would keep the partial gradients of the layers that are gathered now
+    model.zero_grad()  # FSDP would keep the partial gradients of the layers that are unsharded
     model.reset_iter_state()
     model.zero_grad()
 
 
 class _AllGather(DefaultAllGather):
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         check_peers()
-        return super().__call__(*arguments, **options)
+        return super().__call__(*args, **kwargs)
 
 
 class _ReduceScatter(DefaultReduceScatter):
-    def __call__(self, *arguments: Any, **options: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         check_peers()
-        return super().__call__(*arguments, **options)
+        return super().__call__(*args, **kwargs)

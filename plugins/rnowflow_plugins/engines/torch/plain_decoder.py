@@ -1,4 +1,4 @@
-"""Decoding for models that can't share prefixes: a group at a time, with the model's own cache."""
+"""Decoding for models that can't share prefixes: one group at a time, with the model's own cache."""
 
 import inspect
 from collections import deque
@@ -10,17 +10,17 @@ import torch
 from rnowflow.api import Refused
 from rnowflow.modeling import Policy
 from rnowflow_plugins.engines.generation import Generation
-from rnowflow_plugins.engines.torch.drawing import draw
+from rnowflow_plugins.engines.torch.sampling import sample_tokens
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params")
 
 
 class PlainDecoder:
-    """Batches only equal prompts, so there is no padding for a recurrent layer to read."""
+    """A decoder that batches only equal prompts, so that there is no padding for a recurrent layer to read."""
 
     def __init__(self, policy: Policy, max_sequences: int) -> None:
         self._model = policy.model
-        self._accepted = inspect.signature(policy.model.forward).parameters
+        self._forward_parameters = inspect.signature(policy.model.forward).parameters
         self._max_sequences = max_sequences
         self._waiting: deque[Generation] = deque()
         self._group: list[Generation] = []
@@ -39,11 +39,11 @@ class PlainDecoder:
         rows = [row for row, generation in enumerate(self._group) if not generation.over]
         live = [self._group[row] for row in rows]
         if live:
-            draw(live, self._next_logits()[rows])
+            sample_tokens(live, self._next_logits()[rows])
         if all(generation.over for generation in self._group):
             self._group, self._cache = [], {}
         else:
-            # Not every cache can drop a row, so a finished one repeats its last token unread.
+            # Not every cache can drop a row, so a finished sequence repeats its last token and is ignored.
             newest = [generation.tokens[-1:] or [0] for generation in self._group]
             self._sequences = torch.cat([self._sequences, self._sequences.new_tensor(newest)], dim=1)
         return [generation for generation in live if generation.over]
@@ -68,7 +68,7 @@ class PlainDecoder:
             input_ids=self._sequences[:, start:],
             use_cache=True,
             **self._cache,
-            **{name: value for name, value in optional.items() if name in self._accepted},
+            **{name: value for name, value in optional.items() if name in self._forward_parameters},
         )
         self._cache = dict([(name, value) for name, value in output.items() if name in _CACHE_NAMES][:1])
         logits: torch.Tensor = output.logits[:, -1]
