@@ -1,34 +1,65 @@
-"""The commands and links of the manual."""
+"""Checks the manual's commands and links, and runs the code of its tutorial and its worked examples."""
 
 import io
 import re
+import runpy
 import shlex
+import subprocess
+import sys
+import tomllib
 from pathlib import Path
 
 import pytest
 
+from rnowflow.api import Chart
 from rnowflow.cli.app import all_commands
 from rnowflow.config.overrides import expand_sweep
 from rnowflow.project.load import DEMO, load_settings
+from rnowflow.registry import registry
 from rnowflow.workflows.loading import choosing
 from tests.support.paths import ROOT
+from tests.support.projects import metrics, write_project
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[er]*/**/README.md"))]
+NEEDS_A_PLUGIN = {"algo=median", "algo=ranked", "rollout=simple"}  # run below, and by test_installed.py
+
+
+def code_blocks(text):
+    """Return each fenced block as (language, code)."""
+    return re.findall(r"^```(\w*)\n(.*?)^```", text, re.DOTALL | re.MULTILINE)
+
+
+def shell_lines(text):
+    """Return the lines of the blocks without a language, which is how the manual shows commands."""
+    blocks = "".join(code for language, code in code_blocks(text) if not language)
+    return blocks.replace("\\\n", "").splitlines()
 
 
 def command_lines(text):
-    """Those of code blocks, and those in backticks that are more than a command's name or its synopsis."""
-    blocks = "".join(re.findall(r"^```\n(.*?)^```", text, re.DOTALL | re.MULTILINE))
-    inline = [one for one in re.findall(r"`(rnowflow [^`]+)`", text) if "[" not in one and " -" in one]
-    lines = [*re.findall(r"^rnowflow\b.*", blocks.replace("\\\n", ""), re.MULTILINE), *inline]
+    """Return the arguments of each rnowflow command in a block, and of each inline one that has options."""
+    lines = [line for line in shell_lines(text) if re.match(r"rnowflow\b", line)]
+    lines += [line for line in re.findall(r"`(rnowflow [^`]+)`", text) if "[" not in line and " -" in line]
     return [shlex.split(line, comments=True)[1:] for line in lines]
+
+
+def write_files(text):
+    """Save each block whose first line is a comment with a file's path."""
+    for _, code in code_blocks(text):
+        if named := re.match(r"# (\S+\.\w+)\n", code):
+            file = Path(named[1])
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_text(code)
+
+
+def read_page(name):
+    return (ROOT / "docs" / name).read_text()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_every_command_parses_and_its_keys_exist(page):
     commands = all_commands()
     for words in command_lines(page.read_text()):
-        if {"--help", "algo=median"} & set(words):  # the example plugin's is run by test_installed.py
+        if {"--help", *NEEDS_A_PLUGIN} & set(words):
             continue
         name = next((name for name in commands if name.split() == words[: name.count(" ") + 1]), "train")
         rest = words if name == "train" else words[name.count(" ") + 1 :]
@@ -45,19 +76,113 @@ def test_every_link_leads_somewhere(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", one.lower()).replace(" ", "-") for one in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
-def test_the_readmes_walk_from_a_csv_to_a_merged_model(rnowflow, tiny_model, monkeypatch):
-    walk = (ROOT / "README.md").read_text().partition("## Your own task")[2].partition("\n## ")[0]
-    Path("questions.csv").write_text("question,answer\n" + "".join(f"Say {n},{n}\n" for n in range(12)))
+def test_the_readme_links_to_every_page():
+    linked = set(re.findall(r"\]\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
+    assert linked == {page.name for page in ROOT.glob("docs/*.md")}
+
+
+def test_the_tutorial_goes_from_a_csv_to_a_merged_model(rnowflow, tiny_model, monkeypatch):
+    tutorial = read_page("tutorial.md")
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello"))
-    for words in command_lines("".join(re.findall(r"^```\n.*?^```\n", walk, re.DOTALL | re.MULTILINE))):
-        rnowflow(*words)
+    smaller = {
+        "run": ["trainer.max_steps=1", "rollout.max_tokens=4", "data.eval_rows=2", "tracker=none"],
+        "chat": ["rollout.max_tokens=4"],
+        "eval": ["-n", "2"],
+    }
+    for program, *words in map(shlex.split, shell_lines(tutorial)):
+        if program == "python":
+            runpy.run_path(*words)
+            continue
+        rnowflow(*words, *smaller.get(words[0], []))
         if words[0] == "init":
-            config = Path("config.yml").read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model))
-            Path("config.yml").write_text(
-                f"{config.replace('max_tokens: 24', 'max_tokens: 4')}tracker: {{name: none}}"
-            )
-            monkeypatch.setattr("rnowflow.cli.chatting._MAX_TOKENS", 4)
+            write_files(tutorial)
+            config = Path("config.yml")
+            config.write_text(config.read_text().replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny_model)))
+    (run,) = Path("runs").iterdir()
+    assert "rewards/order_number" in metrics(run)[0]
     assert Path("model/model.safetensors").is_file()
+
+
+@pytest.fixture
+def install(monkeypatch):
+    """Make a package's modules and entry points visible to this process, as an editable install would."""
+
+    def install(folder):
+        package = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
+        metadata = folder / f"{package['name'].replace('-', '_')}-{package['version']}.dist-info"
+        metadata.mkdir()
+        (metadata / "METADATA").write_text(f"Name: {package['name']}\nVersion: {package['version']}\n")
+        points = (f"{name} = {module}\n" for name, module in package["entry-points"]["rnowflow"].items())
+        (metadata / "entry_points.txt").write_text("[rnowflow]\n" + "".join(points))
+        monkeypatch.syspath_prepend(folder.resolve())
+        registry.cache_clear()
+
+    yield install
+    registry.cache_clear()
+
+
+@pytest.fixture
+def follow(rnowflow, install, tiny_model):
+    """Write and install a page's plugin, run the page's commands on a tiny project, and return the metrics."""
+
+    def follow(page, *overrides):
+        text = read_page(page)
+        write_files(text)
+        (*_, folder), listing, training = map(shlex.split, shell_lines(text))
+        install(Path(folder))
+        assert f"rnowflow-{Path(folder).name}" in rnowflow(*listing[1:]).out
+        project = write_project(Path("project"), tiny_model)
+        rnowflow(*training[1:], "-d", project, "run.dir=run", *overrides)
+        return metrics(Path("run"))
+
+    return follow
+
+
+def test_the_algorithm_plugin_trains_and_passes_its_own_tests(follow, rnowflow):
+    first, _ = follow("plugin-algorithm.md")
+    assert first["grad_norm"] > 0
+    assert first["ratio/max_log"] > 0
+    refusal = rnowflow("check", "-d", "project", "algo=ranked", "algorithm.upper_clip=0", status=2)
+    assert "must be above 0" in refusal.err
+    tests = [test for name, test in runpy.run_path("ranked/tests/test_ranked.py").items() if "test_" in name]
+    assert tests
+    for test in tests:
+        test()
+
+
+def test_the_engine_plugin_agrees_with_the_learner_before_and_after_an_update(follow, rnowflow):
+    steps = follow("plugin-engine.md", "rollout.temperature=0.7")
+    assert len(steps) == 2
+    for step in steps:
+        assert step["grad_norm"] > 0
+        assert step["logprob/max_gap"] < 1e-4
+        assert step["staleness/max"] == step["groups/identical"] == 0
+
+    def greedy_samples(engine):
+        return rnowflow("eval", "-m", "run", "-t", "0", "--json", f"rollout={engine}").json["samples"]
+
+    assert greedy_samples("simple") == greedy_samples("torch")
+
+
+@pytest.mark.installs
+def test_the_worked_plugins_install_with_pip_and_load_without_torch():
+    for page in ("plugin-algorithm.md", "plugin-engine.md"):
+        write_files(read_page(page))
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--target", "site", "./ranked", "./simple"]
+    subprocess.run(pip, check=True)
+    script = "import sys; sys.modules['torch'] = None; from rnowflow import cli; cli.run(['plugins', '--json'])"
+    listed = subprocess.check_output([sys.executable, "-c", script], cwd="site", text=True)
+    assert '"rnowflow-ranked 0.1.0"' in listed
+    assert '"rnowflow-simple 0.1.0"' in listed
+    assert Path("site/rnowflow_simple/sampler.py").is_file()
+
+
+def test_the_doctors_example_rule_finds_its_symptom():
+    (code,) = (code for language, code in code_blocks(read_page("doctor.md")) if language == "python")
+    Path("chatty.py").write_text(code)
+    rule = runpy.run_path("chatty.py")["rnowflow_rules"]()["chatty"]()
+    assert rule.examine(Chart([{"step": 1, "turns/mean": 12}])).evidence == "They take 12.0."
+    assert rule.examine(Chart([{"step": 1, "turns/mean": 2}])) is None

@@ -1,3 +1,5 @@
+"""How plugins are discovered, and how one that fails to load is reported."""
+
 import sys
 from importlib.metadata import EntryPoint
 
@@ -12,19 +14,20 @@ GRPO = EntryPoint("grpo", "rnowflow_plugins.algorithms.grpo", "rnowflow")
 @pytest.fixture
 def load(tmp_path, monkeypatch):
     def load(source):
-        (tmp_path / "stranger.py").write_text(f"from rnowflow_plugins.algorithms.grpo import GRPO\n{source}")
+        (tmp_path / "third_party.py").write_text(f"from rnowflow_plugins.algorithms.grpo import GRPO\n{source}")
         monkeypatch.syspath_prepend(tmp_path)
-        monkeypatch.delitem(sys.modules, "stranger", raising=False)
-        return Registry([GRPO, EntryPoint("strange", "stranger", "rnowflow")])
+        monkeypatch.delitem(sys.modules, "third_party", raising=False)
+        return Registry([GRPO, EntryPoint("extra", "third_party", "rnowflow")])
 
     return load
 
 
-def test_every_kind_of_part_has_a_built_in_that_comes_through_an_entry_point(rnowflow):
+def test_every_kind_of_plugin_has_a_built_in_that_comes_through_an_entry_point(rnowflow):
     listed = rnowflow("plugins", "--json").json
-    assert {one["kind"] for one in listed} == {*KINDS, "rule"}
+    assert {plugin["kind"] for plugin in listed} == {*KINDS, "rule"}
     assert all(
-        one["module"].startswith("rnowflow_plugins.") and one["package"].startswith("rnowflow ") for one in listed
+        plugin["module"].startswith("rnowflow_plugins.") and plugin["package"].startswith("rnowflow ")
+        for plugin in listed
     )
     assert "rnowflow_plugins.algorithms.grpo" in rnowflow("plugins").out
 
@@ -37,7 +40,7 @@ def any_name(): return {"x": GRPO}"""
 
 
 @pytest.mark.parametrize(
-    ("source", "said"),
+    ("source", "expected"),
     [
         ("import not_installed", "No module named 'not_installed'"),
         ("def rnowflow_algorithm(): ...", "did you mean 'rnowflow_algorithms'"),
@@ -47,7 +50,7 @@ def any_name(): return {"x": GRPO}"""
         ("def rnowflow_config_dir(): return 'missing'", "package data"),
     ],
 )
-def test_a_plugin_that_fails_to_load_is_named(source, said, load):
-    with pytest.raises(Failed, match="The plugin 'strange'") as failure:
+def test_a_plugin_that_fails_to_load_is_named(source, expected, load):
+    with pytest.raises(Failed, match="The plugin 'extra'") as failure:
         load(source)
-    assert said in str(failure.value)
+    assert expected in str(failure.value)
