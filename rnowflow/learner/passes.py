@@ -47,7 +47,7 @@ class Passes:
         self._policy, self._micro_batch_tokens, self._recompute = policy, micro_batch_tokens, recompute
         self._capacity = Capacity(policy)
         self._recomputes_all_from = float("inf")
-        """On a sharded model, the size from which all activations are recomputed. Running out lowers it."""
+        """On a sharded model, micro-batches of at least this many tokens recompute all their activations."""
 
     def split(self, batch: Batch) -> list[MicroBatch]:
         """Return this rank's micro-batches. All ranks get the same number, since a sharded pass needs them all."""
@@ -61,9 +61,8 @@ class Passes:
             micro_batches = microbatches.join_pairs(halves, min(2 * capacity.target(), capacity.tokens()))
         else:
             micro_batches = microbatches.split(examples, capacity.limit(), shared=shared, target=capacity.target())
-        return microbatches.pad_to_count(
-            micro_batches, max(ranks.collect(len(micro_batches))), batch, shared=shared
-        )
+        count = max(ranks.collect(len(micro_batches)))
+        return microbatches.pad_to_count(micro_batches, count, batch, shared=shared)
 
     async def attempt(self, batch: Batch, work: Work) -> bool:
         """Call `work` on each of this rank's micro-batches, and return whether all of them succeeded.

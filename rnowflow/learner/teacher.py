@@ -106,7 +106,7 @@ class Teacher:
         return (*prompt, *prefilled)
 
     def _has_no_text(self, token: int) -> bool:
-        # The token is decoded twice over, since SentencePiece drops a leading space.
+        # Decode two copies of the token, since SentencePiece drops a leading space.
         return token not in self._student_chat.stop_ids and not self._student_chat.decode([token, token])
 
     def _retokenize_turn(
@@ -132,14 +132,8 @@ class Teacher:
         segments = [_scored_from(sequence, len(prompt))] if teacher_tokens else []
         segments += [_scored_from((*sequence, stop), len(sequence)) for stop in self._stops if stopped]
         student_ends = token_boundaries(text_tokens, self._student_chat.decode, text)
-        return _Turn(
-            logprobs,
-            student_ends,
-            stopped,
-            token_boundaries(teacher_tokens, self._chat.decode, text),
-            len(teacher_tokens),
-            segments,
-        )
+        teacher_ends = token_boundaries(teacher_tokens, self._chat.decode, text)
+        return _Turn(logprobs, student_ends, stopped, teacher_ends, len(teacher_tokens), segments)
 
     def _projected(self, turns: Sequence[_Turn], row: list[float]) -> Iterator[float]:
         """Yield the teacher's log-probability for each of the student's tokens that has text or ends a turn.

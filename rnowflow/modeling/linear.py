@@ -147,6 +147,7 @@ _float32_head: Callable[..., Tensor] = _Float32Head.apply
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+    """Multiply two bfloat16 matrices, and return the float32 accumulator without rounding it."""
     if not left.numel():
         return (left @ right).float()
     return torch.mm(left, right, out_dtype=torch.float32)

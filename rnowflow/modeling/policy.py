@@ -152,12 +152,11 @@ class Policy:
 
     def _run_segments(self, forward: thread_parallel.Forward, segments: Sequence[Segment]) -> Tensor:
         """Return `forward(segments)`, computed as two parallel halves where that is faster."""
-        # Segments with images stay on one thread, since their features come from a shared cache.
+        # Segments with images (negative ids) stay on one thread, since image features come from a shared cache.
         if not self.uses_thread_parallel or any(min(segment.tokens) < 0 for segment in segments):
             return forward(segments)
-        return thread_parallel.run(
-            forward, segments, [weight for weight in self._trained.values() if weight.requires_grad]
-        )
+        weights = [weight for weight in self._trained.values() if weight.requires_grad]
+        return thread_parallel.run(forward, segments, weights)
 
     def _logprobs(self, segments: Sequence[Segment], temperature: float) -> Tensor:
         # Copy the targets before the model runs, since a copy to a GPU waits for all the work queued there.

@@ -86,16 +86,16 @@ def test_flash_attention_over_a_tree_matches_its_definition(dim, window):
         [(*prompt, *rng.choices(range(3), k=rng.randint(1, 300))) for prompt in prompts for _ in range(5)]
     )
     rows = len(tree.tokens)
-    seen = torch.zeros(rows, rows, dtype=torch.bool, device="cuda")
+    visible = torch.zeros(rows, rows, dtype=torch.bool, device="cuda")
     for path in (torch.tensor(path, device="cuda") for path in tree.paths):
-        seen[path[:, None], path] = seen.new_ones(len(path), len(path)).tril().triu(1 - (window or rows))
+        visible[path[:, None], path] = visible.new_ones(len(path), len(path)).tril().triu(1 - (window or rows))
     torch.manual_seed(0)
     grad, *inputs = (
         torch.randn(1, heads, rows, dim, device="cuda").bfloat16().requires_grad_() for heads in (4, 4, 2, 2)
     )
     actual = tree.attend(*inputs, 0.1, window)
     expected = torch.nn.functional.scaled_dot_product_attention(
-        *(tensor.float() for tensor in inputs), seen, scale=0.1, enable_gqa=True
+        *(tensor.float() for tensor in inputs), visible, scale=0.1, enable_gqa=True
     )
     results = ((output, *torch.autograd.grad(output, inputs, grad)) for output in (actual, expected))
     for result, exact in zip(*results, strict=True):
@@ -145,14 +145,14 @@ def test_bfloat16_sampling_follows_the_model_over_several_turns(kind):
 @pytest.mark.parametrize("settings", [{}, {"cache_gib": 1e-4}], ids=str)
 def test_graphs_follow_a_changing_batch_a_moving_cache_and_new_weights(settings):
     policy, _, exact = on_gpu()
-    seen, sampler = count_tokens(policy), start(policy, **settings)
+    pass_tokens, sampler = count_tokens(policy), start(policy, **settings)
     batch = [
         replace(request, seed=request.seed + offset) for request in requests(longest=200) for offset in range(4)
     ]
 
     async def scenario():
         for version in range(3):  # the cache grows in the first, which makes the second record again
-            seen.clear()
+            pass_tokens.clear()
             completions = await generate_all(sampler, batch)
             assert gaps(exact, zip(batch, completions, strict=True)).max() < 0.15
             for name, weight in policy.adapter_weights().items():
@@ -160,7 +160,7 @@ def test_graphs_follow_a_changing_batch_a_moving_cache_and_new_weights(settings)
             await sampler.update(policy.adapter_weights(), version + 1)
 
     asyncio.run(scenario())
-    assert settings or len(seen) == 1, "only the prefill runs in Python, once the graphs are recorded"
+    assert settings or len(pass_tokens) == 1, "only the prefill runs in Python, once the graphs are recorded"
 
 
 def test_a_model_that_waits_for_the_gpu_samples_without_graphs(caplog):
@@ -227,15 +227,15 @@ def test_a_sampler_that_runs_out_of_memory_says_so_and_recovers(allow_only):
 @pytest.mark.parametrize("tuning", ["lora", "full"])
 def test_a_sharded_policy_on_nccl_gives_the_gradient_of_a_whole_one(tuning, tmp_path, monkeypatch):
     """On one rank, since NCCL takes only one for each device."""
-    whole, sharded = (make_policy("qwen3", torch.bfloat16)[1] for _ in range(2))
+    unsharded, sharded = (make_policy("qwen3", torch.bfloat16)[1] for _ in range(2))
     if tuning == "full":
-        whole, sharded = (make_model("qwen3").bfloat16() for _ in range(2))
+        unsharded, sharded = (make_model("qwen3").bfloat16() for _ in range(2))
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
         monkeypatch.setenv(name, "lo")
     ranks, batch = Ranks.join(0, 1, tmp_path / "meeting", None, gpus=True), long_batch(4, 100)
     try:
         policy = ShardedPolicy(sharded, None, ranks, torch.device("cuda"), dict if tuning == "full" else None)
-        actual, expected = gradient(policy, batch), gradient(Policy(whole.cuda()), batch)
+        actual, expected = gradient(policy, batch), gradient(Policy(unsharded.cuda()), batch)
     finally:
         torch.distributed.destroy_process_group()
     assert (actual - expected).norm() < 0.03 * expected.norm()

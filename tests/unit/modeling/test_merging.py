@@ -15,7 +15,7 @@ from rnowflow.modeling.frozen import load_frozen
 from rnowflow.modeling.layerwise import LayerwiseModel
 from rnowflow_plugins.models.causal_lm import CausalLM
 from tests.support.checkpoints import QUANTIZED, write_checkpoint
-from tests.support.tiny import make_model
+from tests.support.tiny import make_model, quick_and_slow
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
@@ -85,7 +85,9 @@ def test_a_large_model_is_written_in_several_files_in_its_own_layout(kind, targe
     assert names.keys() - {"lm_head.weight"} == load_file("base/model.safetensors").keys() - {"lm_head.weight"}
 
 
-@pytest.mark.parametrize("kind", [*QUANTIZED, "qwen3_vl_moe"])
+@pytest.mark.parametrize(
+    "kind", quick_and_slow(["qwen3_vl_moe", "gpt_oss"], sorted(QUANTIZED.keys() - {"gpt_oss"}))
+)
 def test_checkpoints_that_ship_quantised_or_with_a_tower_merge_into_plain_weights(kind, tmp_path):
     factory = AutoModelForCausalLM if kind in QUANTIZED else AutoModelForImageTextToText
     plain = factory.from_pretrained(write_checkpoint(tmp_path / "base", kind), dtype=torch.float32)
@@ -97,15 +99,15 @@ def test_checkpoints_that_ship_quantised_or_with_a_tower_merge_into_plain_weight
 
 def test_only_one_layer_is_in_memory_at_a_time():
     saved_base(num_hidden_layers=3)
-    base, seen = LayerwiseModel(CausalLM(), "base"), []
+    base, in_memory = LayerwiseModel(CausalLM(), "base"), []
 
     def resident():
         return [layer.mlp.up_proj.weight.untyped_storage().nbytes() > 4 for layer in base.layers]
 
     for layer in base.layers:
-        layer.mlp.register_forward_hook(lambda *_: seen.append(resident()))
+        layer.mlp.register_forward_hook(lambda *_: in_memory.append(resident()))
     base.logprobs(TOKENS[0])
-    assert [*seen, resident()] == [[index == running for index in range(3)] for running in range(4)]
+    assert [*in_memory, resident()] == [[index == running for index in range(3)] for running in range(4)]
 
 
 @pytest.mark.parametrize(("kind", "stored"), [("gpt2", False), ("llama", True)], ids=["qlora", "saved in 4 bits"])

@@ -30,38 +30,38 @@ def always_split(monkeypatch):
 
 def watch(policy, fault=lambda: None):
     """Return a list that receives each pass's thread, and its number of torch threads."""
-    seen = []
+    passes = []
 
     def note(*_):
-        seen.append((threading.get_ident(), torch.get_num_threads()))
+        passes.append((threading.get_ident(), torch.get_num_threads()))
         fault()
 
     policy.model.get_input_embeddings().register_forward_hook(note)
-    return seen
+    return passes
 
 
 @pytest.mark.parametrize("kind", quick_and_slow(["llama"], ["mistral", "qwen2", "qwen3"]))
 @pytest.mark.parametrize("recomputed", [0.0, 1.0])
-@pytest.mark.parametrize("threads", [2, 4])
+@pytest.mark.parametrize("threads", quick_and_slow([2], [4]))
 def test_parallel_halves_give_the_logprobs_and_gradients_of_plain_transformers(
     kind, recomputed, threads, always_split
 ):
     torch.set_num_threads(threads)
     policy, plain = make_policy(kind)
-    seen = watch(policy)
+    passes = watch(policy)
     with policy.recomputing_activations(recomputed):
         assert_equals_plain(policy, plain, forest(1), temperature=0.7)
-    assert (len(set(seen)), [count for _, count in seen]) == (2, [threads // 2] * 2)
+    assert (len(set(passes)), [count for _, count in passes]) == (2, [threads // 2] * 2)
     assert torch.get_num_threads() == threads
 
 
-@pytest.mark.parametrize("name", ["grpo", "ppo"])
+@pytest.mark.parametrize("name", quick_and_slow(["grpo"], ["ppo"]))
 def test_an_update_is_the_same_with_and_without_parallel_halves(name, request):
     metrics, gradients = update(ALGORITHMS[name](), groups())
     request.getfixturevalue("always_split")
-    seen = watch(policy := make_policy()[0])
+    passes = watch(policy := make_policy()[0])
     parallel = update(ALGORITHMS[name](), groups(), policy)
-    assert len({thread for thread, _ in seen}) == 2
+    assert len({thread for thread, _ in passes}) == 2
     assert parallel[0] == pytest.approx(metrics, rel=1e-4, abs=1e-5)
     torch.testing.assert_close(parallel[1], gradients, atol=1e-5, rtol=1e-4)
 
@@ -86,12 +86,12 @@ def test_a_failure_in_either_half_reaches_the_caller_and_leaves_the_threads_as_t
         if failing and (threading.get_ident() in failing) == on_this_thread:
             raise torch.OutOfMemoryError
 
-    seen = watch(policy, fault)
+    passes = watch(policy, fault)
     with pytest.raises(torch.OutOfMemoryError):
         policy.logprobs(forest(0), 1.0)
     failing.clear()
     assert_equals_plain(policy, plain, forest(0), temperature=1.0)
-    assert (len(seen), torch.get_num_threads()) == (4, 2)
+    assert (len(passes), torch.get_num_threads()) == (4, 2)
 
 
 def test_only_a_wide_fused_model_on_an_even_number_of_threads_runs_parallel_halves():

@@ -72,8 +72,8 @@ def prefill(policy: Policy, prompts: Sequence[Prefix], known: Sequence[Prefix] =
 
     def attend(query: Tensor, key: Tensor, value: Tensor, scale: float | None, window: int | None) -> Tensor:
         outputs = []
-        pieces = (tensor[0].split(lengths, dim=1) for tensor in (query, key, value))
-        for number, (queries, *new) in enumerate(zip(*pieces, strict=True)):
+        by_prompt = (tensor[0].split(lengths, dim=1) for tensor in (query, key, value))
+        for number, (queries, *new) in enumerate(zip(*by_prompt, strict=True)):
             keys, values = [extend(number, tensor) for tensor in new]
             outputs.append(causal_attention(queries[None], keys[None], values[None], scale, window))
         return torch.cat(outputs, dim=2)

@@ -68,9 +68,11 @@ def tokens_of(completions):
 
 def count_tokens(policy):
     """Return a list that receives the tokens of every forward pass, also in samplers that are started later."""
-    seen = []
-    policy.model.get_input_embeddings().register_forward_hook(lambda _, inputs, __: seen.append(inputs[0].numel()))
-    return seen
+    pass_tokens = []
+    policy.model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: pass_tokens.append(inputs[0].numel())
+    )
+    return pass_tokens
 
 
 @pytest.mark.parametrize("kind", SHARING | PLAIN)
@@ -82,7 +84,7 @@ def test_tempered_logprobs_match_plain_transformers(kind):
         assert_matches(plain, request, completion)
 
 
-@pytest.mark.parametrize("kind", ["llama", "qwen2", "gpt2"])
+@pytest.mark.parametrize("kind", quick_and_slow(["qwen2"], ["llama", "gpt2"]))
 @pytest.mark.parametrize("saved_in", [torch.bfloat16, torch.float32], ids=str)
 def test_weights_are_packed_in_float16_only_where_that_loses_nothing(kind, saved_in):
     policy, plain = make_policy(kind)
@@ -129,19 +131,19 @@ def test_long_prompts_and_replies_match_too(kind):
         assert_matches(plain, request, completion)
 
 
-def test_a_sequence_that_outgrows_the_cache_is_evicted_and_goes_on():
+def test_a_sequence_that_outgrows_the_cache_is_preempted_and_goes_on():
     policy, _ = make_policy()
     batch = [Request(prompt=(5, 6), max_tokens=200, seed=seed) for seed in range(4)]
     expected = generate(policy, batch)
-    seen = count_tokens(policy)
+    pass_tokens = count_tokens(policy)
     constrained = generate(policy, batch, cache_gib=256 * 600 / 2**30)
-    assert max(seen) > 100, "nothing was prefilled again"
+    assert max(pass_tokens) > 100, "nothing was prefilled again"
     assert tokens_of(constrained) == tokens_of(expected)
 
 
 def test_requests_that_arrive_late_join_the_running_batch():
     policy, plain = make_policy()
-    seen = count_tokens(policy)
+    pass_tokens = count_tokens(policy)
     long, short = (
         Request(prompt=(1, 2, 3), max_tokens=300, seed=0),
         Request(prompt=(1, 2, 9), max_tokens=4, seed=1),
@@ -150,7 +152,7 @@ def test_requests_that_arrive_late_join_the_running_batch():
     async def scenario():
         sampler = start(policy)
         first = asyncio.create_task(sampler.generate(long))
-        while len(seen) < 5:
+        while len(pass_tokens) < 5:
             await asyncio.sleep(0)
         second = await sampler.generate(short)
         assert not first.done()
@@ -163,25 +165,25 @@ def test_requests_that_arrive_late_join_the_running_batch():
 @pytest.mark.parametrize("max_sequences", [128, 2])
 def test_each_prefix_is_computed_once_and_no_finished_sequence_at_all(max_sequences):
     policy, _ = make_policy()
-    seen, batch = count_tokens(policy), requests()
+    pass_tokens, batch = count_tokens(policy), requests()
     generate(policy, batch, max_sequences=max_sequences)
     prefixes = {request.prompt[:end] for request in batch for end in range(1, len(request.prompt) + 1)}
     least = len(prefixes) + sum(request.max_tokens - 1 for request in batch) + 1  # one token measures the cache
     # In a narrow batch the system prompt may leave the cache with one group before the next group comes.
-    assert least <= sum(seen) <= least + (0 if max_sequences == 128 else 2 * 3)
+    assert least <= sum(pass_tokens) <= least + (0 if max_sequences == 128 else 2 * 3)
 
 
 def test_the_cache_is_kept_across_turns_but_not_across_weights():
     policy, plain = make_policy()
-    seen = count_tokens(policy)
+    pass_tokens = count_tokens(policy)
 
     async def scenario():
         sampler = start(policy)
         first = Request(prompt=tuple(range(40)), max_tokens=5, seed=0, continues=True)
         second = replace(first, prompt=(*first.prompt, *(await sampler.generate(first)).tokens, 50, 51))
-        seen.clear()
+        pass_tokens.clear()
         assert_matches(plain, second, await sampler.generate(second))
-        assert seen[0] == 3  # the last sampled token, and the two observed
+        assert pass_tokens[0] == 3  # the last sampled token, and the two observed
 
         for name, weight in policy.adapter_weights().items():
             plain.get_parameter(name).data = weight.data.mul_(2)
@@ -193,7 +195,7 @@ def test_the_cache_is_kept_across_turns_but_not_across_weights():
     asyncio.run(scenario())
 
 
-@pytest.mark.parametrize("kind", ["llama", "mistral"])
+@pytest.mark.parametrize("kind", quick_and_slow(["mistral"], ["llama"]))
 @pytest.mark.parametrize("settings", [{}, {"max_sequences": 2}, {"cache_gib": 1e-4}], ids=str)
 def test_later_turns_are_right_however_little_of_the_earlier_ones_is_kept(kind, settings):
     policy, plain = make_policy(kind)
@@ -203,18 +205,22 @@ def test_later_turns_are_right_however_little_of_the_earlier_ones_is_kept(kind, 
 
 def test_later_turns_go_on_sharing_their_prompt_and_are_prefilled_together():
     policy, _ = make_policy()
-    seen, sampler = count_tokens(policy), start(policy)
+    pass_tokens, sampler = count_tokens(policy), start(policy)
     exchanges = asyncio.run(converse(sampler, observed=20, prompts=[(7,) * 100], group=16))
     sampled = sum(len(completion.tokens) for _, completion in exchanges)
-    assert sum(seen) == 1 + 100 + 2 * 16 * 20 + sampled - 16  # the probe, and all but each episode's last token
-    assert len([rows for rows in seen if rows > 16]) < 12
+    assert (
+        sum(pass_tokens) == 1 + 100 + 2 * 16 * 20 + sampled - 16
+    )  # the probe, and all but each episode's last token
+    assert len([rows for rows in pass_tokens if rows > 16]) < 12
     assert sampler._decoder._turn_cache.tokens == 100 + 2 * 16 * 20 + sampled - 16
 
 
 def test_a_long_history_is_seldom_moved_to_a_wider_cache(monkeypatch):
     sampler, shapes = start(make_policy()[0]), []
     resize = sampler._cache.resize
-    monkeypatch.setattr(sampler._cache, "resize", lambda *wanted: (shapes.append(wanted), resize(*wanted)))
+    monkeypatch.setattr(
+        sampler._cache, "resize", lambda *new_shapes: (shapes.append(new_shapes), resize(*new_shapes))
+    )
     asyncio.run(converse(sampler, observed=64, turns=25, prompts=[(7,) * 10], group=2))
     assert len(shapes) < 12
 
@@ -235,8 +241,8 @@ def test_sleeping_frees_the_turns_that_no_episode_came_back_for():
 
 def test_a_time_limit_counts_from_the_first_token_and_not_in_the_queue(monkeypatch):
     policy, _ = make_policy()
-    seen = count_tokens(policy)
-    monkeypatch.setattr(generation, "time", SimpleNamespace(monotonic=lambda: len(seen)))  # a second a pass
+    pass_tokens = count_tokens(policy)
+    monkeypatch.setattr(generation, "time", SimpleNamespace(monotonic=lambda: len(pass_tokens)))  # a second a pass
     free = Request(prompt=(1, 2), max_tokens=10, seed=0)
     whole, cut = generate(policy, [free, replace(free, time_limit=3)], max_sequences=1)
     assert (whole.ended, whole.seconds) == ("length", 9)
@@ -331,14 +337,14 @@ def test_tokens_are_drawn_with_their_probabilities():
 @pytest.mark.parametrize("kind", ["llama", "lfm2"])
 def test_a_cancelled_request_stops_costing_and_spares_the_others(kind):
     policy, plain = make_policy(kind)
-    seen = count_tokens(policy)
+    pass_tokens = count_tokens(policy)
     kept = Request(prompt=(1, 2), max_tokens=20, seed=1)
 
     async def scenario():
         sampler = start(policy)
         endless = asyncio.create_task(sampler.generate(replace(kept, max_tokens=2000, seed=0)))
         survivor = asyncio.create_task(sampler.generate(kept))
-        while len(seen) < 5:
+        while len(pass_tokens) < 5:
             await asyncio.sleep(0)
         endless.cancel()
         completion = await survivor
@@ -346,7 +352,7 @@ def test_a_cancelled_request_stops_costing_and_spares_the_others(kind):
         return completion
 
     assert_matches(plain, kept, asyncio.run(scenario()))
-    assert len(seen) < 30
+    assert len(pass_tokens) < 30
 
 
 def test_a_failure_reaches_every_caller_and_the_sampler_recovers():

@@ -110,6 +110,7 @@ class TestText:
         assert [tuple(rig.generate(request)[0].tokens) for request in batch] == together
         assert len(set(together)) == 6
 
+    @pytest.mark.slow
     def test_only_the_requests_stops_end_a_sequence_and_the_stop_token_is_kept(self, rig):
         free = Request(prompt=(1, 2, VOCABULARY - 1), max_tokens=400, seed=3, temperature=2)
         tokens = rig.generate(free)[0].tokens
