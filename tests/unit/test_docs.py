@@ -20,7 +20,7 @@ from rnowflow.workflows.loading import choosing
 from tests.support.paths import ROOT
 from tests.support.projects import metrics, write_project
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[er]*/**/README.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("[er]*/**/README.md"))]
 NEEDS_A_PLUGIN = {"algo=median", "algo=ranked", "rollout=simple"}  # run below, and by test_installed.py
 
 
