@@ -9,15 +9,15 @@ import traceback
 from contextlib import suppress
 from typing import NoReturn
 
-from rnowflow.cli.streams import outlive_terminal
+from rnowflow.cli.streams import ignore_terminal_hangup
 from rnowflow.errors import Failed, Refused
 from rnowflow.utils import privacy
 
 
 def main() -> NoReturn:
     os.environ.update(privacy.ENVIRONMENT)
-    gc.set_threshold(50_000)  # imports make millions of objects that last, and the default rescans them often
-    outlive_terminal()
+    gc.set_threshold(50_000)  # imports create millions of long-lived objects, which the default rescans often
+    ignore_terminal_hangup()
     status = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with suppress(OSError):
@@ -29,7 +29,7 @@ def main() -> NoReturn:
 
 
 def run(arguments: list[str]) -> int:
-    """Carry out a command line, and return its exit status."""
+    """Run a command line, and return its exit status."""
     from rnowflow.cli import terminal
     from rnowflow.cli.app import dispatch
     from rnowflow.utils.logs import handled_by
@@ -45,14 +45,14 @@ def run(arguments: list[str]) -> int:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except (Failed, OSError) as failure:
-            terminal.note(f"error: {failure}{_where_to_make_room(failure)}", "red")
+            terminal.note(f"error: {failure}{_disk_space_hint(failure)}", "red")
         except Exception:
             terminal.note(traceback.format_exc(), "red")
         return 1
 
 
-def _where_to_make_room(failure: BaseException) -> str:
-    """A write to a full disk often names no file, so this lists the folders that rnowflow writes to."""
+def _disk_space_hint(failure: BaseException) -> str:
+    """List the folders that rnowflow writes to if the disk is full, because that error often names no file."""
     cause = failure.__cause__ or failure
     if not isinstance(cause, OSError) or cause.errno not in (errno.ENOSPC, errno.EDQUOT):
         return ""
@@ -62,7 +62,7 @@ def _where_to_make_room(failure: BaseException) -> str:
     from rnowflow.utils.home import home
 
     folders = {"TMPDIR": tempfile.tempdir, "RNOWFLOW_HOME": home(), "this folder": os.getcwd()}  # noqa: PTH109
-    lines = ["\nMake room, or choose other folders:"]
+    lines = ["\nFree some space, or choose other folders:"]
     for name, folder in folders.items():
         with suppress(OSError):
             if folder:

@@ -1,4 +1,4 @@
-"""Finds the command that a command line means."""
+"""Dispatches a command line. Without a command's name, the line is a Hydra-style request to train."""
 
 from pathlib import Path
 from typing import Any
@@ -6,12 +6,12 @@ from typing import Any
 import typer
 
 from rnowflow import __version__
-from rnowflow.cli import terminal
+from rnowflow.cli import completion, terminal
 from rnowflow.cli.commands import app
 from rnowflow.errors import Refused, suggest
 
 _USAGE = """\
-Usage: rnowflow [-d DIR] [group=option]... [key=value]...    train the project here, or the demo if none
+Usage: rnowflow [-d DIR] [group=option]... [key=value]...    train the project here, or else the demo
        rnowflow -m key=a,b ...                               sweep: one run for each combination
        rnowflow --cfg job [-p SECTION] ...                   print the config instead of training
        rnowflow COMMAND [--help]
@@ -19,49 +19,51 @@ Usage: rnowflow [-d DIR] [group=option]... [key=value]...    train the project h
 
 
 def all_commands() -> dict[str, Any]:
-    """A name may have two words. The hidden `train` is what no name means."""
+    """Return the commands by name, which may be two words. The hidden `train` runs when no command is named."""
     return dict(typer.main.get_group(app).commands)
 
 
 def summaries(commands: dict[str, Any]) -> dict[str, str]:
+    """Return the help line of each command that is not hidden."""
     return {name: command.help or "" for name, command in commands.items() if not command.hidden}
 
 
 def dispatch(arguments: list[str]) -> int:
-    everything = all_commands()
-    commands = {name: command for name, command in everything.items() if not command.hidden}
+    """Run the command that `arguments` name, and return its exit status."""
+    commands = all_commands()
+    visible = summaries(commands)
     first = arguments[0] if arguments else "-"
-    if name := next((name for name in commands if name.split() == arguments[: name.count(" ") + 1]), None):
+    if name := next((name for name in visible if name.split() == arguments[: name.count(" ") + 1]), None):
         rest = arguments[name.count(" ") + 1 :]
     elif first == "--complete":
-        from rnowflow.cli import completing
-
-        return completing.complete(everything, " ".join(arguments[1:]))
+        for candidate in completion.complete(commands, " ".join(arguments[1:])):
+            terminal.say(candidate)
+        return 0
     elif {"-h", "--help"} & set(arguments):
-        return _help(summaries(commands))
+        return _help(visible)
     elif first == "--version":
         terminal.say(f"rnowflow {__version__}")
         return 0
     elif first.startswith(("-", "~")) or "=" in first:
         name, rest = "train", arguments
     else:
-        raise _no_such_command(arguments, list(commands))
+        raise _no_such_command(arguments, list(visible))
 
-    program = f"rnowflow {name}" if name in commands else "rnowflow"
+    program = f"rnowflow {name}" if name in visible else "rnowflow"
     try:
         settings = {"help_option_names": ["-h", "--help"], "obj": arguments}
-        with everything[name].make_context(program, list(rest), **settings) as context:
-            return int(everything[name].invoke(context))
-    except typer.Exit as done:
-        return done.exit_code
+        with commands[name].make_context(program, list(rest), **settings) as context:
+            return int(commands[name].invoke(context))
+    except typer.Exit as early_exit:
+        return early_exit.exit_code
     except typer.TyperException as error:
         raise Refused(error.format_message(), f"see `{program} --help`") from error
 
 
 def _no_such_command(arguments: list[str], names: list[str]) -> Refused:
     first = arguments[0]
-    if family := [name for name in names if name.startswith(f"{first} ")]:
-        return Refused(f"there is no command {' '.join(arguments[:2])!r}", f"use one of: {', '.join(family)}")
+    if subcommands := [name for name in names if name.startswith(f"{first} ")]:
+        return Refused(f"there is no command {' '.join(arguments[:2])!r}", f"use one of: {', '.join(subcommands)}")
     fix = f"to train that folder: rnowflow run -d {first}" if Path(first).is_dir() else suggest(first, names)
     return Refused(f"there is no command {first!r}", fix)
 

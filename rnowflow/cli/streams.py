@@ -1,4 +1,4 @@
-"""Keeps a command going when its terminal has closed, after which every write to that fails."""
+"""Keeps a command running after its terminal has closed, when every write to the terminal fails with EIO."""
 
 import errno
 import io
@@ -6,8 +6,8 @@ import sys
 from typing import Any, TextIO
 
 
-class _Terminal(io.FileIO):
-    """A terminal's file, which discards what is written once it has hung up."""
+class _TerminalFile(io.FileIO):
+    """A terminal's file, which discards writes after a hang-up."""
 
     def write(self, data: Any, /) -> int:
         try:
@@ -18,12 +18,13 @@ class _Terminal(io.FileIO):
             return len(data)
 
 
-def outlive_terminal() -> None:
-    sys.stdout, sys.stderr = _lasting(sys.stdout), _lasting(sys.stderr)
+def ignore_terminal_hangup() -> None:
+    """Make stdout and stderr discard their output once their terminal has closed."""
+    sys.stdout, sys.stderr = _wrap_terminal(sys.stdout), _wrap_terminal(sys.stderr)
 
 
-def _lasting(stream: TextIO) -> TextIO:
+def _wrap_terminal(stream: TextIO) -> TextIO:
     if not (stream and stream.isatty()):
         return stream
-    file = io.BufferedWriter(_Terminal(stream.fileno(), "w", closefd=False))
+    file = io.BufferedWriter(_TerminalFile(stream.fileno(), "w", closefd=False))
     return io.TextIOWrapper(file, stream.encoding, stream.errors, line_buffering=True)

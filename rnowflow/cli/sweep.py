@@ -1,7 +1,6 @@
 """Prints a sweep's progress and its table of results, for both forms of the training command."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from rnowflow.cli import terminal
 from rnowflow.evaluation.results import count_episodes, headline
@@ -52,7 +51,3 @@ def _row(job: JobResult) -> list[str]:
 
 def sweep(project: Project, jobs: list[list[str]]) -> int:
     return train_sweep(project, jobs, as_json=False)
-
-
-def say_results(labels: list[str], folder: Path) -> None:
-    say_jobs([JobResult.read(label, [], folder / str(index)) for index, label in enumerate(labels)])

@@ -1,26 +1,34 @@
-"""Messages on the terminal. Their text is indented, so that no line of it can pass for a label."""
+"""Prints chat messages. Their text is indented, so that no line of it can pass for a role label."""
 
 import textwrap
+from typing import TYPE_CHECKING
 
 from rnowflow.cli import terminal
-from rnowflow.types import Message
 from rnowflow.utils.redaction import redact
 
+if TYPE_CHECKING:
+    from rnowflow.types import Message
 
-def say_message(message: Message, most: int | None = None) -> None:
+SHOWN_CHARACTERS = 1500
+"""The usual `limit` on the length of a message."""
+
+
+def say_message(message: "Message", limit: int | None = None) -> None:
+    """Print a message's reasoning, text and tool calls, each shortened to `limit` characters."""
     if thinking := message.get("reasoning_content"):
-        say_part("thinking", thinking, most)
+        say_part("thinking", thinking, limit)
     content = message.get("content") or ""
     text = content if isinstance(content, str) else " ".join(part.get("text", "[image]") for part in content)
     if text or not message.get("tool_calls"):
-        say_part(message["role"], text, most)
+        say_part(message["role"], text, limit)
     for call in message.get("tool_calls") or ():
-        say_part("call", f"{call['function']['name']} {call['function'].get('arguments', '')}", most)
+        say_part("call", f"{call['function']['name']} {call['function'].get('arguments', '')}", limit)
 
 
-def say_part(label: str, text: str, most: int | None = None) -> None:
-    text = redact(text).strip()
-    if most and len(text) > most:
-        half = most // 2
+def say_part(label: str, text: str, limit: int | None = None) -> None:
+    """Print a labelled text. One that is longer than `limit` loses its middle."""
+    text = redact(text).strip()  # before shortening, which could cut a secret in two
+    if limit and len(text) > limit:
+        half = limit // 2
         text = f"{text[:half]} [{len(text) - 2 * half:,} more characters] {text[-half:]}"
     terminal.say(f"  {label:<10}{textwrap.indent(text, ' ' * 12).lstrip()}")

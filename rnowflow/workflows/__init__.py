@@ -1,1 +1,1 @@
-"""What the commands do, as functions that return results, print nothing and never exit."""
+"""The logic of the commands and the Python API, as functions that return results, print nothing and never exit."""

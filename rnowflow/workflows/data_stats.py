@@ -1,10 +1,10 @@
-"""What a project's rows look like to its model."""
+"""Measures a project's rows: their lengths in tokens, their duplicates, and their overlap with held-out rows."""
 
 import asyncio
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Self
 
 from rnowflow.interfaces import ChatFormat
 from rnowflow.project.dataset import Dataset
@@ -14,88 +14,113 @@ from rnowflow.project.splits import task_key
 from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.runtime.rollouts import make_demonstrations
 from rnowflow.types import Entry
+from rnowflow.workflows.callbacks import ProgressBar, no_progress_bar
 
-Counting = Callable[[str, int], AbstractContextManager[Callable[[], None]]]
-
-_MOST_MEASURED = 5000
-_LINES_LISTED = 10
+_MAX_TOKENIZED_ROWS = 5000
+_MAX_LISTED_LINES = 10
+_UNLIMITED_CONTEXT = 2**62
 _QUANTILES = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
 
 
-def data_stats(project: Project, counting: Counting) -> dict[str, Any]:
-    """Only the tokenizer is loaded. Lengths are of a sample, and duplicates of all rows."""
-    config = project.settings.config
+@dataclass(frozen=True)
+class FlaggedRows:
+    """A number of rows, and the line numbers of the first few."""
+
+    count: int
+    lines: list[int]
+
+    @classmethod
+    def on_lines(cls, lines: Sequence[int]) -> Self:
+        return cls(len(lines), list(lines[:_MAX_LISTED_LINES]))
+
+
+@dataclass(frozen=True)
+class SplitStats:
+    """The statistics of the training rows or of the held-out rows."""
+
+    file: str
+    rows: int
+    measured: int
+    """The size of the sample that `tokens` and `too_long` describe."""
+    duplicates: FlaggedRows
+    tokens: dict[str, dict[str, int]]
+    """The quantiles of each length: `prompt` and `answer`, or for supervised rows `row` and `taught`."""
+    too_long: FlaggedRows
+
+
+@dataclass(frozen=True)
+class DataStats:
+    """The statistics of a project's rows. The fields are the keys of `data stats --json`."""
+
+    train: SplitStats
+    held_out: SplitStats | None
+    overlap: FlaggedRows
+    """The held-out rows whose prompts are also trained on."""
+
+
+def data_stats(project: Project, progress_bar: ProgressBar = no_progress_bar) -> DataStats:
+    """Measure a project's rows. Of the model, only the tokenizer is loaded."""
     chat = project.load_format(datetime.now())
-    report: dict[str, Any] = {"held_out": None, "overlap": _listed([])}
     trained: set[int] = set()
-    for side, data in zip(("train", "held_out"), project.data, strict=False):
+    splits, overlap = [], []
+    for data in project.data:
         seen: set[int] = set()
-        repeats, shared = [], []
+        duplicates = []
         for entry in data:
             key = task_key(entry, project.tools)
-            repeats += [entry.line] if key in seen else []
-            shared += [entry.line] if key in trained else []
+            if key in seen:
+                duplicates.append(entry.line)
+            if key in trained:
+                overlap.append(entry.line)
             seen.add(key)
-        sample = data.at_most(_MOST_MEASURED, config.seed)
-        with counting(f"Measuring {data.file}", len(sample)) as advance:
-            lengths = asyncio.run(_lengths(project, chat, sample, advance))
-        report[side] = {
-            "file": data.file,
-            "rows": len(data),
-            "measured": len(sample),
-            "duplicates": _listed(repeats),
-        } | lengths
-        report["overlap"], trained = _listed(shared), seen
-    return report
+        trained = seen
+        sample = data.at_most(_MAX_TOKENIZED_ROWS, project.settings.config.seed)
+        with progress_bar(f"Measuring {data.file}", len(sample)) as advance:
+            tokens, too_long = asyncio.run(_measure_lengths(project, chat, sample, advance))
+        splits.append(
+            SplitStats(data.file, len(data), len(sample), FlaggedRows.on_lines(duplicates), tokens, too_long)
+        )
+    return DataStats(splits[0], splits[1] if len(splits) > 1 else None, FlaggedRows.on_lines(overlap))
 
 
-async def _lengths(
+async def _measure_lengths(
     project: Project, chat: ChatFormat, data: Dataset, advance: Callable[[], None]
-) -> dict[str, Any]:
-    context, unbounded = (
-        project.settings.config.rollout.max_context_window,
-        make_demonstrations(project, chat, 2**62),
-    )
+) -> tuple[dict[str, dict[str, int]], FlaggedRows]:
+    """Return the quantiles of each length, and the rows that are unusable or don't fit the context window."""
+    context = project.settings.config.rollout.max_context_window
+    demonstrations = make_demonstrations(project, chat, _UNLIMITED_CONTEXT)
     columns: dict[str, list[int]] = {}
     too_long = []
     for entry in data:
         try:
-            counts = await _taught(unbounded, entry) if project.supervised else _prompt(project, chat, entry)
+            if project.supervised:
+                lengths = await _supervised_lengths(demonstrations, entry)
+            else:
+                lengths = _prompt_lengths(project, chat, entry)
         except ValueError:
-            counts = {}
-        for name, count in counts.items():
-            columns.setdefault(name, []).append(count)
-        if (
-            not counts
-            or counts.get("prompt", 0) >= context
-            or (entry.text is None and counts.get("row", 0) > context)
-        ):
+            lengths = {}
+        for name, length in lengths.items():
+            columns.setdefault(name, []).append(length)
+        is_cut = entry.text is None and lengths.get("row", 0) > context  # a document is chunked, not cut
+        if not lengths or lengths.get("prompt", 0) >= context or is_cut:
             too_long.append(entry.line)
         advance()
-    return {
-        "tokens": {name: _spread(sorted(counts)) for name, counts in columns.items()},
-        "too_long": _listed(too_long),
-    }
+    return {name: _quantiles(sorted(column)) for name, column in columns.items()}, FlaggedRows.on_lines(too_long)
 
 
-def _prompt(project: Project, chat: ChatFormat, entry: Entry) -> dict[str, int]:
+def _prompt_lengths(project: Project, chat: ChatFormat, entry: Entry) -> dict[str, int]:
     schemas = project.tools.schemas(entry.tools)
-    counts = {"prompt": len(chat.render(inline_images(entry.messages, project.folder), schemas))}
+    lengths = {"prompt": len(chat.render(inline_images(entry.messages, project.folder), schemas))}
     answer = entry.metadata.get("answer")
-    return counts | ({} if answer is None else {"answer": len(chat.encode(str(answer)))})
+    return lengths | ({} if answer is None else {"answer": len(chat.encode(str(answer)))})
 
 
-async def _taught(demonstrations: Demonstrations, entry: Entry) -> dict[str, int]:
+async def _supervised_lengths(demonstrations: Demonstrations, entry: Entry) -> dict[str, int]:
     (episode,) = (await demonstrations.group(entry)).episodes
     if episode.error:
         raise ValueError(episode.error)
     return {"row": max(len(segment.tokens) for segment in episode.segments), "taught": episode.length}
 
 
-def _spread(ordered: list[int]) -> dict[str, int]:
+def _quantiles(ordered: list[int]) -> dict[str, int]:
     return {name: ordered[round(share * (len(ordered) - 1))] for name, share in _QUANTILES.items()}
-
-
-def _listed(lines: Iterable[int]) -> dict[str, Any]:
-    lines = list(lines)
-    return {"count": len(lines), "lines": lines[:_LINES_LISTED]}

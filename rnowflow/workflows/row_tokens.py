@@ -1,10 +1,9 @@
-"""One row of a project as the tokens that its model is given."""
+"""Tokenizes one row of a project as training would, for `data show`."""
 
 import asyncio
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any
 
 from rnowflow.errors import Refused
 from rnowflow.interfaces import ChatFormat
@@ -16,12 +15,35 @@ from rnowflow.runtime.rollouts import make_demonstrations
 from rnowflow.types import Entry, Segment
 from rnowflow.utils.redaction import redact
 
-_LONGEST_CHARACTER = 4
+_MAX_TOKENS_PER_CHARACTER = 4
 
 
-def row_tokens(project: Project, *, held_out: bool, number: int | None, line: int | None) -> dict[str, Any]:
+@dataclass(frozen=True)
+class Token:
+    """A token, the text that it adds, and whether the loss counts it. An image's token has no id."""
+
+    id: int | None
+    text: str
+    taught: bool
+
+
+@dataclass(frozen=True)
+class TokenizedRow:
+    """A row as sequences of tokens. The fields are the keys of `data show --json`."""
+
+    file: str
+    line: int
+    entry: int
+    held_out: bool
+    dataset_type: str
+    cut: bool
+    """Whether the row is longer than the context window."""
+    segments: list[list[Token]]
+
+
+def row_tokens(project: Project, *, held_out: bool, number: int | None, line: int | None) -> TokenizedRow:
     """Tokenize a row as training would, without the model's weights. The default is the first row."""
-    data, entry = _choose(project, held_out, number, line)
+    data, entry = _choose_row(project, held_out, number, line)
     # A secret that is split into tokens could no longer be found, so it is removed first.
     entry = replace(entry, messages=redact(entry.messages), text=redact(entry.text))
     chat, context = project.load_format(datetime.now()), project.context(None)
@@ -30,19 +52,19 @@ def row_tokens(project: Project, *, held_out: bool, number: int | None, line: in
     except ValueError as error:
         fix = "correct the row, or the setting that the message names"
         raise Refused(f"this row can't be used: {error}", fix, data.file, entry.line) from error
-    return {
-        "file": data.file,
-        "line": entry.line,
-        "entry": entry.index,
-        "held_out": data is project.held_out,
-        "dataset_type": project.settings.config.dataset_type,
-        "cut": is_cut,
-        "segments": [list(_describe(chat, segment)) for segment in segments],
-    }
+    return TokenizedRow(
+        file=data.file,
+        line=entry.line,
+        entry=entry.index,
+        held_out=data is project.held_out,
+        dataset_type=project.settings.config.dataset_type,
+        cut=is_cut,
+        segments=[list(_tokens(chat, segment)) for segment in segments],
+    )
 
 
-def _choose(project: Project, held_out: bool, number: int | None, line: int | None) -> tuple[Dataset, Entry]:
-    """Return a row and its side. With `data.val_split`, a row of the training file may be on either."""
+def _choose_row(project: Project, held_out: bool, number: int | None, line: int | None) -> tuple[Dataset, Entry]:
+    """Return a split and its chosen row. With `data.val_split`, the training file's rows may be in either."""
     if number is not None and line is not None:
         raise Refused("--entry and --line both choose a row", "keep one of them")
     data = project.held_out if held_out else project.train
@@ -50,10 +72,10 @@ def _choose(project: Project, held_out: bool, number: int | None, line: int | No
         raise Refused("the project has no held-out rows", "add eval.jsonl, or set data.val_split")
     if number is None and line is None:
         return data, data[0]
-    for side in project.data:
-        for entry in side if side.path == data.path else ():
+    for split in project.data:
+        for entry in split if split.path == data.path else ():
             if entry.index == number or entry.line == line:
-                return side, entry
+                return split, entry
     if line is not None:
         raise Refused(f"no row starts on line {line}", "name the line on which the row starts", data.file)
     raise Refused(
@@ -66,10 +88,10 @@ def _segments(project: Project, chat: ChatFormat, entry: Entry, context: int) ->
     if not project.supervised:
         messages, tools = inline_images(entry.messages, project.folder), project.tools.schemas(entry.tools)
         is_prefilled = split_prefill(messages)[1] is not None
-        prompt, begun = (
+        prompt, prefill = (
             chat.render_prefill(messages, tools) if is_prefilled else (chat.render(messages, tools), [])
         )
-        prompt = (*prompt, *begun)
+        prompt = (*prompt, *prefill)
         return [Segment(tokens=prompt, sampled=[], logprobs=[], versions=[])], len(prompt) >= context
     episodes = asyncio.run(make_demonstrations(project, chat, context).group(entry)).episodes
     if episodes[0].error:
@@ -77,10 +99,10 @@ def _segments(project: Project, chat: ChatFormat, entry: Entry, context: int) ->
     return [segment for episode in episodes for segment in episode.segments], episodes[0].ended == "context"
 
 
-def _describe(chat: ChatFormat, segment: Segment) -> Iterator[dict[str, Any]]:
+def _tokens(chat: ChatFormat, segment: Segment) -> Iterator[Token]:
     taught = set(segment.sampled)
     for position, (token, text) in enumerate(zip(segment.tokens, _texts(chat, segment.tokens), strict=True)):
-        yield {"id": token if token >= 0 else None, "text": text, "taught": position in taught}
+        yield Token(token if token >= 0 else None, text, position in taught)
 
 
 def _texts(chat: ChatFormat, tokens: Sequence[int]) -> Iterator[str]:
@@ -88,7 +110,7 @@ def _texts(chat: ChatFormat, tokens: Sequence[int]) -> Iterator[str]:
     start = done = 0  # SentencePiece spells a token differently at the start, so the one before is decoded too
     for end in range(1, len(tokens) + 1):
         text = chat.decode(tokens[start:end])
-        if text.endswith("\ufffd") and end - done < _LONGEST_CHARACTER and end < len(tokens):
+        if text.endswith("\ufffd") and end - done < _MAX_TOKENS_PER_CHARACTER and end < len(tokens):
             yield ""
         else:
             yield text[len(chat.decode(tokens[start:done])) :]

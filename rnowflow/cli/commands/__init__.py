@@ -1,4 +1,7 @@
-"""One module for each command. A command imports what it needs when it runs, so that light ones answer at once."""
+"""One module for each command, which parses its flags, calls a workflow and prints the result.
+
+A command imports its workflow only when it runs, so that `--help` and the light commands start at once.
+"""
 
 from importlib import import_module
 

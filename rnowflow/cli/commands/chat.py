@@ -1,27 +1,102 @@
 """The `chat` command."""
 
-from typing import Annotated
+import signal
+import sys
+from contextlib import nullcontext, suppress
+from importlib import import_module
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
+from rnowflow.cli import completion, terminal
 from rnowflow.cli.commands.options import Folder, Overrides
+from rnowflow.cli.transcript import SHOWN_CHARACTERS, say_message
+from rnowflow.errors import EpisodeFailed, Unavailable
+
+if TYPE_CHECKING:
+    from rnowflow.workflows.chat import Chat
 
 app = typer.Typer()
+
+_ENDINGS = {
+    "length": "The reply was cut off: raise rollout.max_tokens.",
+    "context": "The context window is full. /new starts again.",
+    "max_turns": "The model was still calling tools: raise rollout.max_turns.",
+}
 
 
 @app.command()
 def chat(
-    model: Annotated[str, Argument(metavar="RUN", help="A run; or a preset, a Hub id or a model's folder.")],
+    model: Annotated[
+        str,
+        Argument(
+            metavar="RUN", help="A run, a preset, a Hub id or a model's folder.", autocompletion=completion.models
+        ),
+    ],
     overrides: Overrides = None,
     folder: Folder = None,
     entry: Annotated[
-        int, Option("-e", "--entry", min=0, help="The row that lends its system message, tools and sandbox.")
+        int, Option("-e", "--entry", min=0, help="The row whose system message, tools and sandbox are used.")
     ] = 0,
-    system: Annotated[str | None, Option(help="Another system message.")] = None,
-    temperature: Annotated[float, Option("-t", "--temperature", min=0, help="0 is greedy.")] = 0.2,
+    system: Annotated[str | None, Option(help="A system message to use in place of the row's.")] = None,
+    temperature: Annotated[
+        float, Option("-t", "--temperature", min=0, help="The sampling temperature. 0 is greedy.")
+    ] = 0.2,
 ) -> int:
     """Talk to a trained model, with its project's tools."""
-    from rnowflow.cli import chatting
+    import asyncio
 
-    return chatting.chat(model, folder, overrides or [], entry, system, temperature)
+    from rnowflow.workflows.chat import load_for_chat, open_chat
+
+    project = load_for_chat(model, folder, overrides or [], entry)
+
+    async def converse() -> None:
+        async with open_chat(project, system, temperature) as session:
+            _say_hint(session)
+            while (text := _read_line()) not in (None, "/exit"):
+                if text == "/new":
+                    await session.reset()
+                    _say_hint(session)
+                elif text:
+                    await _say_reply(session, text)
+
+    asyncio.run(converse())
+    return 0
+
+
+def _say_hint(session: "Chat") -> None:
+    tools = f" The model's tools: {', '.join(session.tool_names)}." if session.tool_names else ""
+    terminal.note(f"/new starts again, and Ctrl-D quits.{tools}")
+
+
+async def _say_reply(session: "Chat", text: str) -> None:
+    try:
+        with terminal.console().status("") if sys.stderr.isatty() else nullcontext():
+            reply = await session.send(text)
+    except (ValueError, Unavailable, EpisodeFailed) as error:
+        terminal.note(f"error: {error}. /new starts again.", "red")
+        return
+    for message in reply.messages:
+        say_message(message, SHOWN_CHARACTERS if message["role"] == "tool" else None)
+    if reply.ended in _ENDINGS:
+        terminal.note(_ENDINGS[reply.ended], "yellow")
+
+
+def _read_line() -> str | None:
+    """Read the user's next message, or return None at the end of input or on Ctrl-C.
+
+    This blocks the event loop, which has no other work meanwhile. The default SIGINT handler is restored while it
+    does, because asyncio's would wait for the end of the line.
+    """
+    from rnowflow.usercode.client import as_text
+
+    with suppress(ImportError):
+        import_module("readline")  # gives `input` its editing keys
+    previous_handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return as_text(input("> " if sys.stdin.isatty() else "")).strip()
+    except (EOFError, KeyboardInterrupt):
+        return None
+    finally:
+        signal.signal(signal.SIGINT, previous_handler)

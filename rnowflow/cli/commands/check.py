@@ -1,16 +1,17 @@
 """The `check` command."""
 
+from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from rnowflow.cli.commands.options import (
-    Folder,
-    Json,
-    Overrides,
-)
+from rnowflow.cli import terminal
+from rnowflow.cli.commands.options import Folder, Json, Overrides
+
+if TYPE_CHECKING:
+    from rnowflow.workflows.dry_run import DryRunReport
 
 app = typer.Typer()
 
@@ -19,10 +20,56 @@ app = typer.Typer()
 def check(
     overrides: Overrides = None,
     folder: Folder = None,
-    rollouts: Annotated[bool, Option("--rollouts", help="Also load it, and rehearse a step.")] = False,
+    rollouts: Annotated[
+        bool, Option("--rollouts", help="Also load the model, and take one training step that changes nothing.")
+    ] = False,
     as_json: Json = False,
 ) -> int:
     """Report every problem of a project, without loading a model."""
-    from rnowflow.cli import inspection
+    from rnowflow.project.load import load_project
+    from rnowflow.workflows.check import check_project
 
-    return inspection.check((folder or Path()).resolve(), overrides or [], rollouts=rollouts, as_json=as_json)
+    project = load_project((folder or Path()).resolve(), overrides or [])
+    report, dry_run_report = check_project(project), None
+    if rollouts:
+        terminal.note("Taking one training step as a dry run ...")
+        from rnowflow.workflows.dry_run import dry_run
+
+        dry_run_report = dry_run(project)
+    if as_json:
+        document = {"ok": True, "problems": [], **asdict(report)}
+        terminal.say_json(document | ({"rollouts": dry_run_report.summary()} if dry_run_report else {}))
+        return 0
+    for notice in report.notices:
+        terminal.note(f"note: {notice}", "yellow")
+    terminal.say(
+        f"No problems: {report.entries:,} entries, {report.held_out:,} held out, {report.steps:,} steps "
+        f"of {project.settings.config.algorithm.name} on {', '.join(model.path for model in project.models)}."
+    )
+    if dry_run_report:
+        _say_dry_run(dry_run_report)
+    return 0
+
+
+def _say_dry_run(report: "DryRunReport") -> None:
+    measurements = [
+        ("Mean reward", report.reward, ".3g"),
+        ("Groups whose rewards differ", report.spread, ".0%"),
+        ("Cut off", report.truncated, ".0%"),
+        ("Failed", report.failed, ".0%"),
+        ("Left out", report.left_out, ".0%"),
+        ("Tool calls per episode", report.calls, ".2f"),
+        ("Invalid calls", report.invalid_calls, ".0%"),
+        ("Failed calls", report.failed_calls, ".0%"),
+        *(
+            (f"Always replying {constant.reply[:30]!r} earns", constant.reward, ".3g")
+            for constant in report.constants
+        ),
+    ]
+    rows = [(label, f"{value:{style}}") for label, value, style in measurements if value is not None]
+    cost = f", ${report.cost:,.2f}" if report.cost else ""
+    time = f"{report.step_seconds:.1f} s a step, {terminal.duration(report.seconds)} in all{cost}"
+    rows += [("Time, without evals", time), ("Peak memory", f"{report.peak_gib:.1f} GiB")]
+    terminal.say(f"\nIn {report.episodes} episodes of the model as it is now:")
+    terminal.say_table([[f"  {label}", value] for label, value in rows])
+    terminal.say("\n" + ("\n".join(report.warnings()) or "There is something to learn."))

@@ -1,15 +1,19 @@
-"""The command `data show`."""
+"""The `data show` command."""
 
 import json
 from collections.abc import Iterator
+from dataclasses import asdict
 from itertools import groupby
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
 from rnowflow.cli import terminal
 from rnowflow.cli.commands.options import Folder, Json, Model, Overrides
+
+if TYPE_CHECKING:
+    from rnowflow.workflows.row_tokens import Token
 
 app = typer.Typer()
 
@@ -23,40 +27,42 @@ def show(
     entry: Annotated[
         int | None, Option("-e", "--entry", min=0, help="The row, counted from 0 in its file.")
     ] = None,
-    line: Annotated[int | None, Option("--line", min=1, help="The row on this line, as messages name it.")] = None,
+    line: Annotated[
+        int | None, Option("--line", min=1, help="The row that starts on this line of its file.")
+    ] = None,
     held_out: Annotated[bool, Option("--held-out", help="Choose among the held-out rows.")] = False,
     model: Model = None,
     as_json: Json = False,
 ) -> int:
-    """Show a row as tokens, with the taught ones marked."""
+    """Show a row as tokens, and mark those that the loss counts."""
     from rnowflow.workflows import loading
     from rnowflow.workflows.row_tokens import row_tokens
 
     project = loading.load_with_model(folder, overrides or [], model, None)
     row = row_tokens(project, held_out=held_out, number=entry, line=line)
     if as_json:
-        terminal.say_json(row)
+        terminal.say_json(asdict(row))
         return 0
-    terminal.say(f"{row['file']}:{row['line']}, entry {row['entry']}{', held out' if row['held_out'] else ''}")
-    for number, tokens in enumerate(row["segments"], 1):
-        taught = sum(token["taught"] for token in tokens)
-        terminal.say(f"\nSequence {number} of {len(row['segments'])}: {len(tokens):,} tokens, {taught:,} taught")
-        for is_taught, run in groupby(tokens, lambda token: token["taught"]):
-            for text in _lines(list(run)):
+    terminal.say(f"{row.file}:{row.line}, entry {row.entry}{', held out' if row.held_out else ''}")
+    for number, tokens in enumerate(row.segments, 1):
+        taught = sum(token.taught for token in tokens)
+        terminal.say(f"\nSequence {number} of {len(row.segments)}: {len(tokens):,} tokens, {taught:,} taught")
+        for is_taught, span in groupby(tokens, lambda token: token.taught):
+            for text in _lines(list(span)):
                 terminal.say(f"  {'TAUGHT ' if is_taught else 'context'}  {text}")
     if not project.supervised:
         terminal.say("\nThis is the prompt. The model is trained on the tokens that it samples after it.")
-    if row["cut"]:
+    if row.cut:
         effect = "the row is cut" if project.supervised else "the row is left out"
         terminal.say(f"\nIt doesn't fit in rollout.max_context_window, so {effect}.")
     return 0
 
 
-def _lines(tokens: list[dict[str, Any]]) -> Iterator[str]:
+def _lines(tokens: list["Token"]) -> Iterator[str]:
     """Yield lines of quoted tokens. A line ends where the text has a line break, or where it is full."""
     line = ""
-    for is_image, run in groupby(tokens, lambda token: token["id"] is None):
-        texts = [token["text"] for token in run]
+    for is_image, span in groupby(tokens, lambda token: token.id is None):
+        texts = [token.text for token in span]
         for word in [f"[{len(texts):,} image tokens]"] if is_image else map(_quoted, texts):
             if line and (len(line) + len(word) >= _WIDTH or line.endswith('\\n"')):
                 yield line

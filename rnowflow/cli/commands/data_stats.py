@@ -1,16 +1,52 @@
 """The `data stats` command."""
 
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
 import typer
 
+from rnowflow.cli import terminal
 from rnowflow.cli.commands.options import Folder, Json, Model, Overrides
+
+if TYPE_CHECKING:
+    from rnowflow.workflows.data_stats import FlaggedRows, SplitStats
 
 app = typer.Typer()
 
 
 @app.command("data stats")
 def stats(overrides: Overrides = None, folder: Folder = None, model: Model = None, as_json: Json = False) -> int:
-    """Show the rows' token lengths, their duplicates, and what training and held-out rows share."""
-    from rnowflow.cli import inspection
+    """Show the rows' token lengths, their duplicates, and the overlap of training and held-out rows."""
+    from rnowflow.cli.progress import TerminalDisplay
     from rnowflow.workflows import loading
+    from rnowflow.workflows.data_stats import data_stats
 
-    return inspection.stats(loading.load_with_model(folder, overrides or [], model, None), as_json)
+    report = data_stats(loading.load_with_model(folder, overrides or [], model, None), TerminalDisplay().counting)
+    if as_json:
+        terminal.say_json(asdict(report))
+        return 0
+    _say_split("Training", report.train)
+    if report.held_out:
+        _say_split("Held out", report.held_out)
+        _say_flagged("Held-out prompts that are also trained on", report.overlap)
+    return 0
+
+
+def _say_split(label: str, split: "SplitStats") -> None:
+    sample = f"; tokens of {split.measured:,} of them" if split.measured < split.rows else ""
+    terminal.say(f"{label}: {split.rows:,} rows of {split.file}{sample}")
+    if split.tokens:
+        header = ["  tokens", *next(iter(split.tokens.values()))]
+        rows = [
+            [f"  {name}", *(f"{length:,}" for length in quantiles.values())]
+            for name, quantiles in split.tokens.items()
+        ]
+        terminal.say_table([header, *rows])
+    _say_flagged("  Unusable or cut by the context window", split.too_long)
+    _say_flagged("  Repeats of an earlier prompt", split.duplicates)
+    terminal.say()
+
+
+def _say_flagged(label: str, rows: "FlaggedRows") -> None:
+    lines = ", ".join(map(str, rows.lines)) + (", ..." if rows.count > len(rows.lines) else "")
+    terminal.say(f"{label}: {rows.count:,}" + (f" (line {lines})" if rows.count else ""))

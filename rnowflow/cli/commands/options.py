@@ -1,22 +1,38 @@
-"""The options that several commands share."""
+"""The options and arguments that several commands share."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from rnowflow.cli import completion
+
 if TYPE_CHECKING:
     from rnowflow.cli.cluster import ClusterCommands
 
-Overrides = Annotated[list[str] | None, Argument(metavar="[key=value]...", show_default=False)]
-Run = Annotated[str, Argument(metavar="RUN", help="A run's id or folder, or `last`.")]
+Overrides = Annotated[
+    list[str] | None,
+    Argument(
+        metavar="[key=value]...", help="Config overrides.", show_default=False, autocompletion=completion.overrides
+    ),
+]
+Run = Annotated[
+    str, Argument(metavar="RUN", help="A run's id or folder, or `last`.", autocompletion=completion.runs)
+]
 Folder = Annotated[Path | None, Option("-d", "--dir", help="The project's folder. Default: this one.")]
 Moved = Annotated[Path | None, Option("-d", "--dir", help="The project's folder, if it has moved.")]
-Model = Annotated[str | None, Option("-m", "--model", help="A preset, a Hub id, a folder or a run.")]
+Model = Annotated[
+    str | None,
+    Option("-m", "--model", help="A preset, a Hub id, a folder or a run.", autocompletion=completion.models),
+]
 ApiUrl = Annotated[str | None, Option("--api-url", help="An OpenAI-compatible endpoint that serves --model.")]
-Context = Annotated[int | None, Option("--max-context-window", help="Tokens in a whole episode.")]
+Context = Annotated[
+    int | None, Option("--max-context-window", help="The most tokens that a whole episode may have.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
-Detach = Annotated[bool, Option("--detach", help="Return once the run has started, and let it go on.")]
+Detach = Annotated[
+    bool, Option("--detach", help="Return once the run has started, and leave it running in the background.")
+]
 Name = Annotated[str | None, Argument(metavar="[NAME]", help="A saved cluster.", show_default=False)]
 
 STORED_SCORE = "A saved eval's id, a RUN for its last held-out result, or RUN@STEP."

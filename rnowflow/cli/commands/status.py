@@ -1,23 +1,95 @@
 """The `status` command."""
 
-from typing import Annotated
+import logging
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
 
 import typer
 from typer import Argument
 
+from rnowflow.cli import completion, terminal
 from rnowflow.cli.commands.options import Json, on_cluster
+from rnowflow.errors import Failed, Refused
+
+log = logging.getLogger(__name__)
 
 app = typer.Typer()
 
 
 @app.command()
 def status(
-    run: Annotated[str | None, Argument(metavar="[RUN]", help="Default: all.", show_default=False)] = None,
+    run: Annotated[
+        str | None,
+        Argument(
+            metavar="[RUN]",
+            help="The run to describe. Default: list all.",
+            show_default=False,
+            autocompletion=completion.runs,
+        ),
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """List the runs, or describe one."""
-    from rnowflow.cli import watching
-
-    if run and (remote := on_cluster(run)):
+    if not run:
+        return _list(as_json)
+    if remote := on_cluster(run):
         return remote.forward("status", *["--json"] * as_json)
-    return watching.describe(run, as_json) if run else watching.status(as_json)
+    return _describe(run, as_json)
+
+
+def _list(as_json: bool) -> int:
+    from rnowflow.remote import runs as remote_runs
+    from rnowflow.remote.accounts import selected_account
+    from rnowflow.workflows.status import list_runs
+
+    runs = [asdict(run) for run in list_runs()]
+    if account := selected_account():
+        runs = [run | {"cluster": None} for run in runs]
+        try:
+            runs += remote_runs.list_runs(account)
+        except (Failed, Refused) as error:
+            log.warning("The runs on %s are not listed: %s", account.name, error)
+    runs.sort(key=lambda run: run["created"])
+    return terminal.say_rows(runs if as_json else list(map(_columns, runs)), as_json, "No runs yet.")
+
+
+def _describe(name: str, as_json: bool) -> int:
+    from rnowflow.runs.folder import RunFolder
+    from rnowflow.utils.textfiles import display_path
+    from rnowflow.workflows.status import run_details
+
+    details = run_details(RunFolder.find(name))
+    if as_json:
+        terminal.say_json(asdict(details))
+        return 0
+    lines = _columns(asdict(details)) | {
+        "created": details.created,
+        "dir": display_path(Path(details.dir)),
+        "project": details.project,
+        "started from": details.started_from,
+        "checkpoints": details.checkpoints,
+    }
+    terminal.say_table([[label, terminal.cell(value)] for label, value in lines.items()])
+    return 0
+
+
+def _columns(run: dict[str, Any]) -> dict[str, Any]:
+    """Format a run's JSON status for the table. That of a run on a cluster may lack some keys."""
+    from rnowflow.evaluation.results import count_episodes
+
+    counts = count_episodes(run.get("failed"), run.get("errors") or 0, run.get("episodes") or 0)
+    held_out = None
+    if score := run.get("held_out"):
+        value = f"{score['measure']} {score['value']:.3f}" if score["measure"] else "-"
+        held_out = terminal.with_note(f"{value} at step {score['step']}", score["note"])
+    return {
+        "id": run["id"],
+        "state": run["state"],
+        "step": f"{'?' if run['step'] is None else run['step']}/{run['steps'] or '?'}",
+        "reward": terminal.with_note(run["reward"], "" if run["reward"] is None else counts),
+        "loss": run["loss"] if run["reward"] is None else None,
+        "held-out": held_out,
+        "duration": terminal.duration(run["seconds"]),
+        "cost": None if run["cost"] is None else f"${run['cost']:,.2f}",
+    } | ({"cluster": run["cluster"]} if "cluster" in run else {})

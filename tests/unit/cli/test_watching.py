@@ -70,7 +70,7 @@ def test_a_detached_run_that_dies_has_failed(rnowflow, project):
     assert "did you mean" in rnowflow("run", "-d", project, "--detach", "trainer.max_step=1", status=2).err
     rnowflow("-d", project, "--detach", "run.dir=run")
     trainer(project).send_signal(signal.SIGKILL)
-    assert "Its process died" in rnowflow("logs", "-f", "run", status=1).err
+    assert "The run's process died" in rnowflow("logs", "-f", "run", status=1).err
     assert "had already failed" in rnowflow("stop", "run").out
     assert "no model" in rnowflow("stop", "run", "--save-model", status=2).err
     assert "step 2/3" in Path("run/output.log").read_text()

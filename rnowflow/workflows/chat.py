@@ -1,0 +1,114 @@
+"""Conversations between a person and a model, with its project's tools and sandbox."""
+
+import json
+import logging
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any
+
+from rnowflow.errors import Problems, Refused
+from rnowflow.project.load import DEMO, Project, load_project, load_settings
+from rnowflow.project.rows import read_rows
+from rnowflow.rollouts.conversation import Conversation
+from rnowflow.rollouts.groups import Rollouts
+from rnowflow.runtime.inference import start_rollouts
+from rnowflow.types import Message
+from rnowflow.utils.seeds import derive_seed
+from rnowflow.workflows import loading
+
+log = logging.getLogger(__name__)
+
+_MIN_REPLY_TOKENS = 1024
+_MIN_TURNS = 8
+
+
+@dataclass(frozen=True)
+class ChatReply:
+    """The model's turns and tool results that follow a user message, and the reason that they ended."""
+
+    messages: list[Message]
+    ended: str
+
+
+class Chat:
+    """A loaded model and its current conversation."""
+
+    _conversation: Conversation
+
+    def __init__(self, project: Project, rollouts: Rollouts, system: str | None, temperature: float) -> None:
+        self._rollouts, self._temperature = rollouts, temperature
+        self._entry, self._seed = project.train[0], project.settings.config.seed
+        self._opening = self._entry.messages[:-1]
+        if system is not None:
+            self._opening = [{"role": "system", "content": system}] if system else []
+        self._cleanup = AsyncExitStack()
+
+    @property
+    def tool_names(self) -> list[str]:
+        return list(self._conversation.tools)
+
+    async def reset(self) -> None:
+        """Start a new conversation, in a fresh sandbox."""
+        await self.close()
+        conversation = self._rollouts.conversation(self._entry, self._opening)
+        self._conversation = await self._cleanup.enter_async_context(conversation)
+
+    async def send(self, text: str) -> ChatReply:
+        """Add a user message and sample the reply. If this raises, the conversation is unchanged."""
+        self._seed = derive_seed(self._seed, "chat")
+        return ChatReply(*await self._conversation.answer(text, self._seed, self._temperature))
+
+    async def close(self) -> None:
+        await self._cleanup.aclose()
+
+
+@asynccontextmanager
+async def open_chat(project: Project, system: str | None, temperature: float) -> AsyncIterator[Chat]:
+    """Load the model of a project from `load_for_chat`. `system` replaces the row's system message."""
+    async with start_rollouts(project) as rollouts:
+        chat = Chat(project, rollouts, system, temperature)
+        try:
+            await chat.reset()
+            yield chat
+        finally:
+            await chat.close()
+
+
+def load_for_chat(model: str, named_folder: Path | None, overrides: list[str], entry: int) -> Project:
+    """Load a model's project with only the row `entry` as its data, because the data may be large or gone."""
+    folder, stored = loading.project_for(named_folder, model)
+    if stored and not folder.is_dir():
+        log.warning("The project %s is gone, so there are no tools. If it has moved, name it with -d.", folder)
+        folder = DEMO
+    model_overrides = loading.choosing(model, None)
+    config = load_settings(folder, model_overrides, stored).config
+    limits = [
+        "rollout.termination_policy=last_tool",
+        "rollout.ignore_eos=false",
+        f"rollout.max_turns={max(config.rollout.max_turns, _MIN_TURNS)}",
+        f"rollout.max_tokens={max(config.rollout.max_tokens or 0, _MIN_REPLY_TOKENS)}",
+    ]
+    with tempfile.TemporaryDirectory() as scratch:
+        file = Path(scratch, "row.jsonl")
+        file.write_text(json.dumps(_chat_row(folder / config.data.train_file, entry)))
+        arguments = [*model_overrides, *limits, *overrides]
+        return load_project(folder, arguments, stored=stored, data_file=file, prompts=True)
+
+
+def _chat_row(file: Path, entry: int) -> dict[str, Any]:
+    """Return a row with the system message, tools and sandbox of the row `entry`, and a placeholder prompt."""
+    rows = list(islice(read_rows(file, Problems()), entry, entry + 1)) if file.is_file() else []
+    if entry and not rows:
+        raise Refused(f"there is no entry {entry}", "entries are counted from 0")
+    row = rows[0].value if rows and isinstance(rows[0].value, dict) else {}
+    kept = {key: row[key] for key in ("metadata", "docker", "docker_env") if key in row}
+    if isinstance(tools := row.get("tools"), list) and all(isinstance(tool, str) for tool in tools):
+        kept["tools"] = tools
+    opening = takewhile(
+        lambda message: str(message.get("role")).lower() in ("system", "developer"), row.get("messages", ())
+    )
+    return kept | {"messages": [*opening, {"role": "user", "content": "Hello"}]}
