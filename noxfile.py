@@ -7,7 +7,7 @@ from pathlib import Path
 import nox
 
 VLLM_PYTHON = ".venv/vllm/bin/python"
-_TWO_AT_ONCE = "-n", "2", "--dist", "loadfile"  # they spend much of their time waiting
+_TWO_AT_ONCE = "-n", "2", "--dist", "loadfile"  # these tests spend much of their time waiting
 _GPUS = os.environ.get("CUDA_VISIBLE_DEVICES")
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""  # results are held to float32's tolerances, and timed on a CPU
@@ -16,42 +16,42 @@ nox.options.default_venv_backend = "none"
 os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
 
 
-@nox.session
+@nox.session(tags=["all"])
 def lint(session: nox.Session) -> None:
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
 
 
-@nox.session
+@nox.session(tags=["all"])
 def types(session: nox.Session) -> None:
     session.run("mypy")
 
 
-@nox.session
+@nox.session(tags=["all"])
 def imports(session: nox.Session) -> None:
     session.run("lint-imports")
 
 
-@nox.session
+@nox.session(tags=["all"])
 def tests(session: nox.Session) -> None:
-    """Everything that needs no real model, no sandbox, no package index and no second rank."""
-    _in_parallel(session, "not (real_model or docker or installs or cluster or vllm)")
+    """Run the quick tests, which need no real model, sandbox, package index or second rank."""
+    _in_parallel(session, "not (slow or real_model or docker or installs or cluster or vllm)")
 
 
-@nox.session
+@nox.session(default=False, tags=["all"])
 def integration(session: nox.Session) -> None:
-    """Real sandboxes, which are skipped where there are none, and installs from the package index."""
-    _in_parallel(session, "(docker or installs) and not real_model")
+    """Run the slow tests, those with real sandboxes (skipped where there are none), and those that install."""
+    _in_parallel(session, "(slow or docker or installs) and not (real_model or cluster or vllm)")
 
 
-@nox.session
+@nox.session(default=False, tags=["all"])
 def real_models(session: nox.Session) -> None:
     session.run("pytest", "-q", "-m", "real_model", *session.posargs)
 
 
-@nox.session
+@nox.session(default=False, tags=["all"])
 def cluster(session: nox.Session) -> None:
-    """Real Ray clusters and gloo ranks, in a network that leads nowhere."""
+    """Test real Ray clusters and gloo ranks, in a network namespace with no route out."""
     session.run(
         "scripts/isolated",
         "pytest",
@@ -64,9 +64,9 @@ def cluster(session: nox.Session) -> None:
     )
 
 
-@nox.session
+@nox.session(default=False, tags=["all"])
 def vllm(session: nox.Session) -> None:
-    """The engine's contract and a run on Ray, with a CPU build of vLLM in an environment of its own."""
+    """Test the engine's contract and a run on Ray, with a CPU build of vLLM in an environment of its own."""
     session.run("scripts/setup-vllm", external=True)
     session.run(
         "scripts/isolated",
@@ -84,7 +84,7 @@ def vllm(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def thorough(session: nox.Session) -> None:
-    """Run it after changing the Ray runtime, the Jobs client or the vLLM engine."""
+    """Run the longest cluster tests. Do so after changing the Ray runtime, the Jobs client or the vLLM engine."""
     session.run("scripts/setup-vllm", external=True)
     for python, markers in ((sys.executable, "thorough and not vllm"), (VLLM_PYTHON, "thorough and vllm")):
         session.run(
@@ -94,18 +94,18 @@ def thorough(session: nox.Session) -> None:
 
 @nox.session(default=False)
 def gpu(session: nox.Session) -> None:
-    """The only session that sees the machine's GPUs."""
+    """Run the GPU tests. No other session sees the machine's GPUs."""
     command = "scripts/isolated", "pytest", "-q", "-m", "gpu"
     session.run(*command, *session.posargs, env={"CUDA_VISIBLE_DEVICES": _GPUS}, external=True)
 
 
 @nox.session(default=False)
 def benchmarks(session: nox.Session) -> None:
-    """Hours on two cores for all of them, so name some: ./test -s benchmarks -- short"""
+    """Run benchmarks. All of them take hours on two cores, so name some: ./test -s benchmarks -- short"""
     session.run("python", "-m", "benchmarks", *session.posargs)
 
 
 def _in_parallel(session: nox.Session, markers: str) -> None:
-    """Tiny models gain nothing from a second thread."""
+    """Run one test on each core, since tiny models gain nothing from a second thread."""
     options = "-q", "-m", markers, "-n", "auto", "--maxprocesses", "8", "--dist", "worksteal"
     session.run("pytest", *options, *session.posargs, env={"OMP_NUM_THREADS": "1"})
