@@ -1,4 +1,4 @@
-"""The ways a command ends badly, and how bad input is described."""
+"""The errors that rnowflow raises, and the description of bad input."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,6 +12,8 @@ MAX_PROBLEMS = 1000
 
 @dataclass(frozen=True)
 class Problem:
+    """One mistake in the input: what is wrong, how to fix it, and where it is."""
+
     cause: str
     fix: str
     file: str | None = None
@@ -23,22 +25,28 @@ class Problem:
 
 
 class Refused(Exception):
-    """The input can't be used. The command exits with status 2 and shows no traceback."""
+    """The input can't be used. `problems` lists each mistake. A command exits with status 2."""
 
     def __init__(self, cause: str, fix: str, file: str | None = None, line: int | None = None) -> None:
         super().__init__(cause, fix, file, line)
         self.problems = Problems([Problem(cause, fix, file, line)])
+
+    @classmethod
+    def of(cls, problems: "Problems") -> "Refused":
+        refusal = cls(problems.found[0].cause, problems.found[0].fix)
+        refusal.problems = problems
+        return refusal
 
     def __str__(self) -> str:
         return str(self.problems)
 
 
 class Failed(Exception):
-    """The work broke off for a reason that the message fully explains. The command exits with status 1."""
+    """The work broke off for a reason that the message fully explains. A command exits with status 1."""
 
 
 class EpisodeFailed(Exception):
-    """The episode can't go on, and the model could have caused that: its code destroyed its sandbox, say.
+    """The episode can't continue, and the model could have caused that, for example by destroying its sandbox.
 
     The episode counts as failed and is not tried again. `kind` is a few words that all such failures share.
     """
@@ -56,7 +64,7 @@ class LearnerLost(Exception):
 
 
 class SettingError(Exception):
-    """Raised by a part's `__post_init__`. The core adds the file and line that set `key`."""
+    """A plugin's `__post_init__` raises this for a bad setting. The core adds the file and line that set `key`."""
 
     def __init__(self, key: str, cause: str, fix: str) -> None:
         super().__init__(key, cause, fix)
@@ -65,7 +73,7 @@ class SettingError(Exception):
 
 @dataclass
 class Problems:
-    """Gathers problems, so that one pass reports them all. Past MAX_PROBLEMS they are only counted."""
+    """A collection of problems, so that one pass can report them all. Past MAX_PROBLEMS they are only counted."""
 
     found: list[Problem] = field(default_factory=list)
     omitted: int = 0
@@ -93,9 +101,7 @@ class Problems:
 
     def refuse_if_any(self) -> None:
         if self.found:
-            refusal = Refused(self.found[0].cause, self.found[0].fix)
-            refusal.problems = self
-            raise refusal
+            raise Refused.of(self)
 
     def __str__(self) -> str:
         alike: dict[tuple[str | None, str, str], list[Problem]] = {}
@@ -110,8 +116,8 @@ class Problems:
         return "\n".join(blocks)
 
 
-def _listed(items: Sequence[object], most: int = 20) -> str:
-    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")
+def _listed(items: Sequence[object], limit: int = 20) -> str:
+    return ", ".join(map(str, items[:limit])) + (f" and {len(items) - limit} more" if len(items) > limit else "")
 
 
 def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -121,7 +127,7 @@ def closest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """The fix for a name that is not among `choices`."""
+    """Return the fix for a name that is not among `choices`."""
     choices = sorted(choices)
     if match := closest(word, choices):
         return f"did you mean '{match}'?"

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -31,13 +32,15 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 
 _EPISODES = "episodes.jsonl"
+_PROJECT = "project"
 
 
 @dataclass(frozen=True)
 class SavedEval:
     """The folder of one `rnowflow eval`.
 
-    It holds no code. A repeat uses the project's present rewards and tools, since they may need its other files.
+    A repeat uses the project's present rewards and tools, since they may need the project's other files. The
+    folder holds code only if the eval was given rows and functions from Python instead of a project.
     """
 
     path: Path
@@ -54,19 +57,25 @@ class SavedEval:
         return cls(folder, read_record(folder / "eval.json", "a saved eval", FORMAT_VERSION))
 
     @classmethod
-    def save(cls, project: Project, data: Dataset, plan: EvalPlan, evaluation: Evaluation) -> Self:
+    def save(
+        cls, project: Project, data: Dataset, plan: EvalPlan, evaluation: Evaluation, *, inline: bool = False
+    ) -> Self:
+        """Store an eval. An `inline` project has no lasting folder, so the eval keeps a copy of it."""
         path = home() / "evals" / new_run_id(f"eval-{redact(project.name)}")
         record = {
             "format_version": FORMAT_VERSION,
             "rnowflow": __version__,
             "id": path.name,
             "created": datetime.now().astimezone().isoformat(timespec="seconds"),
-            "project": str(project.folder),
+            "project": str(path / _PROJECT if inline else project.folder),
+            "inline": inline,
             "code": key_of(project.code),
             "plan": asdict(plan),
             "result": redact(evaluation.result),
         }
         with atomic.folder(path) as folder:
+            if inline:
+                shutil.copytree(project.folder, folder / _PROJECT)
             atomic.write_text(folder / "config.yaml", to_yaml(redact(project.config_to_store(None))))
             atomic.write_lines(
                 folder / "rows.jsonl", (json.dumps(conceal(row)) + "\n" for row in data.as_written())
@@ -89,6 +98,10 @@ class SavedEval:
         return with_provenance(result, key_of(code, reward) if reward.get("name") else code)
 
     @property
+    def project_folder(self) -> Path:
+        return self.path / _PROJECT if self.record.get("inline") else Path(self.record["project"])
+
+    @property
     def episodes_file(self) -> Path:
         return self.path / _EPISODES
 
@@ -99,11 +112,11 @@ class SavedEval:
     @property
     def plan(self) -> EvalPlan:
         plan = self.record["plan"]
-        return EvalPlan(**plan | {"temperatures": {int(k): one for k, one in plan["temperatures"].items()}})
+        return EvalPlan(**plan | {"temperatures": {int(k): value for k, value in plan["temperatures"].items()}})
 
     def load_project(self, folder: Path | None, overrides: Sequence[str], *, warn: bool = True) -> Project:
-        """With the saved rows as its held-out ones. `folder` is where the project is, if it has moved."""
-        folder, rows = (folder or Path(self.record["project"])).resolve(), self.path / "rows.jsonl"
+        """Load the project with the saved rows as held-out rows. `folder` is where it is, if it has moved."""
+        folder, rows = (folder or self.project_folder).resolve(), self.path / "rows.jsonl"
         with tempfile.TemporaryDirectory() as scratch:
             if is_redacted(text := rows.read_text(encoding="utf-8")):
                 restored = restore([json.loads(line) for line in text.splitlines()], known_secrets(folder))

@@ -32,11 +32,11 @@ State = Literal["running", "finished", "stopped", "failed"]
 FORMAT_VERSION = 1
 LAST = "last"
 GIVEN_ID = "RNOWFLOW_RUN_ID"
-"""A submitted run has the id that its submitter was told."""
+"""The environment variable through which a submitted run gets the id that its submitter was told."""
 
 _LOCK_TRIES = 10
-_MADE_FIRST = re.compile(
-    r"\.lock|rollouts|checkpoints|metrics\.jsonl|\.?(config\.yaml|start|run\.json)(\.partial)?"
+_WRITTEN_BEFORE_RECORD = re.compile(
+    r"\.lock|rollouts|checkpoints|project|metrics\.jsonl|\.?(config\.yaml|start|run\.json)(\.partial)?"
 )
 _BY_STEP = ("rollouts", "evals", "eval-episodes")
 _STEP_FILE = re.compile(r"step-(\d+)\.jsonl?")
@@ -50,23 +50,23 @@ def new_run_id(project: str) -> str:
 
 
 def run_folder_for(run_id: str, chosen: str | None, project: Path | None) -> Path:
-    """`run.dir` if it is set, or else a new folder under the project's `runs`, or under this folder's."""
+    """Return `run.dir` if it is set, or else a folder in `runs`, under the project or the current folder."""
     return (Path(chosen).expanduser() if chosen else (project or Path()) / "runs" / run_id).resolve()
 
 
 def ensure_vacant(path: Path) -> None:
     if is_run(path):
         fix = f"go on with `rnowflow resume {display_path(path)}`, or choose another run.dir"
-        raise Refused("already holds a run", fix, display_path(path))
-    if path.exists() and (not path.is_dir() or (any(path.iterdir()) and not _is_half_made(path))):
-        raise Refused("is not an empty folder", "choose another run.dir", display_path(path))
+        raise Refused("this folder already holds a run", fix, display_path(path))
+    if path.exists() and (not path.is_dir() or (any(path.iterdir()) and not _is_half_created(path))):
+        raise Refused("run.dir is not an empty folder", "choose another run.dir", display_path(path))
 
 
-def _is_half_made(path: Path) -> bool:
-    """Whether the folder holds only what a run makes before its record, as after a kill at that moment."""
+def _is_half_created(path: Path) -> bool:
+    """Return whether the folder holds only what a run writes before its record, as after a kill at that point."""
     return (
         (path / ".lock").is_file()
-        and all(_MADE_FIRST.fullmatch(entry.name) for entry in path.iterdir())
+        and all(_WRITTEN_BEFORE_RECORD.fullmatch(entry.name) for entry in path.iterdir())
         and not any((*path.glob("rollouts/*"), *path.glob("checkpoints/*")))
         and not any(file.stat().st_size for file in path.glob("metrics.jsonl"))
     )
@@ -77,13 +77,13 @@ def is_run(path: Path) -> bool:
 
 
 def known_runs() -> dict[str, Path]:
-    """By id, the runs started by this user that are still where they were last seen."""
+    """Return the folders of this user's runs by id, except those that have moved or been deleted."""
     paths = {link.name: link.resolve() for link in (home() / "runs").glob("[!.]*")}
     return {run_id: path for run_id, path in paths.items() if run_id != LAST and is_run(path)}
 
 
 class RunFolder:
-    """The files of one run. It exists from the moment that its record, run.json, is written."""
+    """The files of one run. A folder counts as a run once its record, run.json, is written."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -91,16 +91,18 @@ class RunFolder:
         self.log_file = path / "run.log"
         self.model_folder = path / "model"
         self.start_folder = path / "start"
+        self.inline_project = path / "project"
+        """The project of a run that was given rows and functions from Python instead of a folder."""
         self.stop_request = path / ".stop"
-        """Asks the process that trains the run to stop. Unlike a signal, it reaches another machine."""
+        """Creating this file asks the trainer to stop. Unlike a signal, it works from another machine."""
         self.checkpoints = Checkpoints(path / "checkpoints")
         self._metrics_file = path / "metrics.jsonl"
         self._tools_file = path / "tools.json"
-        self._updating = threading.Lock()  # the tracker's thread records its id
+        self._updating = threading.Lock()  # the tracker's thread also updates the record
 
     @classmethod
     def find(cls, run: str) -> Self:
-        """By folder or by id. `last` is the one that was started or resumed last."""
+        """Open a run by its folder or its id. `last` is the run that was started or resumed most recently."""
         if path := cls.locate(run):
             found = cls(path)
             if found.record().get("rolling_back") and not found.is_locked():
@@ -117,13 +119,15 @@ class RunFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Only one process writes a run. The system releases the lock however that process ends."""
+        """Hold the run's write lock. The operating system releases it however this process ends."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a")
         except OSError as error:
             raise Refused(
-                f"can't be written: {error.strerror}", "choose another run.dir", display_path(self.path)
+                f"the run's folder can't be written: {error.strerror}",
+                "choose another run.dir",
+                display_path(self.path),
             ) from error
         with lock:
             for _ in range(_LOCK_TRIES):  # `status` and `logs` hold it for an instant, to see whether it is held
@@ -133,14 +137,16 @@ class RunFolder:
                 time.sleep(0.02)
             else:
                 raise Refused(
-                    "is being written by another process", "stop that one first", display_path(self.path)
+                    "this run is being written by another process",
+                    "stop that process first",
+                    display_path(self.path),
                 )
             self.stop_request.unlink(missing_ok=True)
             yield
 
     @contextmanager
     def creating(self, config_yaml: str, **record: Any) -> Iterator[None]:
-        """The folder becomes a run if the block succeeds. Until then it still counts as vacant."""
+        """Make the folder a run if the block succeeds. Until then it still counts as vacant."""
         ensure_vacant(self.path)
         atomic.remove_folder(self.start_folder)
         for name in ("rollouts", "checkpoints"):
@@ -171,11 +177,11 @@ class RunFolder:
             log.warning("This run can be named by its folder only, not by its id: %s", error)
 
     def state(self) -> State:
-        """A run whose process died has failed."""
+        """Return the recorded state, or "failed" if the process that was training the run has died."""
         state: State = self.record()["state"]
         if state != "running" or self.is_locked():
             return state
-        state = self.record()["state"]  # it may have ended in good order meanwhile
+        state = self.record()["state"]  # the run may have ended normally since the first read
         return "failed" if state == "running" else state
 
     def is_locked(self) -> bool:
@@ -199,7 +205,7 @@ class RunFolder:
         return list(read_rows(self._metrics_file, "a step's metrics", _is_metrics))
 
     def last_metrics(self) -> Row:
-        """Empty before the first step. Only the end of the file is read, unless that is damaged or unfinished."""
+        """Return the last step's metrics, or {} before the first. Usually only the file's end is read."""
         try:
             with self._metrics_file.open("rb") as file:
                 file.seek(max(0, self._metrics_file.stat().st_size - 2**16))
@@ -220,8 +226,8 @@ class RunFolder:
         kept = [row for row in self.metrics() if row["step"] <= step]
         atomic.write_lines(self._metrics_file, map(_json_line, kept))
         (self.path / "rollouts").mkdir(exist_ok=True)
-        for at, file in _by_step(file for name in _BY_STEP for file in (self.path / name).rglob("*")):
-            if at > step:
+        for file_step, file in _by_step(file for name in _BY_STEP for file in (self.path / name).rglob("*")):
+            if file_step > step:
                 file.unlink()
         self.checkpoints.discard_after(step)
 
@@ -234,29 +240,29 @@ class RunFolder:
         self._finish_rollback()
 
     def _finish_rollback(self) -> None:
-        """Every part can be repeated."""
+        """Carry out a recorded rollback. Each operation is idempotent, so a kill in between does no harm."""
         if not (pending := self.record().get("rolling_back")):
             return
         step, folder = pending["step"], self.path / pending["folder"]
         folder.mkdir(parents=True, exist_ok=True)
         if later := [row for row in self.metrics() if row["step"] > step]:
             atomic.write_lines(folder / self._metrics_file.name, map(_json_line, later))
-        for at, file in _by_step(self.path.glob("rollouts/*")):
-            if at > step:
+        for file_step, file in _by_step(self.path.glob("rollouts/*")):
+            if file_step > step:
                 file.replace(folder / file.name)
         self.checkpoints.remove_after(step)
         self.rewind(step)
         self.update_record(rolling_back=None)
 
     def tools(self) -> dict[str, Row]:
-        """The schemas of the tools that the model was offered in training, by name."""
+        """Return the schemas of the tools that the model was offered in training, by name."""
         return read_object(self._tools_file, "restore or delete it") if self._tools_file.is_file() else {}
 
     def save_tools(self, tools: Mapping[str, Row]) -> None:
         self._write_json(self._tools_file.name, redact(tools))
 
     def save_eval(self, step: int, result: Mapping[str, Any], name: str = "") -> None:
-        """Without a `name` it is of the project's own held-out rows."""
+        """Store the result of the periodic eval `name`, or else of the project's held-out rows."""
         (self.path / "evals" / name).mkdir(parents=True, exist_ok=True)
         self._write_json(f"evals/{name}/step-{step:06d}.json", redact(result))
 
@@ -275,7 +281,7 @@ class RunFolder:
 
 
 def _by_step(files: Iterable[Path]) -> list[tuple[int, Path]]:
-    """Those that are named after a step, with that step, in order."""
+    """Return the files that are named after a step, each with its step, in order."""
     return sorted((int(named[1]), file) for file in files if (named := _STEP_FILE.fullmatch(file.name)))
 
 

@@ -57,13 +57,13 @@ class ModelSource:
 
     @property
     def path(self) -> str:
-        """A name that resolves to this same source from any folder."""
+        """A name that resolves to this source from any working folder."""
         return str(self.adapter or self.base)
 
     @property
     def tokenizer(self) -> str:
-        has_own = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
-        return self.path if has_own else self.config_path()
+        adapter_has_tokenizer = self.adapter and (self.adapter / "tokenizer_config.json").is_file()
+        return self.path if adapter_has_tokenizer else self.config_path()
 
     def pinned(self) -> Self:
         """Return this source with its base's commit or fingerprint filled in. It downloads no weights."""
@@ -74,14 +74,14 @@ class ModelSource:
         except Refused:
             if self.revision:
                 raise
-            return self  # its model family decides whether the name can be loaded, and says why not
+            return self  # the model family will report why the name can't be loaded
 
     def config_path(self) -> str:
-        """Where to load the base's config and tokenizer from. It downloads no weights."""
+        """Return where to load the base's config and tokenizer from. It downloads no weights."""
         return self._snapshot(with_weights=False)
 
     def weights_path(self) -> str:
-        """Where to load the whole base from."""
+        """Return where to load the base's weights from, downloading them if necessary."""
         return self._snapshot(with_weights=True)
 
     def load_format(self, family: ModelFamily, options: ChatOptions) -> ChatFormat:
@@ -104,7 +104,7 @@ class ModelSource:
 def resolve_model(
     name: str, bases: Sequence[Path], *, revision: str | None = None, base: str | Path | None = None
 ) -> ModelSource:
-    """A relative folder is looked for under each of `bases` in turn.
+    """Find the model that `name` means. A relative folder is looked for under each of `bases` in turn.
 
     `revision` and `base` are the keys `model.revision` and `model.base`. Nothing here uses the network.
     """
@@ -134,12 +134,12 @@ def resolve_model(
 
 
 def read_adapter(folder: Path) -> ModelSource | None:
-    """The adapter in `folder` and the base that it records, which is not looked for, or else None."""
+    """Return the adapter in `folder` with the base that it records, or None. The base may no longer exist."""
     if not (file := folder / _ADAPTER_CONFIG).is_file():
         return None
     config = _read_object(file)
     if not (isinstance(base := config.get("base_model_name_or_path"), str) and base):
-        raise Refused("names no base model", "set base_model_name_or_path", display_path(file))
+        raise Refused("the adapter names no base model", "set base_model_name_or_path", display_path(file))
     recorded = _read_object(folder / _ADAPTER_BASE) if (folder / _ADAPTER_BASE).is_file() else {}
     source = ModelSource(base, folder, fingerprint=recorded.get("fingerprint"))
     return source if source.is_local else replace(source, revision=config.get("revision"))
@@ -176,7 +176,9 @@ def find_base(
 
 
 def project_of(run: RunFolder) -> Path:
-    """The project that a run was trained in. One that was renamed with the run inside it is found again."""
+    """Return the folder of a run's project. A project that was renamed with the run inside it is found again."""
+    if run.record().get("inline"):
+        return run.inline_project
     recorded = Path(run.record()["project"])
     if not recorded.is_dir():
         with suppress(Refused, LookupError, TypeError, ValueError):
@@ -187,15 +189,15 @@ def project_of(run: RunFolder) -> Path:
 
 
 def _moved_copies(trained: ModelSource, near: Sequence[Path]) -> Iterator[Path]:
-    """Folders with the recorded weights: where a project says its model is, or at an ending of the old path."""
+    """Yield folders with the recorded weights, trying each project's model.path and suffixes of the old path."""
     parts = Path(trained.base).parts[1:]
     if trained.fingerprint is None:  # without a way to check, only a base that moved with its project is trusted
         yield from _moved_with_run(trained, near)
         return
     roots = dict.fromkeys(root for folder in map(Path.resolve, near) for root in (folder, *folder.parents))
     for root in roots:
-        endings = (root.joinpath(*parts[start:]) for start in range(len(parts)))
-        for folder in (*_configured_model(root), *endings):
+        suffixes = (root.joinpath(*parts[start:]) for start in range(len(parts)))
+        for folder in (*_configured_model(root), *suffixes):
             with suppress(Refused, OSError):
                 if (folder / "config.json").is_file() and weights.fingerprint(folder) == trained.fingerprint:
                     yield folder.resolve()
@@ -237,7 +239,7 @@ def _read_object(file: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(file.read_bytes()))
     except (ValueError, TypeError) as error:
-        raise Refused("is not a JSON object", "copy the adapter again", display_path(file)) from error
+        raise Refused("this file is not a JSON object", "copy the adapter again", display_path(file)) from error
 
 
 def _trained_weights(run: RunFolder) -> Path:

@@ -1,4 +1,4 @@
-"""Where log records go. Every handler redacts."""
+"""Routes rnowflow's log records to handlers, all of which redact secrets."""
 
 import logging
 from collections.abc import Iterator
@@ -16,6 +16,7 @@ class RedactingFormatter(logging.Formatter):
 
 @contextmanager
 def handled_by(handler: logging.Handler) -> Iterator[None]:
+    """Send the records of the core and the plugins to `handler` within the block."""
     loggers = [logging.getLogger(name) for name in ("rnowflow", "rnowflow_plugins")]
     for logger in loggers:
         logger.setLevel(logging.DEBUG)
@@ -33,7 +34,7 @@ def handled_by(handler: logging.Handler) -> Iterator[None]:
 
 class _RunLog(logging.FileHandler):
     def handleError(self, record: logging.LogRecord) -> None:
-        """On a full disk, logging's own report would print the record unredacted."""
+        """Ignore the error. On a full disk, logging's own report would print the record unredacted."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""What each process sets before it imports a library, so that none contacts a host that the user didn't name."""
+"""The settings that keep libraries from contacting hosts that the user didn't name. Set them before imports."""
 
 import sys
 

@@ -15,7 +15,7 @@ from typing import Any
 
 
 def guarded(command: Sequence[str]) -> tuple[list[str], dict[str, Any]]:
-    """The argument list and the `Popen` options that start `command` under a guard."""
+    """Return the argument list and the `Popen` options that start `command` under a guard."""
     lifeline, _ = _lifeline()
     launcher = [sys.executable, "-I", "-S", __file__, str(lifeline)]
     return [*launcher, *command], {"pass_fds": [lifeline], "start_new_session": True}
@@ -28,7 +28,7 @@ def kill_group(leader: int) -> None:
 
 @contextmanager
 def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[str]"]:
-    """A guarded child, killed with all its descendants when the block ends."""
+    """Start a guarded child, and kill it with all its descendants when the block ends."""
     arguments, guard = guarded(command)
     with subprocess.Popen(arguments, text=True, errors="replace", **guard, **options) as child:
         try:
@@ -39,7 +39,7 @@ def running(command: Sequence[str], **options: Any) -> Iterator["subprocess.Pope
 
 @contextmanager
 def tied(pids: Sequence[int]) -> Iterator[None]:
-    """If this process dies within the block, so do these, which a library has started."""
+    """Kill these processes, which a library has started, if this process dies within the block."""
     arguments, guard = guarded(["--tie", *map(str, pids)])
     with subprocess.Popen(arguments, **guard) as child:
         try:
@@ -64,7 +64,7 @@ def _launch(lifeline: int, command: list[str]) -> None:
 
 def _watch_over(lifeline: int, pids: list[int]) -> None:
     os.closerange(0, 3)
-    handles = []  # unlike a number, one never comes to mean another process
+    handles = []  # unlike a pid, a pidfd never comes to mean another process
     for pid in pids:
         with suppress(OSError, AttributeError):
             handles.append(os.pidfd_open(pid))

@@ -1,8 +1,9 @@
-"""Loads a project for a model that is only tried out, by `eval` and `test`."""
+"""Loads a project for commands that try a model out without training it, such as `eval` and `test`."""
 
 import logging
 from pathlib import Path
 
+from rnowflow.config.groups import endpoint_engine
 from rnowflow.config.overrides import assignment, model_override
 from rnowflow.config.schema import SUPERVISED
 from rnowflow.errors import Refused
@@ -23,6 +24,7 @@ def load_with_model(
     *,
     prompts: bool = False,
 ) -> Project:
+    """Load a project with `model` in place of its own, and `file` in place of its rows."""
     folder, stored = project_for(named_folder, None if api_url else model)
     if file and not file.exists():
         file = folder / file
@@ -30,29 +32,30 @@ def load_with_model(
     by_row = stored is not None and "split" not in RunFolder(stored.parent).record()
     project = load_project(folder, arguments, stored=stored, data_file=file, prompts=prompts, split_by_row=by_row)
     notices = project.settings.notices
-    beside_the_point = [*notices.idle_in_training, *(notices.dropped if stored else ())]
+    irrelevant = [*notices.idle_in_training, *(notices.dropped if stored else ())]
     for notice in project.notices:
-        if notice not in beside_the_point:
+        if notice not in irrelevant:
             log.warning("%s", notice)
     return project
 
 
 def project_for(named_folder: Path | None, model: str | None) -> tuple[Path, Path | None]:
-    """Its folder, and a run's config to use in place of the one there."""
+    """Return the project's folder and, if `model` is a run of that project, the run's stored config."""
     folder = project_or_demo(named_folder)
     if run := _run_named(model):
-        own = project_of(run)
-        # In its own project a run keeps its config, or another seed would hold out rows that it trained on.
-        if (folder == own and not _is_warm_start(run, folder)) or (named_folder is None and folder == DEMO != own):
-            return own, run.config_file
+        trained_in = project_of(run)
+        no_project_here = named_folder is None and folder == DEMO != trained_in
+        # In its own project a run keeps its config, since another seed would hold out rows that it trained on.
+        if no_project_here or (folder == trained_in and not _is_warm_start(run, folder)):
+            return trained_in, run.config_file
     return folder, None
 
 
 def choosing(model: str | None, api_url: str | None) -> list[str]:
-    """The overrides that `--model` and `--api-url` stand for. The evals of training are beside the point here."""
+    """Return the overrides that `--model` and `--api-url` stand for. They also switch periodic evals off."""
     chosen = ["evals=[]"]
     if api_url:
-        chosen += ["rollout=openai", assignment("rollout.api_url", api_url)]
+        chosen += [f"rollout={endpoint_engine()}", assignment("rollout.api_url", api_url)]
         return chosen + ([assignment("model.path", model)] if model else [])
     if run := _run_named(model):
         return [*chosen, assignment("model.path", str(run.path))]
@@ -60,7 +63,7 @@ def choosing(model: str | None, api_url: str | None) -> list[str]:
 
 
 def _is_warm_start(run: RunFolder, folder: Path) -> bool:
-    """A supervised run in a project that samples. It is tried on that project's task."""
+    """Return whether this is a supervised run in an RL project. Such a run is tried on the project's task."""
     if read_yaml(run.config_file).values.get("dataset_type") not in SUPERVISED:
         return False
     return load_settings(folder, ["evals=[]"]).config.dataset_type not in SUPERVISED

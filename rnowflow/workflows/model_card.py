@@ -1,4 +1,4 @@
-"""A model card, from what a run has recorded. It names no path of the machine that trained it."""
+"""Writes a model card from what a run has recorded. The card names no path of the machine that trained it."""
 
 import html
 import json
@@ -27,14 +27,14 @@ print(tokenizer.decode(output[0, inputs["input_ids"].shape[1] :], skip_special_t
 
 
 def model_card(run: RunFolder, config: Config, step: int, base: str | None, folder: Path) -> str:
-    """For the model in `folder`."""
+    """Return the Markdown card of the model in `folder`, which has the weights of `step`."""
     record, is_adapter = run.record(), (folder / "adapter_config.json").is_file()
     base = base or str(record["started_from"])
     on_hub = not Path(base).is_absolute() and not Path(base).is_dir()
     base = base if on_hub else Path(base).name
     revision, fingerprint = (record.get("base_model", {}).get(key) for key in ("revision", "fingerprint"))
     version = f", revision {revision}" if revision else f", weights {fingerprint[:12]}" if fingerprint else ""
-    front = {
+    front_matter = {
         "library_name": "peft" if is_adapter else "transformers",
         **({"base_model": base} if on_hub else {}),
         "tags": ["rnowflow", config.algorithm.name, *(["lora"] if is_adapter else [])],
@@ -49,12 +49,12 @@ def model_card(run: RunFolder, config: Config, step: int, base: str | None, fold
         "Trained with": f"rnowflow {record['rnowflow']}",
     }
     sections = [
-        f"---\n{to_yaml(front).strip()}\n---",
-        f"# {_plain(config.model.name or config.project_name or record['id'])}",
-        _plain(config.model.description or config.description or ""),
-        "| | |\n| --- | --- |\n" + "\n".join(f"| {name} | {_plain(value)} |" for name, value in facts.items()),
+        f"---\n{to_yaml(front_matter).strip()}\n---",
+        f"# {_escaped(config.model.name or config.project_name or record['id'])}",
+        _escaped(config.model.description or config.description or ""),
+        "| | |\n| --- | --- |\n" + "\n".join(f"| {name} | {_escaped(value)} |" for name, value in facts.items()),
         _results(run, step),
-        _use(folder, config, base + (f" --revision {revision}" if revision else ""), is_adapter=is_adapter),
+        _usage(folder, config, base + (f" --revision {revision}" if revision else ""), is_adapter=is_adapter),
         "The base model's licence and limits apply. Nothing was measured beyond what is shown here.",
     ]
     return "\n\n".join(filter(None, sections)) + "\n"
@@ -77,7 +77,9 @@ def _results(run: RunFolder, step: int) -> str:
 
     table = [["", *columns], ["---"] * (1 + len(columns))]
     for name in measures(after):
-        table.append([_plain(name), *(f"{side[name]:.3f}" if name in side else "-" for side in columns.values())])
+        table.append(
+            [_escaped(name), *(f"{side[name]:.3f}" if name in side else "-" for side in columns.values())]
+        )
     if any(counts := [caveat(side) for side in columns.values()]):
         table.append(["Episodes", *(count or "all scored" for count in counts)])
     if any(side.get("failed") for side in columns.values()):
@@ -87,36 +89,39 @@ def _results(run: RunFolder, step: int) -> str:
     return "\n\n".join(["## Results", method, lines, *notes])
 
 
-def _use(folder: Path, config: Config, base: str, *, is_adapter: bool) -> str:
-    sees = any(folder.glob("*processor_config.json"))
+def _usage(folder: Path, config: Config, base: str, *, is_adapter: bool) -> str:
+    is_vision_model = any(folder.glob("*processor_config.json"))
     if is_adapter:
-        package, loader = "peft", "AutoPeftModel" if sees else "AutoPeftModelForCausalLM"
+        package, loader = "peft", "AutoPeftModel" if is_vision_model else "AutoPeftModelForCausalLM"
         rank = json.loads((folder / "adapter_config.json").read_bytes())["r"]
         limit = max(8, 1 << (rank - 1).bit_length())
         serve = f"{base} --enable-lora --max-lora-rank {limit} --lora-modules tuned=MODEL"
         serve += " --tokenizer MODEL --generation-config MODEL --chat-template MODEL/chat_template.jinja"
     else:
-        package, loader = "transformers", "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
+        package, loader = (
+            "transformers",
+            "AutoModelForImageTextToText" if is_vision_model else "AutoModelForCausalLM",
+        )
         serve = "MODEL"
     generation = folder / "generation_config.json"
     stops = json.loads(generation.read_bytes()).get("stop_texts") if generation.is_file() else None
     loading = _LOADING.format(
         package=package, loader=loader, stops=f", stop_strings={stops!r}, tokenizer=tokenizer" if stops else ""
     )
-    to_send = (
+    stop_note = (
         f'\n\nIts turn ends at a text, so send `"stop": {json.dumps(stops)}` with each request.' if stops else ""
     )
-    steps = (
+    ollama_steps = (
         "\n\nFor Ollama, make `model.gguf` as the Modelfile says, then run `ollama create NAME` in this folder."
     )
-    ollama = steps if (folder / "Modelfile").is_file() else ""
-    rounded = " The adapter was trained on a base of 4 bits (NF4), so load it on one."
+    ollama = ollama_steps if (folder / "Modelfile").is_file() else ""
+    qlora_note = " The adapter was trained on a base of 4 bits (NF4), so load it on one."
     return (
         "## Use\n\nMODEL is this folder. Its chat template is the one that the model was trained with."
-        f"{rounded if is_adapter and config.model.tuning == 'qlora' else ''}\n\n"
-        f"```python\n{loading}\n```\n\n```\nvllm serve {serve}\n```{to_send}{ollama}"
+        f"{qlora_note if is_adapter and config.model.tuning == 'qlora' else ''}\n\n"
+        f"```python\n{loading}\n```\n\n```\nvllm serve {serve}\n```{stop_note}{ollama}"
     )
 
 
-def _plain(text: str) -> str:
+def _escaped(text: str) -> str:
     return re.sub(r"([\\`*\[\]|])", r"\\\1", html.escape(" ".join(text.split()), quote=False))

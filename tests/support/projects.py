@@ -39,7 +39,7 @@ def row(text="hello", **fields):
 
 
 def jsonl(rows):
-    return "".join(json.dumps(one, ensure_ascii=False) + "\n" for one in rows)
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows)
 
 
 def write_project(folder, model="some/model", *, rows=None, rewards=REWARDS, config=CONFIG, files=None):
@@ -57,7 +57,10 @@ def write_project(folder, model="some/model", *, rows=None, rewards=REWARDS, con
 
 def metrics(run, timed=True):
     rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    return [{k: v for k, v in one.items() if timed or not ("time/" in k or "second" in k)} for one in rows]
+    return [
+        {key: value for key, value in row.items() if timed or not ("time/" in key or "second" in key)}
+        for row in rows
+    ]
 
 
 def rollouts(run, step=1):
@@ -83,8 +86,8 @@ def is_running(pid):
 
 
 def read_until(process, text):
-    said = ""
-    while text not in said:
+    output = ""
+    while text not in output:
         line = process.stdout.readline()
-        assert line, said
-        said += line
+        assert line, output
+        output += line

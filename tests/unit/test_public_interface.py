@@ -22,7 +22,10 @@ from tests.support.paths import ROOT
 
 
 def signature(function):
-    parameters = [one.replace(annotation=one.empty) for one in inspect.signature(function).parameters.values()]
+    parameters = [
+        parameter.replace(annotation=parameter.empty)
+        for parameter in inspect.signature(function).parameters.values()
+    ]
     return str(inspect.Signature(parameters))
 
 
@@ -48,8 +51,8 @@ def interface():
     yield from (f"key {key}" for key in config_keys())
     yield from (f"group {group}={option}" for group, options in config_groups().items() for option in options)
     for name, command in typer.main.get_group(app).commands.items():
-        shown = (one for one in command.params if not getattr(one, "hidden", False))
-        yield from (f"flag {name} {flag}" for one in shown for flag in one.opts if flag.startswith("-"))
+        shown = (option for option in command.params if not getattr(option, "hidden", False))
+        yield from (f"flag {name} {flag}" for option in shown for flag in option.opts if flag.startswith("-"))
 
 
 def test_the_public_interface_is_the_pinned_one():

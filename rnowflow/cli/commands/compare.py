@@ -1,11 +1,17 @@
 """The `compare` command."""
 
-from typing import Annotated
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument
 
+from rnowflow.cli import terminal
 from rnowflow.cli.commands.options import STORED_SCORE, Json
+
+if TYPE_CHECKING:
+    from rnowflow.evaluation.results import Difference
+    from rnowflow.workflows.comparison import Comparison
 
 app = typer.Typer()
 
@@ -15,6 +21,46 @@ _Side = Annotated[str, Argument(help=STORED_SCORE)]
 @app.command()
 def compare(a: _Side, b: _Side, as_json: Json = False) -> int:
     """Say whether B is better than A, entry by entry, or whether the difference is noise."""
-    from rnowflow.cli import comparing
+    from rnowflow.workflows.comparison import compare_scores
 
-    return comparing.compare_results(a, b, as_json)
+    comparison = compare_scores(a, b)
+    if as_json:
+        terminal.say_json(asdict(comparison))
+    else:
+        _show(comparison)
+    return 0
+
+
+def _show(comparison: "Comparison") -> None:
+    _show_side(f"A: {comparison.a}", comparison.sides["a"])
+    _show_side(f"B: {comparison.b}", comparison.sides["b"])
+    terminal.say()
+    rows = [["", "A", "B", "B - A", "95% interval", ""]]
+    for name, change in comparison.measures.items():
+        interval = f"{change.interval[0]:+.3f} to {change.interval[1]:+.3f}" if change.interval else "-"
+        rows.append(
+            [name, f"{change.a:.3f}", f"{change.b:.3f}", f"{change.difference:+.3f}", interval, change.verdict]
+        )
+    terminal.say_table(rows)
+    terminal.say(f"\n{_verdict_in_words(*next(iter(comparison.measures.items())))}")
+    if comparison.sampling:
+        terminal.say(f"That compares settings as well as models, since {comparison.sampling}.")
+
+
+def _show_side(label: str, side: dict[str, Any]) -> None:
+    terminal.say(label)
+    if (base := side["base_model"]) and (version := base["revision"] or base["fingerprint"]):
+        terminal.say(f"   base model {base['name']} ({version[:12]})")
+    if side["note"]:
+        terminal.say(f"   {side['note']}")
+    if side["rescored"]:
+        terminal.say("   its stored replies were scored again, with the present rewards")
+
+
+def _verdict_in_words(measure: str, change: "Difference") -> str:
+    scope = f"in {measure} on {change.entries:,} entries"
+    if change.verdict != "noise":
+        return f"B is {change.verdict} than A {scope}, by more than chance explains."
+    if change.difference == 0:
+        return f"A and B score the same {scope}."
+    return f"The difference {scope} is noise: chance alone could give it. More entries would narrow the interval."

@@ -1,14 +1,24 @@
 """The `doctor` command."""
 
-from typing import Annotated
+import shlex
+import textwrap
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
 
+from rnowflow.cli import terminal
 from rnowflow.cli.commands.options import Json, on_cluster
 from rnowflow.errors import Refused
 
+if TYPE_CHECKING:
+    from rnowflow.workflows.diagnosis import RunDiagnosis
+
 app = typer.Typer()
+
+_WIDTH = 100
+_EXAMPLE_MESSAGES, _EXAMPLE_CHARACTERS = 4, 300
 
 
 @app.command()
@@ -21,10 +31,107 @@ def doctor(
     as_json: Json = False,
 ) -> int:
     """Say why a run isn't learning, and what to change."""
-    from rnowflow.cli import doctoring
-
-    if run and symptom is not None:
-        raise Refused("--symptom looks at no run", "keep one of the two")
-    if symptom is None and (remote := on_cluster(run or "last")):
+    if symptom is not None:
+        if run:
+            raise Refused("--symptom looks up advice without a run, and a run is named too", "keep one of the two")
+        _look_up(symptom, as_json)
+        return 0
+    if remote := on_cluster(run or "last"):
         return remote.forward("doctor", *["--json"] * as_json)
-    return doctoring.examine(run or "last", as_json) if symptom is None else doctoring.explain(symptom, as_json)
+    from rnowflow.workflows.diagnosis import diagnose
+
+    diagnosis = diagnose(run or "last")
+    if as_json:
+        terminal.say_json(asdict(diagnosis))
+    else:
+        _show(diagnosis)
+    return 0
+
+
+def _look_up(symptom: str, as_json: bool) -> None:
+    from rnowflow.doctor.lookup import entries, look_up
+
+    matches = look_up(symptom)
+    if as_json:
+        terminal.say_json({"matches": matches})
+    elif not matches:
+        _wrap(f"Nothing matches that. These can be looked up: {', '.join(entry['id'] for entry in entries())}")
+    else:
+        for match in matches:
+            terminal.say()
+            _wrap(f"{match['id']}: {match['summary']}")
+            for advice in match["advice"]:
+                _wrap(f"  - {advice}", 4)
+            _show_source(match["source"])
+
+
+def _show(diagnosis: "RunDiagnosis") -> None:
+    terminal.say(f"{diagnosis.run}: {_verdict(diagnosis)}")
+    for finding in diagnosis.findings:
+        _show_finding(finding)
+    for action in diagnosis.actions:
+        terminal.say()
+        _wrap(f"At step {action['step']}, for {action['rule']}: {action['said']}")
+    if not diagnosis.conclusive:
+        terminal.say()
+        _wrap(
+            f"Too few steps for: {', '.join(f'{rule} ({steps})' for rule, steps in diagnosis.too_short.items())}"
+        )
+    # If one of our own runs lacks a metric, the rule doesn't apply to it, which is not worth a line.
+    unchecked = [
+        [f"  {rule}", reason]
+        for rule, reason in diagnosis.unsupported.items()
+        if diagnosis.from_trl or "failed" in reason
+    ]
+    if unchecked:
+        terminal.say("\nNot checked:")
+        terminal.say_table(unchecked)
+
+
+def _verdict(diagnosis: "RunDiagnosis") -> str:
+    steps = diagnosis.steps
+    if count := len(diagnosis.findings):
+        return f"{count} finding{'s' * (count > 1)} in {steps:,} steps."
+    if not diagnosis.conclusive:
+        needed = max(diagnosis.too_short.values())
+        return f"too short to judge. Nothing found so far, in {steps} of the {needed} steps that it needs."
+    return f"nothing found in {steps:,} steps, by {len(diagnosis.checked)} checks."
+
+
+def _show_finding(finding: dict[str, Any]) -> None:
+    first, last = finding["steps"]
+    terminal.say(f"\n{finding['id']} ({finding['severity']}, steps {first} to {last})")
+    _wrap(f"  {finding['summary']} {finding['evidence']}", 2)
+    if finding["example"]:
+        _show_example(finding["example"])
+    terminal.say()
+    for cause in finding["causes"]:
+        observed = f" ({cause['observed']})" if cause["observed"] else ""
+        _wrap(f"  {cause['likelihood']:<10}{cause['cause'].removesuffix('.')}{observed}.", 12)
+        if cause["likelihood"] != "unlikely":
+            _wrap(f"{'':12}{cause['fix']}", 12)
+            if cause["overrides"]:
+                terminal.say(f"{'':14}{shlex.join(cause['overrides'])}")
+    _show_source(finding["source"])
+
+
+def _show_example(episode: dict[str, Any]) -> None:
+    from rnowflow.cli.transcript import say_message, say_part
+
+    terminal.say(f"\n  An episode of step {episode['step']}, line {episode['line']}, ended by {episode['ended']}:")
+    for message in episode["messages"][-_EXAMPLE_MESSAGES:]:
+        say_message(message, _EXAMPLE_CHARACTERS)
+    if episode["errors"]:
+        say_part("error", "".join(episode["errors"]), _EXAMPLE_CHARACTERS)
+    else:
+        scores = ", ".join(f"{name} {score:.3g}" for name, score in episode["rewards"].items())
+        say_part("rewards", scores, _EXAMPLE_CHARACTERS)
+
+
+def _show_source(source: dict[str, Any] | None) -> None:
+    if source:
+        terminal.say(f"  {'source':<10}{source['title']}: {source['url']}")
+
+
+def _wrap(text: str, indent: int = 0) -> None:
+    terminal.say(textwrap.fill(text, _WIDTH, subsequent_indent=" " * indent, break_on_hyphens=False))

@@ -6,10 +6,8 @@ from typing import Annotated, Literal
 import typer
 from typer import Option
 
-from rnowflow.cli.commands.options import (
-    Run,
-    on_cluster,
-)
+from rnowflow.cli import terminal
+from rnowflow.cli.commands.options import Json, Run, on_cluster
 
 app = typer.Typer()
 
@@ -24,9 +22,11 @@ def download(
         Literal["float32", "bfloat16"] | None, Option(help="With --merge. Default: float32, which is exact.")
     ] = None,
     base: Annotated[Path | None, Option(help="Where the base model is now, if it has moved.")] = None,
+    as_json: Json = False,
 ) -> int:
     """Write a run's model, with its tokenizer, chat template and model card."""
-    from rnowflow.cli import downloading
+    from rnowflow.utils.textfiles import display_path
+    from rnowflow.workflows.export import export_model, vacant
 
     if remote := on_cluster(run):
         options = ["--merge"] * merge + [
@@ -34,5 +34,11 @@ def download(
             for name, value in (("step", step), ("dtype", dtype), ("base", base))
             if value is not None
         ]
-        return remote.download(downloading.vacant(output), options)
-    return downloading.download(run, output, step, merge=merge, dtype=dtype, base=base)
+        return remote.download(vacant(output), options + ["--json"] * as_json)
+    exported = export_model(run, output, step=step, merge=merge, dtype=dtype, base=base)
+    kind = "adapter" if exported.is_adapter else "model"
+    if as_json:
+        terminal.say_json({"kind": kind, "step": exported.step, "dir": str(exported.dir)})
+    else:
+        terminal.say(f"Wrote the {kind} of step {exported.step} to {display_path(exported.dir)}")
+    return 0

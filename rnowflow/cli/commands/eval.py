@@ -1,22 +1,24 @@
 """The `eval` command."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Option
 
-from rnowflow.cli.commands.options import (
-    ApiUrl,
-    Context,
-    Folder,
-    Json,
-    Model,
-    Overrides,
-    assignments,
-)
+from rnowflow.cli import terminal
+from rnowflow.cli.commands.options import ApiUrl, Context, Folder, Json, Model, Overrides, assignments
+
+if TYPE_CHECKING:
+    from rnowflow.workflows.eval_result import EvalResult
 
 app = typer.Typer()
+
+_COUNTS = {
+    "truncated": "Cut off",
+    "errors": "Left out, since they could not be scored",
+    "failed": "Failed, and counted",
+}
 
 
 @app.command("eval")
@@ -27,12 +29,14 @@ def evaluate(
     api_url: ApiUrl = None,
     file: Annotated[Path | None, Option(help="Default: the held-out rows, or else the training rows.")] = None,
     eval_id: Annotated[str | None, Option(help="Repeat a saved eval, with its rows and settings.")] = None,
-    most: Annotated[int | None, Option("-n", "--max-samples", min=1, help="Score only this many entries.")] = None,
+    max_samples: Annotated[
+        int | None, Option("-n", "--max-samples", min=1, help="Score only this many entries.")
+    ] = None,
     pass1: Annotated[bool | None, Option("--pass1/--no-pass1", help="Default: on.")] = None,
     pass4: Annotated[bool | None, Option("--pass4/--no-pass4")] = None,
     pass8: Annotated[bool | None, Option("--pass8/--no-pass8")] = None,
     other_ks: Annotated[list[int] | None, Option("-k", min=1, help="Any other k. It may be repeated.")] = None,
-    rollouts: Annotated[
+    num_rollouts: Annotated[
         int | None, Option("--num-rollouts", min=1, help="Episodes for each entry and temperature. Default: k.")
     ] = None,
     temperature: Annotated[
@@ -41,7 +45,7 @@ def evaluate(
     pass1_temp: Annotated[float | None, Option(min=0, help="Default: 0.2.")] = None,
     pass4_temp: Annotated[float | None, Option(min=0, help="Default: 0.6.")] = None,
     pass8_temp: Annotated[float | None, Option(min=0, help="Default: 0.8.")] = None,
-    threshold: Annotated[
+    pass_threshold: Annotated[
         float | None, Option("--pass-threshold", help="What each deciding reward must reach. Default: 1.")
     ] = None,
     answer_pattern: Annotated[str | None, Option(help="A regex that finds the answer, for majority@k.")] = None,
@@ -55,8 +59,10 @@ def evaluate(
     as_json: Json = False,
 ) -> int:
     """Measure a model or a run: pass@k, majority@k and rewards, with confidence intervals."""
-    from rnowflow.cli import scoring
+    from rnowflow.cli.progress import TerminalDisplay
     from rnowflow.config.overrides import quoted
+    from rnowflow.evaluation.results import has_score
+    from rnowflow.workflows.evaluation import EvalRequest, evaluate_model, no_score_message
 
     arguments = assignments(
         {
@@ -69,15 +75,56 @@ def evaluate(
     )
     if mcp_url:  # `${NAME}` names a secret here, which Hydra must not resolve
         arguments.append(f"rollout.mcp_url=[{','.join(map(quoted, mcp_url))}]".replace("${", "\\${"))
-    project, plan = scoring.load(folder, [*arguments, *(overrides or [])], model, api_url, file, eval_id)
-    plan = scoring.amended(
-        plan,
-        dict.fromkeys(other_ks or (), True)
-        | {k: on for k, on in {1: pass1, 4: pass4, 8: pass8}.items() if on is not None},
-        {1: pass1_temp, 4: pass4_temp, 8: pass8_temp},
-        temperature,
-        samples=rollouts,
-        threshold=threshold,
+    switched = {k: enabled for k, enabled in {1: pass1, 4: pass4, 8: pass8}.items() if enabled is not None}
+    request = EvalRequest(
+        project=folder,
+        overrides=[*arguments, *(overrides or [])],
+        model=model,
+        api_url=api_url,
+        file=file,
+        eval_id=eval_id,
+        pass_at=dict.fromkeys(other_ks or (), True) | switched,
+        temperatures={1: pass1_temp, 4: pass4_temp, 8: pass8_temp},
+        temperature=temperature,
+        num_rollouts=num_rollouts,
+        pass_threshold=pass_threshold,
         answer_pattern=answer_pattern,
+        max_samples=max_samples,
+        max_billing=max_billing,
     )
-    return scoring.evaluate_model(project, plan, most, max_billing, as_json)
+    result = evaluate_model(request, TerminalDisplay())
+    if as_json:
+        terminal.say_json(result)
+    if not has_score(result):
+        terminal.note(no_score_message(result), "red")
+        return 1
+    if not as_json:
+        _show(result)
+    return 0
+
+
+def _show(result: "EvalResult") -> None:
+    from rnowflow.evaluation.results import caveat
+
+    terminal.say(f"{result['model']} on {result['entries']:,} entries of {result['file']}\n")
+    rows = [["", "value", "95% interval", ""]]
+    for name, value in result.scores.items():
+        bounds, temperature = result["intervals"].get(name), result.get("temperatures", {}).get(name)
+        sampling = "" if temperature is None else f"temperature {temperature:g}" if temperature else "greedy"
+        entries = sum(name in scores for scores in result.per_entry.values())
+        subset = f"on {entries:,} entries" if 0 < entries < result["entries"] else ""
+        notes = ", ".join(filter(None, [sampling, subset, caveat(result) if len(rows) == 1 else ""]))
+        rows.append([name, f"{value:.3f}", f"{bounds[0]:.3f} to {bounds[1]:.3f}" if bounds else "-", notes])
+    terminal.say_table(rows)
+    terminal.say()
+    if "threshold" in result:
+        terminal.say(f"An episode passes if every reward that decides a pass is at least {result['threshold']:g}.")
+    for key, label in _COUNTS.items():
+        if result.get(key):
+            terminal.say(f"{label}: {result[key]:,} of {result.get('episodes', result['entries']):,}.")
+    for kind, count in result["failures"].items():
+        terminal.say(f"  {count:,} with {kind}")
+    if "id" in result:
+        terminal.say(f"Saved as {result['id']}")
+        if "loss" not in result:
+            terminal.say(f"To read its episodes: rnowflow episodes {result['id']}")

@@ -6,6 +6,8 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from rnowflow.cli import terminal
+
 app = typer.Typer()
 
 
@@ -17,6 +19,9 @@ def report(
     output: Annotated[Path, Option("-o", "--output")] = Path("report.html"),
 ) -> int:
     """Write one HTML page of curves, findings, times and episodes."""
-    from rnowflow.cli import doctoring
+    from rnowflow.utils.textfiles import display_path
+    from rnowflow.workflows.diagnosis import write_report
 
-    return doctoring.report(runs or ["last"], output)
+    write_report(runs or ["last"], output)
+    terminal.say(f"Wrote {display_path(output.resolve())}")
+    return 0

@@ -2,7 +2,7 @@
 
 import typer
 
-from rnowflow.cli.commands.options import Detach, Moved, Overrides, Run, on_cluster
+from rnowflow.cli.commands.options import Detach, Json, Moved, Overrides, Run, on_cluster
 from rnowflow.errors import Refused
 
 app = typer.Typer()
@@ -10,13 +10,25 @@ app = typer.Typer()
 
 @app.command()
 def resume(
-    context: typer.Context, run: Run, overrides: Overrides = None, folder: Moved = None, detach: Detach = False
+    context: typer.Context,
+    run: Run,
+    overrides: Overrides = None,
+    folder: Moved = None,
+    detach: Detach = False,
+    as_json: Json = False,
 ) -> int:
-    """Go on with a run from its last checkpoint."""
-    from rnowflow.cli import detaching, training
-
+    """Continue a run from its last checkpoint."""
     if remote := on_cluster(run):
         if folder:
             raise Refused("a run on a cluster keeps the project that was submitted", "remove -d")
-        return remote.resume(overrides or [], detach=detach)
-    return detaching.detach(context.obj) if detach else training.resume(run, folder, overrides or [])
+        return remote.resume(overrides or [], detach=detach, as_json=as_json)
+    if detach:
+        from rnowflow.cli import background
+
+        return background.detach(context.obj, as_json=as_json)
+
+    from rnowflow.cli.progress import TerminalDisplay
+    from rnowflow.cli.run_summary import show_summary
+    from rnowflow.workflows.resume import resume_run
+
+    return show_summary(resume_run(run, overrides or [], TerminalDisplay(), folder), as_json=as_json)

@@ -2,6 +2,7 @@
 
 import typer
 
+from rnowflow.cli import terminal
 from rnowflow.cli.commands.options import Overrides, Run, on_cluster
 
 app = typer.Typer()
@@ -10,8 +11,10 @@ app = typer.Typer()
 @app.command()
 def sync(run: Run, overrides: Overrides = None) -> int:
     """Send the tracker what it missed of a run."""
-    from rnowflow.cli import syncing
+    from rnowflow.workflows.sync import sync_tracker
 
     if remote := on_cluster(run):
         return remote.forward("sync", *overrides or ())
-    return syncing.sync(run, overrides or [])
+    synced = sync_tracker(run, overrides or [])
+    terminal.say(f"The tracker has all of {synced.id}, up to step {synced.step}.")
+    return 0

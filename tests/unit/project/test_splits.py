@@ -5,13 +5,14 @@ import random
 
 import pytest
 
-from rnowflow.cli import training
 from rnowflow.errors import Problems
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import EntryRules
 from rnowflow.project.functions import Functions
 from rnowflow.project.load import load_project
 from rnowflow.project.splits import also_trained_on, split_by_prompt
+from rnowflow.runs.folder import RunFolder
+from rnowflow.workflows.resume import load_resumed_project
 from tests.support.projects import jsonl, row, write_project
 
 
@@ -74,21 +75,17 @@ def test_held_out_rows_that_are_trained_on_are_found(dataset, no_tools):
     assert also_trained_on(held_out, train, no_tools) == [2, 3]
 
 
-def test_val_split_keeps_repeats_together_and_an_older_run_resumes_on_its_rows(
-    rnowflow, tmp_path, tiny_model, monkeypatch
-):
+def test_val_split_keeps_repeats_together_and_an_older_run_resumes_on_its_rows(rnowflow, tmp_path, tiny_model):
     project = write_project(tmp_path / "p", tiny_model, rows=[row(f"question {n}") for n in range(6)] * 5)
     rnowflow("-d", project, "data.val_split=0.3", "trainer.max_steps=1", "data.eval_rows=1", "run.dir=run")
-    resumed = []
-    monkeypatch.setattr(training, "_train", lambda project, *_, **__: resumed.append(project) or 0)
-    rnowflow("resume", "run", "trainer.max_steps=2")
+    resumed = [load_resumed_project(RunFolder.find("run"), ["trainer.max_steps=2"])]
     assert len(resumed[0].held_out) == 10
     assert not set(prompts(resumed[0].train)) & set(prompts(resumed[0].held_out))
 
     record = json.loads((tmp_path / "run/run.json").read_text())
     del record["split"]
     (tmp_path / "run/run.json").write_text(json.dumps(record))
-    rnowflow("resume", "run", "trainer.max_steps=2")
+    resumed.append(load_resumed_project(RunFolder.find("run"), ["trainer.max_steps=2"]))
     by_row = load_project(project).train.split(9, resumed[1].settings.config.seed)[0]
     assert [entry.index for entry in resumed[1].train] == [entry.index for entry in by_row]
     assert any("also trained on" in notice for notice in resumed[1].notices)

@@ -1,0 +1,69 @@
+"""Compares two stored scores, entry by entry."""
+
+import logging
+from dataclasses import dataclass
+from typing import Any
+
+from rnowflow.errors import Refused
+from rnowflow.evaluation.comparison import on_equal_terms
+from rnowflow.evaluation.lookup import find_score
+from rnowflow.evaluation.provenance import differences
+from rnowflow.evaluation.results import Difference, Result, compare, headline
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """A paired comparison of two results, A and B. Its fields are the keys of `rnowflow compare --json`."""
+
+    a: str
+    """A description of A."""
+    b: str
+    """A description of B."""
+    entries: int
+    """The number of entries that both results scored."""
+    measures: dict[str, Difference]
+    """B minus A for each measure, with a 95% interval. The main measure comes first."""
+    sides: dict[str, dict[str, Any]]
+    """Under "a" and "b", the counts of failed and lost episodes, the base model, and whether it was rescored."""
+    sampling: str | None
+    """How the sampling settings differ, if they do."""
+
+    @property
+    def verdict(self) -> str:
+        """Whether B is "better" or "worse" than A in the main measure, or the difference is "noise"."""
+        return next(iter(self.measures.values())).verdict
+
+
+def compare_scores(name_a: str, name_b: str) -> Comparison:
+    """Compare two scores, each named by a saved eval's id, by RUN or by RUN@STEP."""
+    stored_a, stored_b = find_score(name_a), find_score(name_b)
+    if stored_a.label == stored_b.label:
+        cause = f"both name the same result: {stored_a.label}"
+        raise Refused(cause, "score the latest weights first: rnowflow eval -m RUN")
+    a, b = on_equal_terms(stored_a, stored_b)
+    if not (measures := compare(a["per_entry"], b["per_entry"])):
+        cause = f"{name_a} and {name_b} have no entry and measure in common"
+        raise Refused(cause, "score both on the same rows: rnowflow eval --eval-id ID --model OTHER")
+
+    sizes = len(stored_a.result["per_entry"]), len(stored_b.result["per_entry"])
+    if (shared := len(a["per_entry"].keys() & b["per_entry"].keys())) < max(sizes):
+        message = "A has %d scored entries and B has %d. Only the %d that both have are compared."
+        log.warning(message, *sizes, shared)
+    if a.get("temperatures") != b.get("temperatures"):
+        message = "They differ in their temperatures: %s in A, %s in B."
+        log.warning(message, a.get("temperatures"), b.get("temperatures"))
+    return Comparison(
+        a=stored_a.label,
+        b=stored_b.label,
+        entries=shared,
+        measures=measures,
+        sides={"a": _describe_side(a), "b": _describe_side(b)},
+        sampling=differences(stored_a.result, stored_b.result).get("sampling"),
+    )
+
+
+def _describe_side(result: Result) -> dict[str, Any]:
+    counts = {key: value for key, value in headline(result).items() if key not in ("measure", "value")}
+    return counts | {"rescored": "rescored" in result, "base_model": result["provenance"].get("base_model")}
