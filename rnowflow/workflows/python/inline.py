@@ -1,0 +1,158 @@
+"""Inline projects, which the Python API makes from rows and functions.
+
+The calling process writes one into a temporary folder, since only it can pickle the functions. The run or the
+saved eval then keeps a copy, and so outlives the notebook.
+"""
+
+import filecmp
+import json
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from rnowflow.config.schema import SUPERVISED
+from rnowflow.errors import Problem, Refused
+from rnowflow.project.inline import Rows, write_project, write_rewards, write_rows, write_tools
+from rnowflow.project.inline_functions import GivenFunctions
+from rnowflow.runs.folder import RunFolder, is_run
+from rnowflow.utils.textfiles import display_path
+from rnowflow.utils.yamlfiles import to_yaml
+from rnowflow.workflows.run import Run
+
+ROWS_FILE = "train.jsonl"
+
+_DEFAULTS: dict[str, Any] = {"project_name": "inline"}
+# A run is evaluated on new rows in the way that it sampled in training.
+_SAMPLING_KEYS = (
+    "max_tokens",
+    "thinking_tokens",
+    "max_context_window",
+    "reasoning_mode",
+    "include_thinking",
+    "max_turns",
+    "termination_policy",
+    "tool_format",
+    "max_tool_response",
+)
+_ARGUMENT_OF_FILE = {ROWS_FILE: "rows", "eval.jsonl": "eval_rows", "rewards.py": "rewards", "tools.py": "tools"}
+
+
+def has_inline_project(run: Run) -> bool:
+    return bool(RunFolder(run.dir).record().get("inline"))
+
+
+@contextmanager
+def new_project(
+    rows: Rows,
+    eval_rows: Rows | None,
+    rewards: GivenFunctions,
+    tools: GivenFunctions,
+    config: Mapping[str, Any] = _DEFAULTS,
+) -> Iterator[Path]:
+    """Yield a temporary project."""
+    with _temporary_folder() as folder:
+        write_project(folder, rows=rows, eval_rows=eval_rows, rewards=rewards, tools=tools, config=config)
+        yield folder
+
+
+@contextmanager
+def changed_project(run: Run, *, rewards: GivenFunctions, tools: GivenFunctions) -> Iterator[Path]:
+    """Yield a temporary copy of a run's inline project, with whichever functions are given in place of its own."""
+    with _temporary_folder() as folder:
+        shutil.copytree(run.project, folder, dirs_exist_ok=True)
+        if rewards:
+            write_rewards(folder, rewards)
+        if tools:
+            write_tools(folder, tools)
+        yield folder
+
+
+@contextmanager
+def eval_project(rows: Rows, rewards: GivenFunctions, tools: GivenFunctions, run: Run | None) -> Iterator[Path]:
+    """Yield a temporary project in which a model, or else `run`, is scored on `rows`."""
+    if run and has_inline_project(run):
+        with changed_project(run, rewards=(), tools=tools) as folder:
+            (folder / "eval.jsonl").unlink(missing_ok=True)
+            if rewards:  # the run's dataset type and reward settings went with its own rewards
+                config = _eval_config(run) | {"dataset_type": "rl"}
+                (folder / "config.yml").write_text(to_yaml(config), encoding="utf-8")
+                write_rows(folder, ROWS_FILE, rows, write_rewards(folder, rewards))
+            else:
+                supervised = run.config["dataset_type"] in SUPERVISED
+                write_rows(folder, ROWS_FILE, rows, _reward_names(run), supervised=supervised)
+            yield folder
+    else:
+        with new_project(rows, None, rewards, tools, _eval_config(run) if run else _DEFAULTS) as folder:
+            yield folder
+
+
+@contextmanager
+def copied_into(run: RunFolder, staged: Path) -> Iterator[Path]:
+    """Copy a temporary project into a vacant run folder. If no run is created in the block, nothing is left."""
+    created = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
+    try:
+        run.inline_project.mkdir(parents=True)
+    except OSError as error:
+        cause = f"the run's folder can't be written: {error.strerror}"
+        raise Refused(cause, "choose another run.dir", display_path(run.path)) from error
+    try:
+        shutil.copytree(staged, run.inline_project, dirs_exist_ok=True)
+        yield run.inline_project
+    finally:
+        if not is_run(run.path):
+            shutil.rmtree(run.inline_project)
+            with suppress(OSError):
+                for folder in created:
+                    folder.rmdir()
+
+
+def adopt_changes(run: RunFolder, changed: Path) -> None:
+    """Replace the files of a run's inline project that differ in `changed`, each in one step."""
+    for source in filter(Path.is_file, changed.rglob("*")):
+        target = run.inline_project / source.relative_to(changed)
+        if not (target.is_file() and filecmp.cmp(source, target, shallow=False)):
+            target.parent.mkdir(parents=True, exist_ok=True)
+            Path(shutil.copyfile(source, target.with_name(f".{target.name}.partial"))).replace(target)
+
+
+@contextmanager
+def naming_arguments(folder: Path) -> Iterator[None]:
+    """Make a refusal name the caller's arguments, instead of the files in `folder` that were written from them."""
+
+    def renamed(problem: Problem) -> Problem:
+        if problem.file is None or Path(problem.file).resolve().parent != folder.resolve():
+            return problem
+        name = Path(problem.file).name
+        if problem.cause.startswith("model.path") and name == "config.yml":
+            return Problem("no model is named", 'pass one, such as model="smollm2-135m"')
+        return replace(
+            problem, file=_ARGUMENT_OF_FILE.get(name), line=problem.line if name.endswith(".jsonl") else None
+        )
+
+    try:
+        yield
+    except Refused as refusal:
+        raise Refused.of(replace(refusal.problems, found=list(map(renamed, refusal.problems.found)))) from None
+
+
+@contextmanager
+def _temporary_folder() -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix="rnowflow-") as scratch:
+        (folder := Path(scratch, "project").resolve()).mkdir()
+        yield folder
+
+
+def _eval_config(run: Run) -> dict[str, Any]:
+    """Return a config that samples as `run` did. An eval ignores the batch size and epochs, which are required."""
+    sampling = {key: value for key, value in run.config["rollout"].items() if key in _SAMPLING_KEYS}
+    return _DEFAULTS | {"data": {"batch_size": 1}, "trainer": {"num_epochs": 1}, "rollout": sampling}
+
+
+def _reward_names(run: Run) -> list[str]:
+    """Return the rewards that the run's training rows name."""
+    with (run.project / ROWS_FILE).open("rb") as lines:
+        return list(dict.fromkeys(name for line in lines for name in json.loads(line).get("rewards", ())))

@@ -1,0 +1,108 @@
+"""What each function of the Python API does in its child process. The last argument of each is the display."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from rnowflow.config.overrides import assignment, model_override
+from rnowflow.errors import Failed, Refused
+from rnowflow.evaluation.results import has_score
+from rnowflow.project.load import Project, load_project, load_settings
+from rnowflow.runs import atomic
+from rnowflow.runs.folder import RunFolder
+from rnowflow.utils.redaction import redact
+from rnowflow.utils.yamlfiles import to_yaml
+from rnowflow.workflows.comparison import Comparison, compare_scores
+from rnowflow.workflows.eval_result import EvalResult
+from rnowflow.workflows.evaluation import EvalRequest, evaluate_model, no_score_message
+from rnowflow.workflows.export import ExportedModel, export_model
+from rnowflow.workflows.progress import TextDisplay
+from rnowflow.workflows.python import inline
+from rnowflow.workflows.resume import ensure_resumable, load_resumed_project, resume_run
+from rnowflow.workflows.run import Run, Stopped
+from rnowflow.workflows.training import TrainingResult, choose_run_folder, start_run, start_run_in
+
+
+@dataclass(frozen=True)
+class Choices:
+    """The arguments of `train` that change the config."""
+
+    algo: str | None
+    model: str | None
+    overrides: Sequence[str]
+
+    def as_overrides(self) -> list[str]:
+        keys = {override.lstrip("+~").partition("=")[0] for override in self.overrides}
+        for parameter, config_key in (("algo", "algorithm.name"), ("model", "model.path")):
+            if getattr(self, parameter) and (repeated := keys & {parameter, config_key}):
+                raise Refused(f"`{parameter}` and the override {repeated.pop()} set the same thing", "keep one")
+        algo = [assignment("algo", self.algo)] if self.algo else []
+        model = [model_override(self.model)] if self.model else []
+        return [*algo, *model, *self.overrides]
+
+
+def train(folder: Path, choices: Choices, display: TextDisplay) -> Run:
+    return _finished(start_run(_load(folder.resolve(), choices.as_overrides()), display))
+
+
+def train_inline(staged: Path, choices: Choices, display: TextDisplay) -> Run:
+    """Train on a temporary project, after copying it into the run's folder, where a resume will find it."""
+    overrides = choices.as_overrides()
+    with inline.naming_arguments(staged):
+        config = load_settings(staged, overrides).config
+    if config.trainer.max_steps:  # train for that many steps, however few the rows, unless epochs are given too
+        overrides.insert(0, f"trainer.num_epochs={config.trainer.max_steps}")
+    run_id, run = choose_run_folder(config.project_name or "run", config.run.dir, None)
+    with inline.copied_into(run, staged) as folder, inline.naming_arguments(folder):
+        project = _load(folder, overrides)
+        # With the whole config in it, the copy is a project that any command can be pointed at.
+        atomic.write_text(folder / "config.yml", to_yaml(redact(project.config_to_store(None))))
+        return _finished(start_run_in(run, project, display, id=run_id, inline=True))
+
+
+def resume(
+    run: Run, overrides: Sequence[str], moved: Path | None, corrected: Path | None, display: TextDisplay
+) -> Run:
+    """`corrected` is a copy of the run's inline project with new functions. It is adopted only if it loads."""
+    if corrected:
+        ensure_resumable(folder := RunFolder(run.dir), overrides, moved)
+        with inline.naming_arguments(corrected):
+            load_resumed_project(folder, overrides, corrected)
+        with folder.writing():
+            inline.adopt_changes(folder, corrected)
+    return _finished(resume_run(str(run.dir), overrides, display, moved))
+
+
+def evaluate(request: EvalRequest, display: TextDisplay) -> EvalResult:
+    if not has_score(result := evaluate_model(request, display)):
+        raise Failed(no_score_message(result))
+    return result
+
+
+def evaluate_inline(request: EvalRequest, display: TextDisplay) -> EvalResult:
+    assert request.project is not None
+    with inline.naming_arguments(request.project):
+        return evaluate(request, display)
+
+
+def compare(a: str, b: str, display: TextDisplay) -> Comparison:
+    return compare_scores(a, b)
+
+
+def export(name: str, output: Path, display: TextDisplay, **options: Any) -> ExportedModel:
+    return export_model(name, output, **options)
+
+
+def _load(folder: Path, overrides: Sequence[str]) -> Project:
+    project = load_project(folder, overrides)
+    if len(project.models) > 1:
+        raise Refused("model.path lists several models", "call `train` once for each, with `model`")
+    return project
+
+
+def _finished(result: TrainingResult) -> Run:
+    """A run that has spent its budget has done what was asked. Any other early stop is an error."""
+    if result.stopped_by not in (None, "budget"):
+        raise Stopped(result.stop_message(), result.run)
+    return result.run
