@@ -1,4 +1,4 @@
-# Later layers win: the values below, the project's config.yml, groups named on the command line, key=value.
+# The default values. Later layers win: these, the project's config.yml, groups named on the command line, key=value.
 # A project must set dataset_type, data.batch_size, model.path and trainer.num_epochs.
 project_name: null
 description: null
@@ -26,10 +26,10 @@ model:
   description: null
 
 algorithm:
-  name: null  # the dataset_type's own, and grpo for rl
+  name: null  # the one named after the dataset_type, or else see automatic.yaml
 
 rollout:
-  engine: null  # vllm on GPUs if it is installed and fits, and otherwise torch
+  engine: null  # on GPUs the best one that is installed and fits (vllm), or else see automatic.yaml
   max_tokens: null
   thinking_tokens: null  # added to max_tokens for a model that thinks
   temperature: 1.0

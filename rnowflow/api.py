@@ -1,4 +1,4 @@
-"""The public interface for plugins. It imports no torch; the part that does is `rnowflow.modeling`."""
+"""The public interface for plugins. It doesn't import torch: what needs torch is in `rnowflow.modeling`."""
 
 from rnowflow.errors import EpisodeFailed, Failed, Refused, SettingError, Unavailable
 from rnowflow.interfaces import (
@@ -55,6 +55,7 @@ from rnowflow.types import (
     ToolSchema,
 )
 from rnowflow.utils.indexes import uv_environment
+from rnowflow.utils.redaction import conceal
 
 __all__ = [
     "GIB",
@@ -111,6 +112,7 @@ __all__ = [
     "Unavailable",
     "Workload",
     "centered",
+    "conceal",
     "gae",
     "per_sequence",
     "per_token",

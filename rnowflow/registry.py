@@ -25,6 +25,7 @@ class Kind:
     base: type
     section: str
     selector: str
+    """The key in `section` that holds the chosen part's name."""
     group: str
 
 
@@ -39,14 +40,14 @@ KINDS = {
         Kind("tracker", "rnowflow_trackers", parts.Tracker, "tracker", "name", "tracker"),
     )
 }
-# The config chooses no rule: all apply.
-_OFFERED = {kind.name: (kind.hook, kind.base) for kind in KINDS.values()} | {
-    "rule": ("rnowflow_rules", parts.Rule)
-}
+# Rules are not in KINDS, since the config chooses none: they all apply.
+_HOOKS = {kind.name: (kind.hook, kind.base) for kind in KINDS.values()} | {"rule": ("rnowflow_rules", parts.Rule)}
 
 
 @dataclass(frozen=True)
 class Offer:
+    """A part's class, and the package and module that provide it."""
+
     part: Any
     package: str
     module: str
@@ -62,13 +63,15 @@ class _Manager(pluggy.PluginManager):
 
 
 class Registry:
+    """The parts and config folders of a set of plugins. `offers` holds the parts by kind and then by name."""
+
     def __init__(self, points: list[EntryPoint]) -> None:
-        self.offers: dict[str, dict[str, Offer]] = {kind: {} for kind in _OFFERED}
+        self.offers: dict[str, dict[str, Offer]] = {kind: {} for kind in _HOOKS}
         self.config_dirs: list[Path] = []
         self._manager = _Manager("rnowflow")
         self._manager.add_hookspecs(Hooks)
         for point in points:
-            with _blaming(point):
+            with _attributing_errors_to(point):
                 self._add(point)
 
     def _add(self, point: EntryPoint) -> None:
@@ -79,13 +82,13 @@ class Registry:
                 known = [name for name in vars(Hooks) if name.startswith("rnowflow_")]
                 raise ValueError(f"there is no hook {hook.name}; {suggest(hook.name, known)}")
 
-        for kind, (hook_name, base) in _OFFERED.items():
+        for kind, (hook_name, base) in _HOOKS.items():
             for offered in self._call(hook_name, plugin):
                 for name, part in offered.items():
                     if not (dataclasses.is_dataclass(part) and isinstance(part, type) and issubclass(part, base)):
                         raise TypeError(f"{name!r} must be a dataclass that extends {base.__name__}")
-                    if rival := self.offers[kind].get(name):
-                        raise ValueError(f"{rival.package} already has the {kind} {name!r}")
+                    if existing := self.offers[kind].get(name):
+                        raise ValueError(f"{existing.package} already has the {kind} {name!r}")
                     self.offers[kind][name] = Offer(part, _package(point), point.module)
         for folder in self._call("rnowflow_config_dir", plugin):
             if not Path(folder).is_dir():
@@ -93,14 +96,16 @@ class Registry:
             self.config_dirs.append(Path(folder).resolve())
 
     def _call(self, hook: str, plugin: object) -> list[Any]:
-        """Call one plugin's hook alone, so that each answer and each error has a known source."""
-        own = [one for one in getattr(self._manager.hook, hook).get_hookimpls() if one.plugin is plugin]
-        return [answer for one in own if (answer := one.function()) is not None]
+        """Call one plugin's hook alone, so that each result and each error has a known source."""
+        implementations = getattr(self._manager.hook, hook).get_hookimpls()
+        results = (found.function() for found in implementations if found.plugin is plugin)
+        return [result for result in results if result is not None]
 
 
 @cache
 def registry() -> Registry:
-    # The built-ins go first, so that a clash of names is blamed on the newcomer.
+    """Return the registry of the installed plugins, which are loaded at the first call."""
+    # The built-ins go first, so that a clash of names is blamed on the third-party plugin.
     points = entry_points(group="rnowflow")
     return Registry(sorted(points, key=lambda point: not _package(point).startswith("rnowflow ")))
 
@@ -116,11 +121,11 @@ def _describe(distribution: Any) -> str:
 
 
 @contextmanager
-def _blaming(point: EntryPoint) -> Iterator[None]:
+def _attributing_errors_to(point: EntryPoint) -> Iterator[None]:
     try:
         yield
     except Exception as error:
         raise Failed(
             f"The plugin {point.name!r} ({point.value}, from {_package(point)}) failed to load: "
-            f"{type(error).__name__}: {error}\nMend or uninstall that package."
+            f"{type(error).__name__}: {error}\nFix or uninstall that package."
         ) from error

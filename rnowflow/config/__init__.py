@@ -1,1 +1,1 @@
-"""From `conf/`, a project's config.yml and the command line to validated settings."""
+"""Turns `conf/`, a project's config.yml and the command line into validated settings."""

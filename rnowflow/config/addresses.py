@@ -1,4 +1,4 @@
-"""What `rollout.mcp_url` may hold: an http(s) URL, `localhost:PORT` in the sandbox, or `stdio:COMMAND ARGS`."""
+"""Parses `rollout.mcp_url`: an http(s) URL, `localhost:PORT` in the sandbox, or `stdio:COMMAND ARGS`."""
 
 import os
 import re
@@ -14,17 +14,20 @@ STDIO = "stdio:"
 _SECRET = re.compile(r"\$\{(\w+)\}")
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=", re.ASCII)
 _IN_SANDBOX = re.compile(r"(?:https?://)?localhost:(\d+)(?:[/?].*)?", re.IGNORECASE | re.ASCII)
-_FORMS = "write an http(s) URL, localhost:PORT for a server in the sandbox, or stdio:COMMAND"
+_VALID_FORMS = "write an http(s) URL, localhost:PORT for a server in the sandbox, or stdio:COMMAND"
 
 
 def sandbox_port(address: str) -> int | None:
-    """The port of a server inside the entry's sandbox. That is `localhost`; this machine is `127.0.0.1`."""
-    found = _IN_SANDBOX.fullmatch(address.strip())
-    return int(found[1]) if found else None
+    """Return the port of a server in the sandbox, or None. `localhost` is the sandbox, `127.0.0.1` the host."""
+    match = _IN_SANDBOX.fullmatch(address.strip())
+    return int(match[1]) if match else None
 
 
 def address_fault(address: str, secrets: Mapping[str, str] | None = None) -> tuple[str, str] | None:
-    """The cause and the fix, which quote no secret. Names in `${NAME}` are checked if `secrets` are given."""
+    """Return the cause and the fix for an invalid address, or None. Neither quotes a secret.
+
+    The names in `${NAME}` are checked only if `secrets` is given.
+    """
     address = address.strip()
     for name in _SECRET.findall(address):
         if secrets is not None and name not in secrets and not (address.startswith(STDIO) and name in os.environ):
@@ -39,17 +42,17 @@ def address_fault(address: str, secrets: Mapping[str, str] | None = None) -> tup
         return None if words else ("an MCP address has no command after stdio:", "write stdio:python server.py")
     if secrets is None and _SECRET.match(address):
         return None
-    return _url_fault(url_of(address, secrets or {}))
+    return _url_problem(url_of(address, secrets or {}))
 
 
-def _url_fault(url: str) -> tuple[str, str] | None:
+def _url_problem(url: str) -> tuple[str, str] | None:
     try:
         parts = urlsplit(url)
         port = parts.port
     except ValueError:
-        return "an MCP address has an unreadable host or port", _FORMS
+        return "an MCP address has an unreadable host or port", _VALID_FORMS
     if parts.scheme not in ("http", "https") or not parts.hostname or port == 0 or re.search(r"[\0- ]", url):
-        return "an MCP address is neither a URL nor a command", _FORMS
+        return "an MCP address is neither a URL nor a command", _VALID_FORMS
     if parts.hostname == "localhost" and sandbox_port(url) is None:
         return (
             "an MCP address on localhost, which means the sandbox, must start with localhost:PORT",
@@ -61,37 +64,37 @@ def _url_fault(url: str) -> tuple[str, str] | None:
 
 
 def url_of(address: str, secrets: Mapping[str, str]) -> str:
-    """With its scheme, and its secrets filled in. Those in the query are escaped.
+    """Return the address as a URL, with its scheme and its secrets filled in. Secrets in the query are escaped.
 
-    An unknown one becomes text that is valid anywhere in a URL, so that the rest can be checked without `.env`.
+    An unknown secret becomes text that is valid anywhere in a URL, so that the rest can be checked without `.env`.
     """
     base, mark, query = address.strip().partition("?")
-    base = _SECRET.sub(lambda found: secrets.get(found[1], "1"), base)
-    query = _SECRET.sub(lambda found: quote(secrets.get(found[1], ""), safe=""), query)
+    base = _SECRET.sub(lambda match: secrets.get(match[1], "1"), base)
+    query = _SECRET.sub(lambda match: quote(secrets.get(match[1], ""), safe=""), query)
     return ("http://" if re.match(r"(?i)localhost\b", base) else "") + base + mark + query
 
 
 def command_of(address: str, secrets: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The command of a stdio server, and the variables that its address names, as `${NAME}` or `NAME=value`."""
+    """Return a stdio server's command, and the variables that its address names as `${NAME}` or `NAME=value`."""
     known = {**os.environ, **secrets}
     named = {name: known[name] for name in _SECRET.findall(address)}
 
-    def filled(words: list[str]) -> list[str]:
-        return [_SECRET.sub(lambda found: named[found[1]], word) for word in words]
+    def substitute(words: list[str]) -> list[str]:
+        return [_SECRET.sub(lambda match: named[match[1]], word) for word in words]
 
-    assignments, command = map(filled, _split(address))
+    assignments, command = map(substitute, _split(address))
     return command, named | dict(assignment.split("=", 1) for assignment in assignments)
 
 
 def _split(address: str) -> tuple[list[str], list[str]]:
-    """The leading `NAME=value` words of a stdio address, and the rest."""
+    """Return the leading `NAME=value` words of a stdio address, and the rest."""
     words = shlex.split(address.strip().removeprefix(STDIO))
     assignments = list(takewhile(_ASSIGNMENT.match, words))
     return assignments, words[len(assignments) :]
 
 
 def label_of(address: str) -> str:
-    """The address for messages, without the places where a key may be written: options, password and query."""
+    """Return the address for messages, without the parts that may hold a key: options, password and query."""
     address = address.strip()
     if address.startswith(STDIO):
         program, *arguments = _split(address)[1]

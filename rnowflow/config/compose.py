@@ -1,7 +1,8 @@
 """Merges the layers of a config: the defaults, the project's file, config groups, and `key=value` overrides.
 
-Hydra composes only the config groups, and OmegaConf merges the layers as Hydra would. The defaults and the groups
-are therefore loaded once for a process, however many projects it loads.
+Hydra parses the overrides and composes the config groups, with its defaults lists and its search path. The result
+is merged between the project's file and the overrides by the OmegaConf calls that Hydra itself makes. This way the
+defaults and the groups are loaded once in a process, however many projects it loads.
 """
 
 from collections.abc import Iterable, Sequence
@@ -38,7 +39,7 @@ class Composed:
     overridden: set[str]
     """The dotted keys that the command line set."""
     arguments: Sequence[str] = ()
-    left_open: frozenset[str] = frozenset()
+    unset_keys: frozenset[str] = frozenset()
     """The keys that the user has not set, and that the memory planner may therefore choose."""
 
     def origin(self, key: str) -> tuple[str, int | None]:
@@ -162,7 +163,7 @@ def _interpret(override: Override) -> _GroupChoice | _Assignment:
 
 
 def _choose_option(group: str, option: str) -> _GroupChoice | _Assignment:
-    """Besides a group's files, `model=` takes any Hub id or folder, and a part's group any installed part."""
+    """Interpret `group=option`. `model=` also takes a Hub id or folder, and a part's group any installed part."""
     options = config_groups()[group]
     if option in options:
         return _GroupChoice(group, option)
@@ -179,7 +180,7 @@ def unknown_key_fix(key: str, siblings: Iterable[str] = ()) -> str:
     """Suggest a similar key of the same section, or the same key in another section."""
     section, _, name = key.rpartition(".")
     accepted = [*SECTIONS.get(section, Config).model_fields, *siblings]
-    elsewhere = {field: f"{other}.{field}" for other, model in SECTIONS.items() for field in model.model_fields}
+    elsewhere = {field: f"{parent}.{field}" for parent, model in SECTIONS.items() for field in model.model_fields}
     elsewhere |= {field: field for field in Config.model_fields}
     elsewhere |= {"kl_penalty_coef": "algorithm.kl_penalty_coef", "lr": "trainer.learning_rate"}
     if name not in elsewhere and (match := closest(name, accepted, cutoff=0.7)):

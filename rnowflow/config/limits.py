@@ -1,17 +1,21 @@
-"""Settings that are well-formed but can't be honoured. Each is refused, never ignored."""
+"""Finds settings that are well-formed but can't be honoured. Each is refused, never ignored."""
 
 from collections.abc import Iterator
 
 from rnowflow.config.compose import Composed
-from rnowflow.config.implied import is_installed
+from rnowflow.config.engines import installed_engines, is_installed, standalone_engines, teacher_engines
+from rnowflow.config.groups import fallback_engine
 from rnowflow.config.schema import SUPERVISED, Config, Doctor, Runtime
 from rnowflow.errors import suggest
 from rnowflow.interfaces import Algorithm, Engine, StandaloneEngine
 from rnowflow.registry import registry
 
+Refusals = Iterator[tuple[str, str, str]]
+"""Each item holds the dotted key to blame, the cause and the fix."""
 
-def refusals(composed: Composed, algorithm: Algorithm | None) -> Iterator[tuple[str, str, str]]:
-    """Key, cause and fix. It reads unvalidated values, so that these are reported with all other problems."""
+
+def training_refusals(composed: Composed, algorithm: Algorithm | None) -> Refusals:
+    """Check the algorithm and the data. It reads unvalidated values, so that all problems are reported at once."""
 
     def number(key: str) -> float | None:
         try:
@@ -19,41 +23,30 @@ def refusals(composed: Composed, algorithm: Algorithm | None) -> Iterator[tuple[
         except ValueError:
             return None
 
-    name, kind = composed.get("algorithm.name"), composed.dataset_type
-    if algorithm and kind in ("rl", "distill", *SUPERVISED) and kind != algorithm.dataset_type:
-        cause = f"{name} trains dataset_type {algorithm.dataset_type}, not {kind}"
+    name, dataset_type = composed.get("algorithm.name"), composed.dataset_type
+    if algorithm and dataset_type in ("rl", "distill", *SUPERVISED) and dataset_type != algorithm.dataset_type:
+        cause = f"{name} trains dataset_type {algorithm.dataset_type}, not {dataset_type}"
         yield "algorithm.name", cause, "remove algorithm.name, or change dataset_type"
     if algorithm and "teacher" in algorithm.needs and not composed.get("teacher.path"):
-        yield (
-            "teacher.path",
-            f"teacher.path is missing, and {name} needs it",
-            "set it to a Hub id, a folder or a run",
-        )
-    if str(composed.get("model.tuning")).lower() == "qlora" and not is_installed("bitsandbytes"):
+        cause = f"teacher.path is missing, and {name} needs it"
+        yield "teacher.path", cause, "set it to a Hub id, a folder or a run"
+    if composed.word("model.tuning") == "qlora" and not is_installed("bitsandbytes"):
         yield "model.tuning", "qlora needs bitsandbytes, which is not installed", "pip install bitsandbytes"
-    if kind in SUPERVISED and number("rollout.max_context_window") == 1:
+    if dataset_type in SUPERVISED and number("rollout.max_context_window") == 1:
         yield "rollout.max_context_window", "rollout.max_context_window leaves no token to learn", "raise it"
-
     if number("trainer.save_step") == 0:
-        yield (
-            "trainer.save_step",
-            "trainer.save_step can't be 0",
-            "use -1 to save at the end only, or N for every N",
-        )
+        fix = "use -1 to save at the end only, or N to save every N steps"
+        yield "trainer.save_step", "trainer.save_step can't be 0", fix
     group_size = number("data.group_size")
     if algorithm and group_size and 0 < group_size < algorithm.min_group_size:
-        cause = f"data.group_size is too small: {composed.get('algorithm.name')} compares the rollouts of a group"
+        cause = f"data.group_size is too small: {name} compares the rollouts of a group"
         yield "data.group_size", cause, f"use at least {algorithm.min_group_size}"
     if number("data.val_split") and composed.get("data.eval_file"):
-        yield (
-            "data.val_split",
-            "data.val_split and data.eval_file both name held-out rows",
-            "keep one of them",
-        )
+        yield "data.val_split", "data.val_split and data.eval_file both name held-out rows", "keep one of them"
 
 
 def placement_keys(runtime: Runtime) -> list[str]:
-    """Those that are set and that only Ray can honour."""
+    """Return the dotted keys that are set and that only Ray can honour."""
     keys = [key for key in ("address", "gpus") if getattr(runtime, key)]
     for name, role in runtime.roles.items():
         keys += [
@@ -62,60 +55,66 @@ def placement_keys(runtime: Runtime) -> list[str]:
     return [f"runtime.{key}" for key in keys]
 
 
-def runtime_refusals(config: Config, engine: Engine | None) -> Iterator[tuple[str, str, str]]:
-    runtime, teacher = config.runtime, config.teacher
+def runtime_refusals(runtime: Runtime) -> Refusals:
     if runtime.name == "local":
         for key in placement_keys(runtime):
             yield key, f"{key} needs Ray, but runtime.name is local", "use runtime=ray, or remove it"
     elif runtime.device.startswith("cuda:") and (runtime.name == "ray" or placement_keys(runtime)):
-        yield (
-            "runtime.device",
-            "Ray chooses each worker's GPU",
-            "use runtime.device=cuda, and CUDA_VISIBLE_DEVICES",
-        )
+        cause = "runtime.device names one GPU, but Ray chooses each worker's GPU"
+        yield "runtime.device", cause, "use runtime.device=cuda, and choose the GPUs with CUDA_VISIBLE_DEVICES"
     if "://" in (runtime.address or ""):
         fix = "give the head's HOST:PORT, or `auto` on one of its nodes; for a Jobs URL, use `rnowflow login`"
         yield "runtime.address", "runtime.address can't be a URL", fix
-    standalone = isinstance(engine, StandaloneEngine)
+
+
+def engine_refusals(config: Config, engine: Engine) -> Refusals:
+    name, standalone = config.rollout.engine, isinstance(engine, StandaloneEngine)
     if standalone and config.model.tuning == "qlora":
-        cause = f"{config.rollout.engine} can't sample from the 4-bit weights that qlora trains"
-        yield "model.tuning", cause, "use rollout=torch, or model.tuning=lora"
-    takes_turns = standalone and config.samples and not config.rollout.max_staleness
-    if runtime.offload and engine and not (takes_turns and config.model.tuning == "lora"):
-        cause = "runtime.offload needs an adapter, and an engine of its own that samples between updates"
-        yield "runtime.offload", cause, "use model.tuning=lora rollout=vllm rollout.max_staleness=0, or remove it"
-    if standalone and runtime.device.startswith("cuda:"):
-        yield (
-            "runtime.device",
-            f"{config.rollout.engine} takes the first GPUs",
-            "choose them with CUDA_VISIBLE_DEVICES",
-        )
-    if teacher.engine == "vllm" or (teacher.tensor_parallel or 1) > 1:
-        key = "teacher.engine" if teacher.engine == "vllm" else "teacher.tensor_parallel"
-        if engine and (not standalone or teacher.engine == "torch"):
-            yield (
-                key,
-                f"{key} needs vLLM to sample and to score",
-                "add rollout=vllm teacher.engine=vllm, or remove it",
-            )
-        elif config.rollout.temperature != 1:
-            yield (
-                key,
-                "vLLM scores a teacher's tokens at temperature 1 only",
-                f"set rollout.temperature=1, or remove {key}",
-            )
+        cause = f"{name} can't sample from the 4-bit weights that qlora trains"
+        yield "model.tuning", cause, f"use rollout={fallback_engine()}, or model.tuning=lora"
+    samples_between_updates = standalone and config.samples and not config.rollout.max_staleness
+    if config.runtime.offload and not (samples_between_updates and config.model.tuning == "lora"):
+        cause = "runtime.offload needs an adapter, and a standalone engine that samples between updates"
+        suitable = name if standalone else next(iter(standalone_engines()), name)
+        fix = f"use model.tuning=lora rollout={suitable} rollout.max_staleness=0, or remove it"
+        yield "runtime.offload", cause, fix
+    if standalone and config.runtime.device.startswith("cuda:"):
+        cause = f"runtime.device names one GPU, but {name} takes the first visible GPUs"
+        yield "runtime.device", cause, "choose the GPUs with CUDA_VISIBLE_DEVICES"
 
 
-def doctor_refusals(doctor: Doctor) -> Iterator[tuple[str, str, str]]:
-    known = registry().offers["rule"]
+def teacher_refusals(config: Config) -> Refusals:
+    """Check a teacher that asks for an engine. That must be the sampler's engine, whose settings it inherits."""
+    teacher, sampler_engine, capable = config.teacher, config.rollout.engine, teacher_engines()
+    names_engine = teacher.engine not in (None, fallback_engine())
+    key = "teacher.engine" if names_engine else "teacher.tensor_parallel"
+    if not names_engine and (teacher.tensor_parallel or 1) == 1:
+        return
+    if names_engine and teacher.engine not in capable:
+        reason = "can't score a teacher's tokens" if teacher.engine in installed_engines() else "is not installed"
+        fix = suggest(str(teacher.engine), [fallback_engine(), *capable])
+        yield key, f"teacher.engine can't be {teacher.engine!r}, since that engine {reason}", fix
+    elif sampler_engine not in capable or teacher.engine not in (None, sampler_engine):
+        suitable = teacher.engine if names_engine else next(iter(capable), None)
+        fix = f"add rollout={suitable} teacher.engine={suitable}, or remove it" if suitable else "remove it"
+        yield key, f"{key} needs one standalone engine both to sample and to serve the teacher", fix
+    elif config.rollout.temperature != 1:
+        cause = f"{sampler_engine} scores a teacher's tokens at temperature 1 only"
+        yield key, cause, f"set rollout.temperature=1, or remove {key}"
+
+
+def doctor_refusals(doctor: Doctor) -> Refusals:
+    rules = registry().offers["rule"]
     for key in ("ignore", "stop_on", "rollback_on"):
         for name in getattr(doctor, key):
-            if name not in known:
-                yield f"doctor.{key}", f"doctor.{key} names no rule {name!r}", suggest(name, known)
+            if name not in rules:
+                yield f"doctor.{key}", f"doctor.{key} names no rule {name!r}", suggest(name, rules)
             elif key != "ignore" and name in doctor.ignore:
                 yield f"doctor.{key}", f"{name} is in both doctor.ignore and doctor.{key}", "keep one"
 
 
 def mcp_addresses(composed: Composed) -> list[str]:
-    given = composed.get("rollout.mcp_url")
-    return [one for one in (given if isinstance(given, list) else [given]) if one and isinstance(one, str)]
+    """Return the addresses in `rollout.mcp_url`, which may not be valid yet."""
+    value = composed.get("rollout.mcp_url")
+    addresses = value if isinstance(value, list) else [value]
+    return [address for address in addresses if address and isinstance(address, str)]

@@ -1,22 +1,25 @@
-"""Settings that are allowed, but don't do what their author may think."""
+"""Finds settings that are allowed, but may not do what the user expects."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from rnowflow.config.compose import Composed
+from rnowflow.config.engines import fallback_notice
 from rnowflow.config.groups import default_values
-from rnowflow.config.implied import fallback_notice
 from rnowflow.config.schema import Config, Rollout
 from rnowflow.interfaces import Algorithm
 
-_FORMATTING = ("max_context_window", "reasoning_mode", "tool_format")
+_FORMAT_KEYS = ("max_context_window", "reasoning_mode", "tool_format")
 
 
 class Notices(NamedTuple):
+    """The messages about a valid config that the user should see."""
+
     dropped: list[str]
-    """Keys of the file that a choice on the command line has set aside."""
+    """One for each key of the file that a choice on the command line has dropped."""
     cautions: list[str]
     idle_in_training: list[str]
+    """One for each key that is set, but that training ignores."""
 
 
 def cautions(composed: Composed, config: Config, algorithm: Algorithm) -> Iterator[str]:
@@ -30,37 +33,38 @@ def cautions(composed: Composed, config: Config, algorithm: Algorithm) -> Iterat
         yield "rollout.thinking_tokens has no effect, since rollout.max_tokens sets no limit to add it to."
 
 
-def idle_in_training(composed: Composed, config: Config, algorithm: Algorithm) -> Iterator[str]:
+def ignored_keys(composed: Composed, config: Config, algorithm: Algorithm) -> Iterator[str]:
+    """Yield a notice for each key that the user has changed from its default, and that training ignores."""
     name = config.algorithm.name
-    idle: dict[str, str] = {}
+    ignored: dict[str, str] = {}
     if "teacher" not in algorithm.needs:
-        idle |= dict.fromkeys(
+        ignored |= dict.fromkeys(
             ("teacher.path", "teacher.agentic"), f"{name} has no teacher; only `rnowflow generate` uses it"
         )
-        idle |= dict.fromkeys(
+        ignored |= dict.fromkeys(
             ("teacher.engine", "teacher.tensor_parallel", "runtime.teacher"), f"{name} has no teacher"
         )
     if config.runtime.device == "cpu":
-        idle |= dict.fromkeys(("runtime.gpu_gib", "runtime.offload"), "the run uses no GPU")
+        ignored |= dict.fromkeys(("runtime.gpu_gib", "runtime.offload"), "the run uses no GPU")
     if config.runtime.name == "local":
-        idle |= dict.fromkeys(("runtime.stall_minutes", "runtime.max_restarts"), "runtime=local has no actors")
+        ignored |= dict.fromkeys(("runtime.stall_minutes", "runtime.max_restarts"), "runtime=local has no actors")
     if "critic" not in algorithm.needs:
-        idle["trainer.critic_learning_rate"] = f"{name} has no critic"
+        ignored["trainer.critic_learning_rate"] = f"{name} has no critic"
     if not config.doctor.rollback_on:
         keys = "doctor.rollback_factor", "doctor.max_rollbacks", "doctor.checkpoint_step"
-        idle |= dict.fromkeys(keys, "doctor.rollback_on names no rule")
+        ignored |= dict.fromkeys(keys, "doctor.rollback_on names no rule")
     if config.model.tuning == "full":
-        idle |= dict.fromkeys(("model.qlora_rank", "model.qlora_alpha"), "full fine-tuning has no adapter")
+        ignored |= dict.fromkeys(("model.qlora_rank", "model.qlora_alpha"), "full fine-tuning has no adapter")
     if not config.samples:
-        sampling = [f"rollout.{key}" for key in Rollout.model_fields if key not in _FORMATTING]
-        idle |= dict.fromkeys(
+        sampling = [f"rollout.{key}" for key in Rollout.model_fields if key not in _FORMAT_KEYS]
+        ignored |= dict.fromkeys(
             (*sampling, "data.group_size", "reward.name", "runtime.sampler", "runtime.rollouts"),
             f"{name} samples nothing",
         )
-        del idle["rollout.engine"]  # its evals may sample
-    given = {".".join(key.split(".")[:2]) for key in (*composed.layer.lines, *composed.overridden)}
-    idle = {key: reason for key, reason in idle.items() if key in given}
-    for key, reason in idle.items():
+        del ignored["rollout.engine"]  # a supervised run's evals may sample
+    set_by_user = {".".join(key.split(".")[:2]) for key in (*composed.layer.lines, *composed.overridden)}
+    ignored = {key: reason for key, reason in ignored.items() if key in set_by_user}
+    for key, reason in ignored.items():
         section, field = key.split(".")
         if getattr(config, section).model_dump()[field] != default_values()[section][field]:
             yield f"{key} has no effect on training: {reason}."

@@ -1,4 +1,4 @@
-"""The command line's `key=value` and `group=option` arguments, in Hydra's grammar."""
+"""Parses and writes the command line's `key=value` and `group=option` arguments, in Hydra's grammar."""
 
 import itertools
 import re
@@ -16,7 +16,7 @@ COMMAND_LINE = "command line"
 
 
 def assignment(key: str, value: str) -> str:
-    """An override that sets `key` to exactly this text."""
+    """Return an override that sets `key` to exactly this text."""
     return f"{key}={quoted(value)}"
 
 
@@ -25,7 +25,7 @@ def quoted(text: str) -> str:
 
 
 def model_override(model: str) -> str:
-    """What `--model` means: a preset, or else a Hub id, a folder or a run."""
+    """Return the override that `--model` stands for. It names a preset, or else a Hub id, a folder or a run."""
     return f"model={model}" if model in config_groups()["model"] else assignment("model.path", model)
 
 
@@ -40,12 +40,12 @@ def parse(argument: str) -> Override:
             return _parser().parse_overrides([attempt])[0]
         except HydraException:
             continue
-    fix = "write key=value, with quotes around odd text: \"key='a, b'\""
+    fix = "write key=value, with quotes around special characters: \"key='a, b'\""
     raise Refused(f"can't read the argument {argument!r}", fix, COMMAND_LINE)
 
 
 def expand_sweep(arguments: Sequence[str]) -> list[list[str]]:
-    """One list of overrides for each job, the last argument varying fastest."""
+    """Return the overrides of each job of a sweep. The last argument varies fastest."""
     return [list(job) for job in itertools.product(*map(_choices, arguments))]
 
 

@@ -25,7 +25,7 @@ def _true_is_always(value: Any) -> Any:
 
 Number = Annotated[Value, BeforeValidator(_not_boolean)]
 Count = Number[Annotated[int, Field(ge=1)]]
-Tally = Number[Annotated[int, Field(ge=0)]]
+NonNegativeInt = Number[Annotated[int, Field(ge=0)]]
 Positive = Number[Annotated[float, Field(gt=0)]]
 NonNegative = Number[Annotated[float, Field(ge=0)]]
 Word = Annotated[Value, BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)]
@@ -34,12 +34,16 @@ Names = Annotated[list[str], BeforeValidator(lambda value: [value] if isinstance
 
 
 class Section(BaseModel):
+    """An immutable section of the config. Keys that it doesn't declare are left to `validate`."""
+
     model_config = ConfigDict(
         frozen=True, extra="ignore", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=True
     )
 
 
 class Data(Section):
+    """`data`: the files of rows, and the size of a batch."""
+
     train_file: Text
     eval_file: Text | Literal[False] | None
     eval_rows: Count
@@ -50,6 +54,8 @@ class Data(Section):
 
 
 class Model(Section):
+    """`model`: the model to train, and how it is tuned."""
+
     path: Text | Annotated[list[Text], Field(min_length=1)]
     revision: Text | None
     base: Text | None
@@ -63,13 +69,17 @@ class Model(Section):
 
 
 class Named(Section):
+    """A section whose only core key chooses a part: `algorithm` or `tracker`."""
+
     name: str
 
 
 class Rollout(Section):
+    """`rollout`: the engine, and the limits on sampling, tools and rewards."""
+
     engine: str
     max_tokens: Count | None
-    thinking_tokens: Tally | None
+    thinking_tokens: NonNegativeInt | None
     temperature: Positive
     ignore_eos: bool
     max_context_window: Count
@@ -87,24 +97,26 @@ class Rollout(Section):
     max_tool_response: Count | None
     stop_if_tools_fail: bool
     outage_timeout: NonNegative
-    retries: Tally | None
-    max_staleness: Tally
+    retries: NonNegativeInt | None
+    max_staleness: NonNegativeInt
 
     @property
     def mcp_addresses(self) -> list[str]:
         return [self.mcp_url] if isinstance(self.mcp_url, str) else self.mcp_url or []
 
     def turn_tokens(self, thinks: bool) -> int | None:
-        """The most tokens that a model may write in one turn. None leaves the limit to the context window."""
+        """Return the most tokens that a model may write in a turn. None leaves the limit to the context window."""
         return self.max_tokens and self.max_tokens + ((self.thinking_tokens or 0) if thinks else 0)
 
 
 class Trainer(Section):
+    """`trainer`: the optimizer, the length of the run, and when it evaluates and saves."""
+
     num_epochs: Count
     learning_rate: Positive
     critic_learning_rate: Positive | None
     lr_schedule: Word[Literal["constant", "linear", "cosine"]]
-    warmup_steps: Tally
+    warmup_steps: NonNegativeInt
     max_steps: Count | None
     max_grad_norm: Positive
     micro_batch_tokens: Count | None
@@ -116,20 +128,24 @@ class Trainer(Section):
 
 
 class Reward(Section):
+    """`reward`: a built-in reward for every row, and how rewards are combined."""
+
     name: str | None
     weights: dict[Text, Number[float]]
     pass_on: Names
 
 
 class Sandbox(Named):
+    """`sandbox`: the backend that isolates tools and rewards, and what they can reach."""
+
     network: bool | None
     secrets: list[Text] | bool | None
-    warm: Tally
+    warm: NonNegativeInt
     max_boxes: Count
 
 
 class Role(Section):
-    """One kind of Ray actor. `cpus` and `resources` are each replica's."""
+    """The placement of one kind of Ray actor. `cpus` and `resources` are per replica."""
 
     model_config = ConfigDict(extra="forbid")
 
@@ -138,12 +154,16 @@ class Role(Section):
     resources: dict[Text, Positive] | None = None
 
 
-class GuestRole(Role):
+class ColocatableRole(Role):
+    """The placement of the samplers or the teachers, which can be colocated with the learner."""
+
     shared: bool | None = None
     """Whether it runs on the learners' devices."""
 
 
 class Runtime(Section):
+    """`runtime`: where the workers run, and on which devices."""
+
     name: Word[Literal["auto", "local", "ray"]]
     device: Word[Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")]]
     threads: Count | None
@@ -153,11 +173,11 @@ class Runtime(Section):
     gpu_gib: Positive | None
     offload: bool | None
     learner: Role
-    sampler: GuestRole
-    teacher: GuestRole
+    sampler: ColocatableRole
+    teacher: ColocatableRole
     rollouts: Role
     stall_minutes: Positive
-    max_restarts: Tally
+    max_restarts: NonNegativeInt
 
     @property
     def roles(self) -> dict[str, Role]:
@@ -165,18 +185,24 @@ class Runtime(Section):
 
 
 class Teacher(Section):
+    """`teacher`: the model that distillation learns from."""
+
     path: Text | None
     agentic: bool
-    engine: Word[Literal["torch", "vllm"]] | None
+    engine: Word[Text] | None
     tensor_parallel: Count | None
 
 
 class Run(Section):
+    """`run`: the run's folder and name."""
+
     dir: Text | None
     name: str | None
 
 
 class Doctor(Section):
+    """`doctor`: which diagnostic rules apply during training, and what their findings trigger."""
+
     live: bool
     ignore: Names
     stop_on: Names
@@ -188,6 +214,8 @@ class Doctor(Section):
 
 
 class Eval(Section):
+    """An item of `evals`: a saved eval that training repeats."""
+
     model_config = ConfigDict(extra="forbid")
 
     eval_id: Text
@@ -202,6 +230,8 @@ class Eval(Section):
 
 
 class Config(Section):
+    """A whole validated config, without the keys that belong to its parts."""
+
     project_name: str | None
     description: str | None
     project_id: str | None
@@ -224,6 +254,7 @@ class Config(Section):
 
     @property
     def samples(self) -> bool:
+        """Whether training generates rollouts, as opposed to reading demonstrations."""
         return self.dataset_type not in SUPERVISED
 
 

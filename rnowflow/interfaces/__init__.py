@@ -1,4 +1,4 @@
-"""The swappable parts.
+"""The base classes of the parts that plugins provide.
 
 A part is a frozen dataclass whose fields are its config keys, so the core can validate and print its
 settings without starting it. Parts import heavy libraries inside their methods, which keeps `check` quick.

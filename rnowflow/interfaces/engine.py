@@ -1,4 +1,4 @@
-"""The parts that answer prompts: in tokens from the policy's weights, or in messages from an endpoint."""
+"""The interfaces of inference engines, which return token ids from local weights or messages from an endpoint."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, Self
+from typing import TYPE_CHECKING, ClassVar, Literal, Self
 
 from rnowflow.errors import Refused
 from rnowflow.interfaces.memory import Budget, Footprint, ModelSize, Workload
@@ -26,20 +26,20 @@ class Sampler(ABC):
 
     @abstractmethod
     async def generate(self, request: Request) -> Completion:
-        """Raises Unavailable if the engine is down, and the episode is then tried again."""
+        """Sample a completion. Raise `Unavailable` if the engine is down, and the episode is then retried."""
 
     @abstractmethod
     async def update(self, weights: Mapping[str, torch.Tensor], version: int) -> None:
-        """Finish the requests in flight, adopt these adapter weights, and drop every cached prefix.
+        """Finish the requests in flight, load these trained weights, and drop every cached prefix.
 
-        Requests that come meanwhile wait for the new weights.
+        Requests that arrive meanwhile wait for the new weights.
         """
 
     async def sleep(self) -> None:  # noqa: B027
-        """Nothing will be asked until the next `update`, so the device's memory may be given up."""
+        """Free device memory, if the engine can. No request arrives until the next `update`."""
 
     async def score(self, segment: Segment) -> list[float]:
-        """The log-probability of each sampled token at temperature 1. Only a teacher's engine needs it."""
+        """Return each sampled token's log-probability at temperature 1. See `StandaloneEngine.can_score`."""
         raise NotImplementedError(f"{type(self).__name__} can't score a teacher's tokens")
 
     @abstractmethod
@@ -47,12 +47,21 @@ class Sampler(ABC):
 
 
 class Engine(ABC):
+    """The settings of an inference engine, which `rollout.engine` chooses. This kind runs the learner's model."""
+
+    gpu_priority: ClassVar[int] = 0
+    """A run on GPUs that names no engine gets the usable one with the highest priority. 0 is never chosen so."""
+
+    @classmethod  # noqa: B027
+    def check_installed(cls) -> None:
+        """Raise `Refused` if the engine can't run on this machine. It must not import a large library."""
+
     @abstractmethod
     def start(self, policy: Policy, decode: Callable[[Sequence[int]], str]) -> Sampler:
-        """A sampler holding the policy's present weights, as version 0."""
+        """Return a sampler that holds the policy's current weights as version 0."""
 
     def footprint(self, model: ModelSize, workload: Workload, gpu_memory: int) -> Footprint:
-        """What a sampler holds on each GPU, for the memory planner. The default is a plain copy of the model."""
+        """Return a sampler's memory on each GPU, for the planner. The default is a plain copy of the model."""
         per_token = model.attention_layers * model.key_value_heads * model.head_width * model.itemsize
         return Footprint(
             weights=model.weight_bytes + model.adapter_parameters * model.itemsize,
@@ -62,7 +71,7 @@ class Engine(ABC):
         )
 
     def within(self, budget: Budget) -> Self:
-        """The same engine, with the settings that keep it to the memory that the planner gives it."""
+        """Return this engine with settings that keep it within the planner's memory budget."""
         return self
 
 
@@ -71,45 +80,48 @@ Sharing = Literal["alone", "in_turn", "at_once"]
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
+    """The model that a standalone engine is to load, and the conditions under which it runs."""
+
     path: str
     """The base model: a Hub id or a folder."""
     adapter: Path | None
     """A saved adapter to serve. A model that is trained has none, and gets its weights by `Sampler.update`."""
     skeleton: PreTrainedModel
-    """The model on the meta device, with any adapter. What `update` will bring requires a gradient."""
+    """The model on the meta device, with any adapter. The weights that `update` sends require gradients."""
     chat: ChatFormat
     device: torch.device
     context: int
     sharing: Sharing = "alone"
-    """Whether other models use its GPUs: never, while it sleeps, or at any time."""
+    """When other models use the same GPUs: never, while the sampler sleeps, or at any time."""
     scores: bool = False
-    """It is a teacher, and will only be asked to `score`."""
+    """Whether the model is a teacher, whose sampler is only asked to `score`."""
 
 
 class StandaloneEngine(Engine):
     """An engine that loads the model by itself, instead of running the learner's."""
 
+    can_score: ClassVar[bool] = False
+    """Whether its sampler implements `score`, so that it can serve a teacher and be named in `teacher.engine`."""
+
     @property
     def gpus(self) -> int:
-        """How many a sampler takes."""
+        """The number of GPUs that one sampler takes."""
         return 1
 
-    def check_installed(self) -> None:
-        """Raises Refused if it can't run here. It is called before a private Ray is started, so it is quick."""
-
     def check_model(self, model: ModelSize) -> None:
-        """Raises Refused if it can't sample from this model while it is trained."""
+        """Raise `Refused` if the engine can't sample from this model during training."""
 
     def spread_over(self, gpus: int, model: ModelSize) -> Self | None:
-        """The same engine with a sampler on this many GPUs, or None if its settings or the model forbid that."""
+        """Return this engine with a sampler on `gpus` GPUs, or None if its settings or the model forbid that."""
         return self if gpus == self.gpus else None
 
     def for_teacher(self, gpus: int) -> Self:
-        """The same engine, for another model on this many GPUs."""
+        """Return this engine with settings for a teacher on `gpus` GPUs."""
         return self
 
     @abstractmethod
-    def launch(self, model: ServedModel) -> Sampler: ...
+    def launch(self, model: ServedModel) -> Sampler:
+        """Load the model, and return its sampler."""
 
     def start(self, policy: Policy, decode: Callable[[Sequence[int]], str]) -> Sampler:
         raise TypeError(f"{type(self).__name__} loads the model by itself: call `launch`")
@@ -117,6 +129,8 @@ class StandaloneEngine(Engine):
 
 @dataclass(frozen=True, kw_only=True)
 class ChatRequest:
+    """A request to an endpoint for the assistant's next message."""
+
     messages: Sequence[Message]
     tools: Sequence[ToolSchema] = ()
     max_tokens: int | None = None
@@ -124,20 +138,22 @@ class ChatRequest:
     seed: int = 0
     reasoning_mode: str | None = None
     time_limit: float = math.inf
-    """The seconds that the episode has left. Only what `Reply.seconds` counts is held to it."""
+    """The seconds that the episode has left. Only the time that `Reply.seconds` measures counts against it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
+    """An endpoint's answer to a `ChatRequest`."""
+
     message: Message
-    """As `ChatFormat.parse` gives it."""
+    """The assistant's message, in the form that `ChatFormat.parse` returns."""
     ended: Literal["stop", "length"]
     context_tokens: int = 0
-    """The prompt and the reply together, if the endpoint counts them."""
+    """The tokens of the prompt and the reply together, if the endpoint counts them."""
     thinking: str = ""
     """The text before the content, as the model wrote it, tags included. `rollout.include_thinking` shows it."""
     seconds: float = field(default=0.0, compare=False)
-    """How long the endpoint took, without the time in our queue or spent on outages."""
+    """How long the endpoint took, without the time spent in the client's queue or on outages."""
 
 
 class Endpoint(ABC):
@@ -145,11 +161,14 @@ class Endpoint(ABC):
 
     @abstractmethod
     async def respond(self, request: ChatRequest) -> Reply:
-        """Raises Unavailable for an outage, ValueError for messages that it rejects (too many tokens, say),
-        and Refused for what no request can get past, such as a wrong key. It raises TimeoutError once the
-        request passes its `time_limit`, and EpisodeFailed for another fault that the model could have caused.
+        """Return the model's reply. If the last message is the assistant's, continue it and return the whole turn.
 
-        If the last message is the assistant's, the model continues it, and the reply holds the whole turn.
+        Raises:
+            Unavailable: the endpoint is down.
+            ValueError: it rejects these messages, for example because they have too many tokens.
+            Refused: no request can succeed, for example because the key is wrong.
+            TimeoutError: the request has passed its `time_limit`.
+            EpisodeFailed: another fault occurred, which the model could have caused.
         """
 
     @abstractmethod
@@ -160,7 +179,8 @@ class RemoteEngine(Engine):
     """An engine for a model that is served elsewhere. It can be tested and evaluated, but not trained."""
 
     @abstractmethod
-    def connect(self, model: str, secrets: Mapping[str, str]) -> Endpoint: ...
+    def connect(self, model: str, secrets: Mapping[str, str]) -> Endpoint:
+        """Return a client for the named model. `secrets` holds the project's `.env`."""
 
     def start(self, policy: Policy, decode: Callable[[Sequence[int]], str]) -> Sampler:
         raise self.training_refusal()
@@ -169,5 +189,5 @@ class RemoteEngine(Engine):
     def training_refusal() -> Refused:
         return Refused(
             "a chat endpoint can't be trained on-policy: it gives no token ids and takes no new weights",
-            "train with rollout=torch, and keep the endpoint for `rnowflow test` and `rnowflow eval`",
+            "train with rollout.engine unset, and keep the endpoint for `rnowflow test` and `rnowflow eval`",
         )

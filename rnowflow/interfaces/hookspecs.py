@@ -11,34 +11,36 @@ hookspec = pluggy.HookspecMarker("rnowflow")
 
 
 class Hooks:
+    """The specifications of the hooks, for pluggy."""
+
     @hookspec
     def rnowflow_algorithms(self) -> Mapping[str, type[Algorithm]] | None:
-        """Chosen by `algorithm.name`."""
+        """Return algorithms, which `algorithm.name` chooses from."""
 
     @hookspec
     def rnowflow_models(self) -> Mapping[str, type[ModelFamily]] | None:
-        """Chosen by `model.family`."""
+        """Return model families, which `model.family` chooses from."""
 
     @hookspec
     def rnowflow_engines(self) -> Mapping[str, type[Engine]] | None:
-        """Chosen by `rollout.engine`."""
+        """Return engines, which `rollout.engine` chooses from."""
 
     @hookspec
     def rnowflow_sandboxes(self) -> Mapping[str, type[Sandbox]] | None:
-        """Chosen by `sandbox.name`."""
+        """Return sandbox backends, which `sandbox.name` chooses from."""
 
     @hookspec
     def rnowflow_rewards(self) -> Mapping[str, type[Reward]] | None:
-        """Chosen by `reward.name` for every entry, or by an entry's own `rewards`."""
+        """Return rewards, which `reward.name` chooses for every row, or a row's `rewards` for that row."""
 
     @hookspec
     def rnowflow_trackers(self) -> Mapping[str, type[Tracker]] | None:
-        """Chosen by `tracker.name`."""
+        """Return trackers, which `tracker.name` chooses from."""
 
     @hookspec
     def rnowflow_rules(self) -> Mapping[str, type[Rule]] | None:
-        """The doctor applies them all. A name is the id of its findings."""
+        """Return rules for the doctor, which applies them all. A rule's name is the id of its findings."""
 
     @hookspec
     def rnowflow_config_dir(self) -> Path | None:
-        """A folder of Hydra config groups, such as `algo/NAME.yaml`."""
+        """Return a folder of Hydra config groups, such as `algo/NAME.yaml`."""

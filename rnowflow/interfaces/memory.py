@@ -1,4 +1,4 @@
-"""What the memory planner and the engines tell each other. All sizes are in bytes."""
+"""The types that the memory planner and the engines exchange. All sizes are in bytes."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,14 +8,14 @@ GIB = 2**30
 
 @dataclass(frozen=True)
 class Activations:
-    """What a forward pass saves for the backward pass."""
+    """The memory that one layer's forward pass saves for the backward pass."""
 
     per_token: float
     per_pair: float = 0.0
-    """For each pair of a sequence's tokens. Only attention that writes out its scores has such a term."""
+    """The bytes for each pair of a sequence's tokens. Only attention that materialises its scores has any."""
 
     def of(self, tokens: int, longest: int | None = None) -> int:
-        """For `tokens` in sequences of at most `longest`, or in one sequence."""
+        """Return the bytes for `tokens` in sequences of at most `longest`, or in one sequence."""
         return int(tokens * (self.per_token + self.per_pair * min(tokens, longest or tokens)))
 
 
@@ -27,21 +27,21 @@ class ModelSize:
     """The transformers config of its language model."""
     itemsize: int
     parameters: int
-    """Those of the base model, without an adapter."""
+    """The parameter count of the base model, without an adapter."""
     layer_parameters: int
-    """Those of its largest decoder layer."""
+    """The parameters of its largest decoder layer."""
     outer_parameters: int
-    """Those outside the decoder layers: the embeddings, the head and a vision tower."""
+    """The parameters outside the decoder layers: the embeddings, the head and a vision tower."""
     linear_parameters: int
-    """Those in the decoder's plain linear layers, which QLoRA quantises. Fused experts are not among them."""
+    """The parameters of the decoder's linear layers, which QLoRA quantises. Fused experts don't count."""
     adapter_parameters: int
     trained_parameters: int
     quantization: str | None
     """The format in which its checkpoint is quantised, if it is."""
     checkpoint_bytes: int
-    """The weights as an engine holds them that computes on a quantised checkpoint as it is."""
+    """The size of the weights in an engine that keeps a quantised checkpoint quantised."""
     layers: tuple[Activations, ...]
-    """What each decoder layer saves."""
+    """The activations of each decoder layer."""
     shares_prefixes: bool
     reads_images: bool
 
@@ -51,7 +51,7 @@ class ModelSize:
 
     @property
     def suits_qlora(self) -> bool:
-        """QLoRA can't shrink a model whose weights are quantised already, or are mostly in fused experts."""
+        """Whether QLoRA shrinks the model. It doesn't if the weights are quantised, or mostly in fused experts."""
         return not self.quantization and 2 * self.linear_parameters >= self.parameters - self.outer_parameters
 
     @property
@@ -66,19 +66,20 @@ class ModelSize:
 
     @property
     def head_width(self) -> int:
-        """The numbers in one head's key and value together."""
+        """The dimensions of one head's key and value together."""
         config = self.config
         if getattr(config, "kv_lora_rank", None):  # latent attention
             return int(config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
         return 2 * int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)
 
     def largest_layer(self, tokens: int, longest: int | None = None) -> int:
+        """Return the activations of the layer that saves the most."""
         return max(layer.of(tokens, longest) for layer in self.layers)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """What one step asks of the samplers and the learner, in tokens."""
+    """The size of one training step, in tokens."""
 
     prompt: int
     """The longest prompt of any turn."""
@@ -87,35 +88,35 @@ class Workload:
     groups: int
     group_size: int
     scores: bool = False
-    """Whether the sequences are only read, by a teacher."""
+    """Whether the sequences are only scored by a teacher, and not generated."""
 
     def step_tokens(self, *, shared: bool) -> int:
-        """The most that a step can have, with or without a group sharing its prompt."""
+        """Return the most tokens that a step can have. With `shared`, a group's prompt counts once."""
         prompt = self.prompt if shared and self.prompt < self.context else 0
         return self.groups * (prompt + self.group_size * (self.context - prompt))
 
 
 @dataclass(frozen=True, kw_only=True)
 class Footprint:
-    """What a sampler holds on each of its GPUs."""
+    """The memory that a sampler takes on each of its GPUs."""
 
     weights: int
     working: int
     """Its activations, logits and CUDA graphs."""
     cache_per_token: int
     smallest_cache: int
-    """The cache that it needs to run the workload at all."""
+    """The KV cache that it needs to run the workload at all."""
     fixed_cache: int | None = None
     """The cache's size, if the engine's settings decide it."""
     asleep: int | None = None
-    """What it still holds after `Sampler.sleep` has moved its weights to the host. None if it never does."""
+    """The memory that it keeps after `Sampler.sleep` has moved its weights to the host. None if it can't sleep."""
     preallocates: bool = True
     """Whether it takes its whole cache at the start, and not as sequences need it."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Budget:
-    """What the planner gives a sampler on each of its GPUs."""
+    """The memory that the planner gives a sampler on each of its GPUs."""
 
     cache: int
     share: float

@@ -1,4 +1,4 @@
-"""What `runtime=auto` means for a config on this machine."""
+"""Resolves `runtime=auto` for a config on this machine."""
 
 import logging
 
@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def choose_runtime(settings: Settings, gpus: int | None = None) -> tuple[str, str | None]:
-    """Its name, and the reason if the config leaves it open. `gpus` stands for this machine's number of them."""
+    """Return the runtime's name, and the reason if the config says `auto`. `gpus` replaces the real count."""
     config, runtime = settings.config, settings.config.runtime
     if runtime.name != "auto":
         return runtime.name, None
@@ -29,6 +29,7 @@ def choose_runtime(settings: Settings, gpus: int | None = None) -> tuple[str, st
 
 
 def announce_runtime(settings: Settings) -> str:
+    """Return the runtime's name, and log why it was chosen."""
     name, reason = choose_runtime(settings)
     if reason:
         log.info("Using runtime=%s, since %s.", name, reason)

@@ -15,7 +15,10 @@ from rnowflow.runtime.rollouts import start_environment
 async def start_rollouts(
     project: Project, through: Callable[[Endpoint], Endpoint] = lambda endpoint: endpoint
 ) -> AsyncIterator[Rollouts]:
-    """For a model that is not being trained, whether it is local or behind an endpoint, reached `through` this."""
+    """Start the project's tools and rewards, and its model or a client for its endpoint.
+
+    `through` wraps the endpoint, for example to count or to cache its requests.
+    """
     engine, config = project.settings.engine, project.settings.config.rollout
     if not isinstance(engine, RemoteEngine):
         from rnowflow.runtime import start_workers
@@ -27,7 +30,7 @@ async def start_rollouts(
         return
     endpoint = engine.connect(project.model.path, project.secrets)
     try:
-        async with start_environment(project) as rollouts_of:
-            yield rollouts_of(EndpointGenerator(config, through(endpoint), config.max_context_window))
+        async with start_environment(project) as make_rollouts:
+            yield make_rollouts(EndpointGenerator(config, through(endpoint), config.max_context_window))
     finally:
         await endpoint.close()

@@ -1,4 +1,4 @@
-"""The model that is being trained, or one rank's part of it, in this process."""
+"""The learner worker that holds the model, or one rank's shard of it, in this process."""
 
 import random
 import resource
@@ -19,15 +19,17 @@ from rnowflow.modeling.full import FullWeights
 from rnowflow.modeling.gradients import check_gradients
 from rnowflow.modeling.offload import OffloadedWeights
 from rnowflow.modeling.ranks import local
-from rnowflow.project.load import Project
+from rnowflow.runtime.spec import ModelSpec
 from rnowflow.runtime.workers import LearnerWorker
 from rnowflow.types import Batch, Episode, Segment
 
 
 class LocalLearnerWorker(LearnerWorker):
+    """A policy and its learner. Without `training`, it can only compute log-probabilities."""
+
     def __init__(
         self,
-        project: Project,
+        spec: ModelSpec,
         policy: Policy,
         weights: Adapter | FullWeights | None,
         chat: ChatFormat,
@@ -35,32 +37,32 @@ class LocalLearnerWorker(LearnerWorker):
         training: bool,
     ) -> None:
         self.policy, self.chat = policy, chat
-        self._config, self._weights, self._learner = project.settings.config, weights, None
-        self._source = project.model
+        self._config, self._weights, self._learner = spec.settings.config, weights, None
+        self._source = spec.policy
         if training:
             check_gradients(policy)
-            algorithm = project.settings.algorithm
-            self._learner = Learner.for_config(policy, algorithm, self._config, supervised=project.supervised)
-        allocation = project.settings.allocation
+            algorithm = spec.settings.algorithm
+            self._learner = Learner.for_config(policy, algorithm, self._config, supervised=spec.supervised)
+        allocation = spec.settings.allocation
         policy.settle()
         self._offloaded = OffloadedWeights(policy.model) if allocation and allocation.offloads else None
         self._passes: Passes | None = None
-        self._make_room()
+        self._offload()
 
     @property
     def between_steps(self) -> bool:
-        return self._training.between_steps
+        return self._active_learner.between_steps
 
     async def annotate(self, episodes: Sequence[Episode]) -> list[Episode]:
         await self._restore()
-        return await self._training.annotate(episodes)
+        return await self._active_learner.annotate(episodes)
 
-    async def update(self, batch: Batch, pace: float, seed: int) -> dict[str, float]:
+    async def update(self, batch: Batch, lr_scale: float, seed: int) -> dict[str, float]:
         # The core draws nothing from the global generators, but an algorithm's loss might.
         random.seed(seed)
         torch.manual_seed(seed)
         await self._restore()
-        return await self._training.update(batch, pace)
+        return await self._active_learner.update(batch, lr_scale)
 
     async def logprobs(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
         await self._restore()
@@ -68,13 +70,13 @@ class LocalLearnerWorker(LearnerWorker):
         return await self._passes.measure(episodes, partial(self.policy.logprobs, temperature=1.0))
 
     async def snapshot(self) -> Mapping[str, Tensor]:
-        """The samplers wake up to take it, so this is when the frozen weights leave the GPU, if they do."""
+        """Return the trained weights, and offload the frozen ones if planned, since the samplers wake up next."""
         weights = await compute(self._snapshot)
-        await compute(self._make_room)
+        await compute(self._offload)
         return weights
 
     async def save(self, folder: Path, *, with_optimizer: bool) -> None:
-        """On the event loop, with no await: a cancellation would leave it writing into a folder that has gone."""
+        """Write the weights without awaiting. A cancellation would leave a thread writing to a deleted folder."""
         assert self._weights is not None
         self.policy.settle()
         if self.policy.ranks.leads or isinstance(self._weights, FullWeights):
@@ -83,10 +85,10 @@ class LocalLearnerWorker(LearnerWorker):
             self.chat.save(folder)
             self._source.stamp(folder)
         if with_optimizer:
-            self._training.save(folder)
+            self._active_learner.save(folder)
 
     async def load(self, checkpoint: Path) -> None:
-        """The samplers must be asleep, since loading needs offloaded weights back on the device."""
+        """Load a checkpoint. The samplers must be asleep, since offloaded weights come back to the device."""
         await self._restore()
         await compute(self._load, checkpoint)
 
@@ -96,11 +98,11 @@ class LocalLearnerWorker(LearnerWorker):
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
     @property
-    def _training(self) -> Learner:
+    def _active_learner(self) -> Learner:
         assert self._learner is not None
         return self._learner
 
-    def _make_room(self) -> None:
+    def _offload(self) -> None:
         self.policy.settle()  # after a pass without gradients, FSDP still holds the whole embeddings and head
         if self._offloaded:
             self._offloaded.offload()
@@ -121,4 +123,4 @@ class LocalLearnerWorker(LearnerWorker):
         assert self._weights is not None
         self.policy.settle()
         self._weights.load(checkpoint)
-        self._training.load(checkpoint)
+        self._active_learner.load(checkpoint)

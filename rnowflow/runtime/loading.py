@@ -1,15 +1,15 @@
-"""Makes the learner, the sampler and the teacher of a project. Both runtimes do it this way."""
+"""Loads the learner, the sampler and the teacher into this process. Both runtimes use it."""
 
 import logging
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from datetime import datetime
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 import torch
 from transformers import PreTrainedModel
 
-from rnowflow.config.validate import Allocation
+from rnowflow.config.validate import Settings
 from rnowflow.errors import Refused
 from rnowflow.interfaces import ChatFormat, ChatOptions, Sampler, ServedModel, Sharing, StandaloneEngine
 from rnowflow.learner.readers import EngineReader, PolicyReader, Reader
@@ -21,97 +21,93 @@ from rnowflow.modeling.frozen import load_frozen
 from rnowflow.modeling.placement import check_fit, choose_device, dtype_name
 from rnowflow.modeling.policy import context_limit, vocabulary_size
 from rnowflow.modeling.ranks import ALONE, Ranks
-from rnowflow.project.load import Project
 from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime.learner_worker import LocalLearnerWorker
+from rnowflow.runtime.spec import ModelSpec
 from rnowflow.runtime.tuning import TrainedWeights, prepare_for_tuning
+
+if TYPE_CHECKING:
+    from rnowflow.modeling.sharded import ShardedPolicy
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class ModelLoader:
-    """Call it on the compute thread."""
+    """Builds the workers that hold models. Its methods block, so call them on the compute thread."""
 
-    project: Project
-    now: datetime
+    spec: ModelSpec
     training: bool = True
     ranks: Ranks = ALONE
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return self.project.load_format(self.now)
+        return self.spec.policy.load_format(self._settings.model, self.spec.chat_options)
 
     @cached_property
     def skeleton(self) -> PreTrainedModel:
-        """The policy without its weights."""
-        return self._prepared(self._skeleton(self.project.model))[0]
+        """The policy's model on the meta device, with its adapter."""
+        return self._with_tuning(self._load_skeleton(self.spec.policy))[0]
 
     def learner_worker(self) -> LocalLearnerWorker:
-        if not self._allocation:
-            self._check_fit(self.project.model, self._tuning, self._holds)
-        chat = self.chat  # it is refused sooner than a download ends
-        self._prepare_to_share()
-        return LocalLearnerWorker(self.project, *self._policy(), chat, training=self.training)
+        if not self._settings.allocation:
+            needs = self._settings.algorithm.needs
+            frozen_copies = (not self.spec.supervised) + ("reference" in needs)
+            self._check_fit(self.spec.policy, self._tuning, copies=frozen_copies, trained=1 + ("critic" in needs))
+        chat = self.chat  # a bad chat format is refused before the weights are downloaded
+        self._prepare_to_share_gpu()
+        return LocalLearnerWorker(self.spec, *self._load_policy(), chat, training=self.training)
 
     def sampler(self, sharing: Sharing, policy: Policy | None = None) -> Sampler:
-        """`policy` is the learner's, if that is in this process."""
-        engine, source, allocation = self.project.settings.engine, self.project.model, self._allocation
-        if self.project.supervised:  # its plan has no sampler
-            allocation = None
+        """Start a sampler. Pass the learner's `policy` if it is in this process, so that they share weights."""
+        engine, source = self._settings.engine, self.spec.policy
+        allocation = None if self.spec.supervised else self._settings.allocation  # such a plan has no sampler
         if allocation:
             engine = engine.within(allocation.sampler)
         if isinstance(engine, StandaloneEngine):
-            context = self.project.settings.served_context(self.project.context(context_limit(self.skeleton)))
-            saved = None if self.training else source
-            return engine.launch(self._served(source, saved, self.skeleton, context, sharing))
+            context = self._settings.sampler_context(context_limit(self.skeleton))
+            served = self._served_model(source, self.skeleton, context, sharing)
+            return engine.launch(replace(served, adapter=None) if self.training else served)
         if policy is None and not allocation:
-            self._check_fit(source, "qlora" if self._tuning == "qlora" else None, (0, 1))
-        return engine.start(policy or self._policy()[0], self.chat.decode)
+            self._check_fit(source, "qlora" if self._tuning == "qlora" else None)
+        return engine.start(policy or self._load_policy()[0], self.chat.decode)
 
     def teacher(self, sharing: Sharing) -> Teacher:
-        source = self.project.teacher
-        family = self.project.settings.model
-        rollout = self.project.settings.config.rollout
+        source, family, config = self.spec.teacher, self._settings.model, self._settings.config
         assert source is not None
-        if not self._allocation:
-            self._check_fit(source, None, (0, 1), self.project.settings.config.teacher.tensor_parallel or 1)
-        chat = source.load_format(family, ChatOptions(now=self.now))
-        if mode := rollout.reasoning_mode:
-            with suppress(Refused):  # a teacher without that mode reads the student's replies in its own
-                chat = source.load_format(family, ChatOptions(reasoning_mode=mode, now=self.now))
-        return Teacher(self._reader(source, sharing), chat, vocabulary_size(self.skeleton), self.chat)
+        if not self._settings.allocation:
+            self._check_fit(source, None, devices=config.teacher.tensor_parallel or 1)
+        options = ChatOptions(now=self.spec.chat_options.now)
+        chat = source.load_format(family, options)
+        if mode := config.rollout.reasoning_mode:
+            with suppress(Refused):  # a teacher without that mode reads the student's replies in its default one
+                chat = source.load_format(family, replace(options, reasoning_mode=mode))
+        return Teacher(self._teacher_reader(source, sharing), chat, vocabulary_size(self.skeleton), self.chat)
 
-    def _reader(self, source: ModelSource, sharing: Sharing) -> Reader:
-        config, family = self.project.settings.config, self.project.settings.model
-        served = (engine := self.project.settings.teacher_engine(alone=sharing == "alone")) is not None
-        if not served:
-            self._prepare_to_share()
-        model = self._skeleton(source) if served else self._model(source, self._device, quantized=False)
+    def _teacher_reader(self, source: ModelSource, sharing: Sharing) -> Reader:
+        config, engine = self._settings.config, self._settings.teacher_engine(alone=sharing == "alone")
+        if engine is None:
+            self._prepare_to_share_gpu()
+        model = self._load_model(source, quantized=False) if engine is None else self._load_skeleton(source)
         if source.adapter:
             Adapter.saved(model, source.adapter)
         if engine is None:
-            policy = Policy(model.requires_grad_(False), family.image_inputs)
+            policy = Policy(model.requires_grad_(False), self._settings.model.image_inputs)
             return PolicyReader(policy, config.rollout.temperature, config.trainer.micro_batch_tokens)
-        # Another tokenizer may take more tokens for the same text.
+        # The teacher's tokenizer may take more tokens for the same text.
         context = min(filter(None, (2 * config.rollout.max_context_window, context_limit(model))))
-        if (allocation := self._allocation) and allocation.teacher:
+        if (allocation := self._settings.allocation) and allocation.teacher:
             engine, context = engine.within(allocation.teacher), allocation.teacher_context
-        scoring = replace(self._served(source, source, model, context, sharing), scores=True)
-        return EngineReader(engine.launch(scoring), context, vocabulary_size(model))
+        served = replace(self._served_model(source, model, context, sharing), scores=True)
+        return EngineReader(engine.launch(served), context, vocabulary_size(model))
 
-    def _served(
-        self,
-        source: ModelSource,
-        saved: ModelSource | None,
-        skeleton: PreTrainedModel,
-        context: int,
-        sharing: Sharing,
+    def _served_model(
+        self, source: ModelSource, skeleton: PreTrainedModel, context: int, sharing: Sharing
     ) -> ServedModel:
         log.info("Serving %s on %s in %s.", source.base, self._device, dtype_name(self._dtype))
         return ServedModel(
             path=source.weights_path(),
-            adapter=saved.adapter if saved else None,
+            adapter=source.adapter,
             skeleton=skeleton,
             chat=self.chat,
             device=self._device,
@@ -119,57 +115,52 @@ class ModelLoader:
             sharing=sharing,
         )
 
-    def _policy(self) -> tuple[Policy, TrainedWeights]:
-        source = self.project.model
-        image_inputs = self.project.settings.model.image_inputs
+    def _load_policy(self) -> tuple[Policy, TrainedWeights]:
         quantized = self._tuning == "qlora"
-        if self.ranks.size == 1 or quantized:  # 4-bit weights can't be sharded, so each rank holds them all
-            model, weights = self._prepared(self._model(source, self._device, quantized=quantized))
-            return Policy(model, image_inputs, self.ranks), weights
+        if self.ranks.size > 1 and not quantized:  # 4-bit weights can't be sharded, so each rank holds them all
+            return self._load_sharded_policy()
+        model, weights = self._with_tuning(self._load_model(self.spec.policy, quantized=quantized))
+        return Policy(model, self._settings.model.image_inputs, self.ranks), weights
+
+    def _load_sharded_policy(self) -> tuple["ShardedPolicy", TrainedWeights]:
         from rnowflow.modeling.deferred import load_deferred
         from rnowflow.modeling.sharded import ShardedPolicy
 
-        def load() -> tuple[ShardedPolicy, TrainedWeights]:
-            log.info("Loading %s in shards on %s in %s.", source.base, self._device, dtype_name(self._dtype))
-            deferred = load_deferred(self.project.settings.model, source.weights_path(), self._dtype)
-            model, weights = self._prepared(deferred)
-            again = (lambda: load()[0]) if self._tuning == "full" else None
-            return ShardedPolicy(model, image_inputs, self.ranks, self._device, again), weights
+        source, family = self.spec.policy, self._settings.model
+        log.info("Loading %s in shards on %s in %s.", source.base, self._device, dtype_name(self._dtype))
+        model, weights = self._with_tuning(load_deferred(family, source.weights_path(), self._dtype))
+        load_copy = (lambda: self._load_sharded_policy()[0]) if self._tuning == "full" else None
+        return ShardedPolicy(model, family.image_inputs, self.ranks, self._device, load_copy), weights
 
-        return load()
+    def _with_tuning(self, model: PreTrainedModel) -> tuple[PreTrainedModel, TrainedWeights]:
+        adapter = self.spec.policy.adapter
+        return model, prepare_for_tuning(model, self._settings, adapter, training=self.training, ranks=self.ranks)
 
-    def _prepared(self, model: PreTrainedModel) -> tuple[PreTrainedModel, TrainedWeights]:
-        settings, saved = self.project.settings, self.project.model.adapter
-        return model, prepare_for_tuning(model, settings, saved, training=self.training, ranks=self.ranks)
+    def _load_model(self, source: ModelSource, *, quantized: bool) -> PreTrainedModel:
+        precision = "4 bits" if quantized else dtype_name(self._dtype)
+        log.info("Loading %s on %s in %s.", source.base, self._device, precision)
+        family = self._settings.model
+        return load_frozen(family, source.weights_path(), self._device, self._dtype, quantized=quantized)
 
-    def _model(self, source: ModelSource, device: torch.device, *, quantized: bool) -> PreTrainedModel:
-        log.info(
-            "Loading %s on %s in %s.",
-            source.base,
-            self._device,
-            "4 bits" if quantized else dtype_name(self._dtype),
-        )
-        return load_frozen(
-            self.project.settings.model, source.weights_path(), device, self._dtype, quantized=quantized
-        )
+    def _load_skeleton(self, source: ModelSource) -> PreTrainedModel:
+        return self._settings.model.load_skeleton(source.config_path(), self._dtype).requires_grad_(False)
 
-    def _skeleton(self, source: ModelSource) -> PreTrainedModel:
-        return self.project.settings.model.load_skeleton(source.config_path(), self._dtype).requires_grad_(False)
-
-    def _prepare_to_share(self) -> None:
-        if self._device.type == "cuda" and isinstance(self.project.settings.engine, StandaloneEngine):
+    def _prepare_to_share_gpu(self) -> None:
+        if self._device.type == "cuda" and isinstance(self._settings.engine, StandaloneEngine):
             make_memory_returnable()
 
     def _check_fit(
-        self, source: ModelSource, tuning: str | None, holds: tuple[int, int], devices: int = 1
+        self, source: ModelSource, tuning: str | None, *, copies: int = 0, trained: int = 1, devices: int = 1
     ) -> None:
-        """This is the check for whatever has no plan: a CPU, or the sampler of a supervised run's evals."""
+        """Check the memory of a worker that has no plan: any on a CPU, or the sampler of a supervised run's evals.
+
+        Under full tuning, the worker holds `copies` frozen copies of the model and `trained` trained ones.
+        """
         if tuning != "qlora" and self._device.type == "cuda":
             devices *= self.ranks.size
-        parameters, (copies, trained) = self.project.settings.model.count_parameters(source.base), holds
         check_fit(
             source.base,
-            parameters,
+            self._settings.model.count_parameters(source.base),
             self._device,
             self._dtype,
             tuning,
@@ -182,21 +173,15 @@ class ModelLoader:
     def _suits_qlora(self, source: ModelSource) -> bool:
         from rnowflow.runtime.planning.sizes import measure_model
 
-        return measure_model(self.project.settings, source, torch.bfloat16, training=False).suits_qlora
+        return measure_model(self._settings, source, torch.bfloat16, training=False).suits_qlora
 
     @property
-    def _allocation(self) -> Allocation | None:
-        return self.project.settings.allocation
-
-    @property
-    def _holds(self) -> tuple[int, int]:
-        """How many frozen copies of a model that is trained in full, and how many that learn."""
-        needs = self.project.settings.algorithm.needs
-        return (not self.project.supervised) + ("reference" in needs), 1 + ("critic" in needs)
+    def _settings(self) -> Settings:
+        return self.spec.settings
 
     @property
     def _tuning(self) -> str | None:
-        tuning = self.project.settings.config.model.tuning
+        tuning = self._settings.config.model.tuning
         return tuning if self.training or tuning == "qlora" else None
 
     @property
@@ -209,6 +194,6 @@ class ModelLoader:
 
     @cached_property
     def _placement(self) -> tuple[torch.device, torch.dtype]:
-        config = self.project.settings.config
+        config = self._settings.config
         torch.set_num_threads(config.runtime.threads or usable_threads())
         return choose_device(config.runtime.device, config.model.dtype)

@@ -1,4 +1,4 @@
-"""`runtime=local`: the models, the sampler and the workers, all driven from this process."""
+"""`runtime=local`: runs the learner, the sampler, the teacher and the rollouts in this process."""
 
 import logging
 from collections.abc import AsyncIterator
@@ -19,28 +19,32 @@ from rnowflow.rollouts.groups import Rollouts
 from rnowflow.runtime.learner_worker import LocalLearnerWorker
 from rnowflow.runtime.loading import ModelLoader
 from rnowflow.runtime.rollouts import make_demonstrations, start_environment
-from rnowflow.runtime.workers import Workers
+from rnowflow.runtime.workers import Workers, model_spec
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(kw_only=True)
 class LocalWorkers(Workers):
+    """The workers of a run in this process."""
+
     loader: ModelLoader
     episodes: Rollouts | Demonstrations
     learner_worker: LocalLearnerWorker | None
 
     async def publish(self, version: int) -> None:
-        if isinstance(self.project.settings.engine, StandaloneEngine):  # it has an allocator of its own
+        if isinstance(
+            self.project.settings.engine, StandaloneEngine
+        ):  # it can't use the memory that torch has cached
             await compute(release_memory)
         await super().publish(version)
 
     async def _chat_for(self, project: Project) -> ChatFormat:
-        alike = project.chat_options(self.now) == self.project.chat_options(self.now)
-        return self.loader.chat if alike else await super()._chat_for(project)
+        same_options = project.chat_options(self.now) == self.project.chat_options(self.now)
+        return self.loader.chat if same_options else await super()._chat_for(project)
 
     @asynccontextmanager
-    async def _passing_sampler(self) -> AsyncIterator[Sampler]:
+    async def _temporary_sampler(self) -> AsyncIterator[Sampler]:
         sampler = await compute(
             self.loader.sampler, "at_once", self.learner_worker.policy if self.learner_worker else None
         )
@@ -54,21 +58,24 @@ class LocalWorkers(Workers):
 async def start_here(
     project: Project, now: datetime, *, training: bool, with_teacher: bool = True
 ) -> AsyncIterator[LocalWorkers]:
-    config, loader = project.settings.config, ModelLoader(project, now, training)
+    """Start the workers in this process, and stop them when the block ends."""
+    config, loader = project.settings.config, ModelLoader(model_spec(project, now), training)
     if not training and (config.runtime.name == "ray" or placement_keys(config.runtime)):
         log.info("Only training uses Ray, so the model runs in this process.")
-    only_served = isinstance(project.settings.engine, StandaloneEngine) and not (training or project.supervised)
+    needs_no_learner = isinstance(project.settings.engine, StandaloneEngine) and not (
+        training or project.supervised
+    )
     async with AsyncExitStack() as stack:
-        rollouts_of = None if project.supervised else await stack.enter_async_context(start_environment(project))
+        make_rollouts = None if project.supervised else await stack.enter_async_context(start_environment(project))
         if not project.supervised:
             check_room_to_answer(config.rollout, await compute(lambda: loader.chat))
-        learner_worker = None if only_served else await compute(loader.learner_worker)
+        learner_worker = None if needs_no_learner else await compute(loader.learner_worker)
         policy = learner_worker.policy if learner_worker else None
         limit = await compute(lambda: context_limit(policy.model if policy else loader.skeleton))
         episodes: Rollouts | Demonstrations
         sampler = teacher = None
-        if rollouts_of is None:
-            episodes = make_demonstrations(project, loader.chat, project.context(limit))
+        if make_rollouts is None:
+            episodes = make_demonstrations(project, loader.chat, project.settings.context(limit))
         else:
             if with_teacher and "teacher" in project.settings.algorithm.needs:
                 teacher = await compute(loader.teacher, "at_once")
@@ -76,8 +83,8 @@ async def start_here(
             sharing: Sharing = "in_turn" if training and not config.rollout.max_staleness else "at_once"
             sampler = await compute(loader.sampler, sharing if learner_worker or teacher else "alone", policy)
             stack.push_async_callback(sampler.close)
-            context = project.settings.served_context(project.context(limit))
-            episodes = rollouts_of(TokenGenerator(config.rollout, loader.chat, sampler, context))
+            context = project.settings.sampler_context(limit)
+            episodes = make_rollouts(TokenGenerator(config.rollout, loader.chat, sampler, context))
         await episodes.check_prompts(project.train)
         workers = LocalWorkers(
             project=project,

@@ -19,7 +19,10 @@ TrainedWeights = Adapter | FullWeights | None
 def prepare_for_tuning(
     model: PreTrainedModel, settings: Settings, saved: Path | None, *, training: bool, ranks: Ranks = ALONE
 ) -> TrainedWeights:
-    """Change `model` in place, and return what saves and loads its trained weights. `saved` is an adapter."""
+    """Change `model` in place, and return the object that saves and loads its trained weights.
+
+    `saved` is the folder of an adapter to start from.
+    """
     config, adapter = settings.config, Adapter.saved(model, saved) if saved else None
     if not training:
         return adapter

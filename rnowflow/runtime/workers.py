@@ -1,4 +1,4 @@
-"""The workers as the loop sees them, wherever they live."""
+"""The interface between the training loop and its workers, whether they are local or Ray actors."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -14,15 +14,31 @@ from rnowflow.project.load import Project
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.dialogue import TokenGenerator
 from rnowflow.runtime.rollouts import make_demonstrations, start_environment
+from rnowflow.runtime.spec import ModelSpec
 from rnowflow.types import Batch, Entry, Episode, Group, Segment
 from rnowflow.utils.tasks import cancel_all
 
 
+def model_spec(project: Project, now: datetime) -> ModelSpec:
+    """Return what the workers that hold models need of a project. `now` is the date that chat templates show."""
+    return ModelSpec(
+        settings=project.settings,
+        policy=project.model,
+        teacher=project.teacher,
+        chat_options=project.chat_options(now),
+        supervised=project.supervised,
+    )
+
+
 class Episodes(Protocol):
+    """A source of a row's episodes: rollouts, or the demonstrations of supervised data."""
+
     async def group(self, entry: Entry, size: int, step: int | str, temperature: float) -> Group: ...
 
 
 class Annotator(Protocol):
+    """A teacher, which adds its log-probabilities to episodes."""
+
     async def annotate(self, episodes: Sequence[Episode]) -> list[Episode]: ...
 
 
@@ -36,18 +52,19 @@ class LearnerWorker(ABC):
 
     @abstractmethod
     async def annotate(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """As `Learner.annotate`."""
+        """Return the episodes with what the algorithm needs of the reference model and the critic."""
 
     @abstractmethod
-    async def update(self, batch: Batch, pace: float, seed: int) -> dict[str, float]:
-        """As `Learner.update`."""
+    async def update(self, batch: Batch, lr_scale: float, seed: int) -> dict[str, float]:
+        """Train on a batch at `lr_scale` times the learning rate, and return the metrics."""
 
     @abstractmethod
-    async def logprobs(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]: ...
+    async def logprobs(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
+        """Return the log-probabilities of each episode's sampled tokens, at temperature 1."""
 
     @abstractmethod
     async def snapshot(self) -> Mapping[str, Any]:
-        """The trained weights, in the form that this runtime's samplers take."""
+        """Return the trained weights, in the form that this runtime's samplers take."""
 
     @abstractmethod
     async def save(self, folder: Path, *, with_optimizer: bool) -> None: ...
@@ -56,27 +73,30 @@ class LearnerWorker(ABC):
     async def load(self, checkpoint: Path) -> None: ...
 
     @abstractmethod
-    async def peak_memory(self) -> int: ...
+    async def peak_memory(self) -> int:
+        """Return the most bytes that the learner has held on its device."""
 
     async def recover(self) -> None:
-        """After `LearnerLost`: wait for a new learner, which has the weights that the run started from."""
+        """Wait for a new learner after `LearnerLost`. It has the weights that the run started from."""
         raise NotImplementedError
 
 
 @dataclass(kw_only=True)
 class Workers(ABC):
+    """A run's learner, samplers, teacher and source of episodes."""
+
     project: Project
     now: datetime
     context_limit: int | None
-    """The model's own."""
+    """The longest sequence that the model itself supports."""
     episodes: Episodes
     learner_worker: LearnerWorker | None
-    """None where an engine of its own serves a model that is not trained."""
+    """None if a standalone engine serves a model that is not trained."""
     sampler: Sampler | None = None
     teacher: Annotator | None = None
     replaced: list[str] = field(default_factory=list)
     """The names of the workers that have died, in order."""
-    _adopting: "list[asyncio.Task[None]]" = field(default_factory=list)
+    _weight_updates: "list[asyncio.Task[None]]" = field(default_factory=list)
 
     @property
     def learner(self) -> LearnerWorker:
@@ -84,35 +104,36 @@ class Workers(ABC):
         return self.learner_worker
 
     async def publish(self, version: int) -> None:
-        """Have the samplers adopt the present weights, once their requests in flight have ended."""
+        """Start sending the current weights to the samplers, which load them once their requests have ended."""
         if sampler := self.sampler:
             weights, earlier = await self.learner.snapshot(), self.published()
 
-            async def adopt() -> None:
+            async def update_sampler() -> None:
                 await earlier
                 await sampler.update(weights, version)
 
-            self._adopting = [*(one for one in self._adopting if not one.done()), asyncio.create_task(adopt())]
+            pending = [task for task in self._weight_updates if not task.done()]
+            self._weight_updates = [*pending, asyncio.create_task(update_sampler())]
 
     def published(self) -> "asyncio.Future[Any]":
-        """Done when the samplers have what has been published up to now."""
-        done = asyncio.shield(asyncio.gather(*self._adopting[-1:]))
+        """Return a future that is done when the samplers have all the weights published so far."""
+        done = asyncio.shield(asyncio.gather(*self._weight_updates[-1:]))
         done.add_done_callback(lambda _: done.cancelled() or done.exception())  # it may never be awaited
         return done
 
     async def withdraw(self) -> None:
-        """Give up on weights that are still on their way."""
-        adopting, self._adopting = self._adopting, []
-        await cancel_all(adopting)
+        """Cancel the weight updates that have not reached the samplers yet."""
+        pending, self._weight_updates = self._weight_updates, []
+        await cancel_all(pending)
 
     async def make_room(self) -> None:
-        """In synchronous training the samplers are idle until the next weights, so they may free their memory."""
+        """Let the samplers free their memory in synchronous training, where they idle until the next weights."""
         if self.sampler and not self.project.settings.config.rollout.max_staleness:
             await self.sampler.sleep()
 
     @asynccontextmanager
     async def learners_turn(self, version: int) -> AsyncIterator[None]:
-        """For using the learner between steps, when the samplers may hold the memory that it works in."""
+        """Put the samplers to sleep for the block, so that the learner has its memory between steps."""
         takes_turns = self.sampler is not None and not self.project.settings.config.rollout.max_staleness
         await self.make_room()
         yield
@@ -122,8 +143,8 @@ class Workers(ABC):
 
     @asynccontextmanager
     async def lent_to(self, project: Project) -> AsyncIterator[Self]:
-        """The same model with another project's tools, rewards and limits, which run in this process."""
-        owner, context = self.project, project.context(self.context_limit)
+        """Yield workers with this model and another project's tools, rewards and limits, run in this process."""
+        settings, context = self.project.settings, project.settings.context(self.context_limit)
         chat = await self._chat_for(project)
         if project.supervised:
             yield replace(
@@ -131,15 +152,15 @@ class Workers(ABC):
             )
             return
         check_room_to_answer(project.settings.config.rollout, chat)
-        if isinstance(owner.settings.engine, StandaloneEngine):  # it was started for no longer sequences
-            context = min(context, owner.settings.served_context(owner.context(self.context_limit)))
+        if isinstance(settings.engine, StandaloneEngine):  # its longest sequence was fixed when it started
+            context = min(context, settings.sampler_context(self.context_limit))
         async with AsyncExitStack() as stack:
-            rollouts_of = await stack.enter_async_context(start_environment(project))
+            make_rollouts = await stack.enter_async_context(start_environment(project))
             if (sampler := self.sampler) is None:
-                sampler = await stack.enter_async_context(self._passing_sampler())
+                sampler = await stack.enter_async_context(self._temporary_sampler())
                 await sampler.update(await self.learner.snapshot(), 0)
             generator = TokenGenerator(project.settings.config.rollout, chat, sampler, context)
-            yield replace(self, project=project, episodes=rollouts_of(generator), sampler=sampler, teacher=None)
+            yield replace(self, project=project, episodes=make_rollouts(generator), sampler=sampler, teacher=None)
 
     async def _chat_for(self, project: Project) -> ChatFormat:
         """Load this model's chat format with `project`'s options."""
@@ -147,5 +168,5 @@ class Workers(ABC):
         return await asyncio.to_thread(self.project.model.load_format, family, options)
 
     @abstractmethod
-    def _passing_sampler(self) -> AbstractAsyncContextManager[Sampler]:
-        """For the evals of a run that samples nothing itself."""
+    def _temporary_sampler(self) -> AbstractAsyncContextManager[Sampler]:
+        """Start a sampler for the evals of a supervised run, which has none otherwise."""

@@ -1,4 +1,4 @@
-"""What this machine has, found out without importing torch or Ray."""
+"""Describes this machine's memory, cores, GPUs and network without importing torch or Ray."""
 
 import ipaddress
 import math
@@ -20,6 +20,7 @@ class Gpu:
 
     memory: int
     taken: int
+    """The memory that processes hold already."""
     bfloat16: bool
 
 
@@ -31,15 +32,15 @@ class Machine:
     gpus: list[Gpu]
 
 
-def this_machine(*, hidden_too: bool = False) -> Machine:
-    """Its GPUs are in the order of CUDA_VISIBLE_DEVICES. One that reports no memory of its own is left out."""
+def this_machine(*, include_hidden: bool = False) -> Machine:
+    """Return the RAM, and the GPUs that report their memory, in the order of CUDA_VISIBLE_DEVICES."""
     query = "--query-gpu=index,uuid,memory.total,memory.used,compute_cap", "--format=csv,noheader,nounits"
     gpus = {}
     for line in _nvidia_smi(*query):
         with suppress(ValueError):
             index, uuid, total, used, capability = map(str.strip, line.split(","))
             gpus[index, uuid] = Gpu(int(total) * 2**20, int(used) * 2**20, float(capability) >= 8)
-    if hidden_too or (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+    if include_hidden or (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return Machine(host_memory(), list(gpus.values()))
     visible = [
         gpu
@@ -51,7 +52,7 @@ def this_machine(*, hidden_too: bool = False) -> Machine:
 
 
 def host_memory() -> int:
-    """The machine's RAM, lowered to this process's limit."""
+    """Return the machine's RAM in bytes, or this process's cgroup limit if that is lower."""
     total: int = psutil.virtual_memory().total
     for limit in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
@@ -59,25 +60,28 @@ def host_memory() -> int:
     return total
 
 
-def usable_cores(most: int) -> int:
-    """At most `most`, lowered to this process's share of the machine."""
+def usable_cores(limit: int) -> int:
+    """Return the cores that this process's affinity and cgroup allow, up to `limit`."""
     if hasattr(os, "sched_getaffinity"):
-        most = min(most, len(os.sched_getaffinity(0)))
+        limit = min(limit, len(os.sched_getaffinity(0)))
     with suppress(OSError, ValueError):
         quota, period = map(int, (CGROUP / "cpu.max").read_text().split())
-        most = min(most, math.ceil(quota / period))
-    return most
+        limit = min(limit, math.ceil(quota / period))
+    return limit
 
 
 def visible_gpus() -> int:
     present = sum(line.startswith("GPU ") for line in _nvidia_smi("-L"))
     if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return present
-    return min(present, sum(one.strip() not in ("", "-1") for one in chosen.split(",")))
+    return min(present, sum(name.strip() not in ("", "-1") for name in chosen.split(",")))
 
 
 def cluster_address(configured: str | None) -> str | None:
-    """Ray sets RAY_ADDRESS for its jobs. As a URL it is meant for Ray's own command line, and not for a driver."""
+    """Return the address of the Ray cluster to join, or None.
+
+    Ray sets RAY_ADDRESS for its jobs. If it holds a URL, it is meant for Ray's command line and not for a driver.
+    """
     inherited = os.environ.get("RAY_ADDRESS", "")
     return configured or (inherited if inherited not in ("", "local") and "://" not in inherited else None)
 
@@ -90,16 +94,16 @@ def is_loopback(host: str) -> bool:
 
 
 def interface_with(address: str) -> str | None:
-    """The name of the network interface that has this IP address."""
+    """Return the name of the network interface that has this IP address."""
     interfaces = psutil.net_if_addrs().items()
-    return next((name for name, found in interfaces if any(each.address == address for each in found)), None)
+    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
 
 
 def _nvidia_smi(*arguments: str) -> list[str]:
     if not (program := shutil.which("nvidia-smi")):
         return []
     try:
-        done = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=30, check=True)
+        result = subprocess.run([program, *arguments], capture_output=True, text=True, timeout=30, check=True)
     except (OSError, subprocess.SubprocessError):
         return []
-    return done.stdout.splitlines()
+    return result.stdout.splitlines()

@@ -16,29 +16,32 @@ MAX_CHARACTERS = 256 * 1024
 MAX_DEPTH = 16
 MAX_VALUES = 10_000
 
-_TOO_LARGE = f"nests deeper than {MAX_DEPTH} levels or holds more than {MAX_VALUES:,} values"
+_TOO_LARGE = f"the file nests deeper than {MAX_DEPTH} levels or holds more than {MAX_VALUES:,} values"
 
 
 @dataclass
 class YamlFile:
+    """A YAML mapping as plain values, with the file's name for messages."""
+
     file: str
     values: dict[str, Any] = field(default_factory=dict)
     lines: dict[str, int] = field(default_factory=dict)
-    """By dotted key."""
+    """The line of each dotted key."""
 
 
 def read_yaml(path: Path) -> YamlFile:
+    """Read a mapping. Raise `Refused`, with the line, if the file is invalid or absurdly large."""
     text, layer = read_text(path, MAX_CHARACTERS), YamlFile(display_path(path))
     try:
         _check_depth(text)
         values = _plain(_yaml().load(text), depth=0, budget=[MAX_VALUES])
-        _note_lines(_yaml().compose(text), "", layer.lines)
+        _record_lines(_yaml().compose(text), "", layer.lines)
     except OverflowError:
         raise Refused(_TOO_LARGE, "simplify it", layer.file) from None
     except (YAMLError, ValueError, TypeError) as error:
         raise _syntax_refusal(error, text, layer.file) from error
     if not isinstance(values, dict):
-        cause = "is empty" if values is None else "must hold `key: value` lines"
+        cause = "the file is empty" if values is None else "the file must hold `key: value` lines"
         raise Refused(cause, "set dataset_type, data.batch_size, model.path and trainer.num_epochs", layer.file, 1)
     layer.values = values
     return layer
@@ -57,7 +60,7 @@ def _yaml() -> YAML:
 
 
 def _check_depth(text: str) -> None:
-    """By events, which stop at the first excess; loading would recurse."""
+    """Check the nesting on the parser's events, since loading a deeply nested file would overflow the stack."""
     depth = 0
     for event in _yaml().parse(text):
         name = type(event).__name__
@@ -68,7 +71,7 @@ def _check_depth(text: str) -> None:
 
 
 def _plain(value: Any, depth: int, budget: list[int]) -> Any:
-    """JSON's types only. The budget stops aliases that expand without end."""
+    """Convert a value to JSON's types. The budget stops aliases that expand without end."""
     budget[0] -= 1
     if depth > MAX_DEPTH or budget[0] < 0:
         raise OverflowError
@@ -79,14 +82,14 @@ def _plain(value: Any, depth: int, budget: list[int]) -> Any:
     return value if value is None or isinstance(value, bool | int | float) else str(value)
 
 
-def _note_lines(node: Node, prefix: str, lines: dict[str, int]) -> None:
+def _record_lines(node: Node, prefix: str, lines: dict[str, int]) -> None:
     if isinstance(node, MappingNode):
         for key, value in node.value:
             if key.value == "<<":
-                _note_lines(value, prefix, lines)
+                _record_lines(value, prefix, lines)
             else:
                 lines[f"{prefix}{key.value}"] = key.start_mark.line + 1
-                _note_lines(value, f"{prefix}{key.value}.", lines)
+                _record_lines(value, f"{prefix}{key.value}.", lines)
 
 
 def _syntax_refusal(error: Exception, text: str, file: str) -> Refused:
@@ -98,4 +101,4 @@ def _syntax_refusal(error: Exception, text: str, file: str) -> Refused:
     if "\\t" in problem:
         return Refused("YAML allows no tab here", "use spaces", file, line)
     fix = "check the indentation here, and put quotes around text that holds `: ` or starts with a symbol"
-    return Refused(f"is not valid YAML: {problem}", fix, file, line)
+    return Refused(f"the file is not valid YAML: {problem}", fix, file, line)

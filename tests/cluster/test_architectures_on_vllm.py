@@ -12,7 +12,7 @@ import pytest
 
 from rnowflow.api import Refused, Request
 from rnowflow.modeling import adapter
-from rnowflow_plugins.engines.vllm import _AT_HOME, _UNLESS_SET
+from rnowflow_plugins.engines.vllm import _DEFAULT_ENVIRONMENT, _PRIVACY_ENVIRONMENT
 from tests.support.checkpoints import edit_config, write_checkpoint
 from tests.unit.plugins.engines.test_engine_contract import rigged
 
@@ -30,7 +30,7 @@ _CHANGES = {
 @pytest.fixture
 def absorbs_adapters(monkeypatch):
     """Make the CPU build keep its experts' usual kernel when the adapter isn't on them, as vLLM 0.36 does."""
-    os.environ.update(_UNLESS_SET | _AT_HOME)
+    os.environ.update(_DEFAULT_ENVIRONMENT | _PRIVACY_ENVIRONMENT)
     from vllm.lora import layers
     from vllm.model_executor.layers.fused_moe import layer
 

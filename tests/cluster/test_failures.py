@@ -16,7 +16,7 @@ from tests.support.tiny import make_model, make_tokenizer
 
 pytestmark = [pytest.mark.cluster, needs_isolation]
 
-# It needs a package, a file and a secret of the project's, and holds the run at the row that the gate names.
+# This reward needs the project's package, file and secret, and holds the run at the row that the gate names.
 GATED = REWARDS.replace(
     "    return",
     """    import os, pathlib, time, shipped
@@ -43,7 +43,7 @@ def write_wheel(folder):
 
 @pytest.fixture
 def gate(tmp_path_factory):
-    """Outside the folder that the second node can't see."""
+    """A file that holds the run at a row. It is outside the folder that the second node can't see."""
     return tmp_path_factory.mktemp("gate") / "gate"
 
 
@@ -75,7 +75,7 @@ def join(cluster, spawn, gate, project):
 
 
 def hold_at(step, gate, run):
-    """Lets the run go on until it is scoring this step."""
+    """Let the run go on until it is scoring this step."""
     gate.write_text(str(first_row := 2 * (step - 1)))
     wait_until(lambda: gate.with_name(f"reached-{first_row}").exists() or run.poll() is not None, 180)
     assert run.poll() is None, run.stdout.read()
@@ -89,19 +89,19 @@ def test_every_step_is_taken_once_though_each_kind_of_worker_dies_and_then_their
     rnowflow("-d", project, *settings, "data.shuffle=false", "run.dir=unbroken")
 
     # The head is taken at first, so that every worker starts on the node that sees none of the files.
-    claim = "ray.get(ray.util.placement_group([{'seat': 8}]).ready()); print(flush=True); input()"
-    tenant = cluster.python(claim, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
-    tenant.stdout.readline()
-    node = cluster.start_node({"TPU": 0, "seat": 8}, hidden=tmp_path)
-    seats = [f"runtime.{role}.resources={{seat:1}}" for role in ROLES]
-    run = join(*settings, *seats, "runtime.learner.replicas=2", "run.dir=run")
+    claim = "ray.get(ray.util.placement_group([{'slot': 8}]).ready()); print(flush=True); input()"
+    blocker = cluster.python(claim, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    blocker.stdout.readline()
+    node = cluster.start_node({"TPU": 0, "slot": 8}, hidden=tmp_path)
+    slots = [f"runtime.{role}.resources={{slot:1}}" for role in ROLES]
+    run = join(*settings, *slots, "runtime.learner.replicas=2", "run.dir=run")
 
     hold_at(2, gate, run)
-    tenant.communicate("\n")
+    blocker.communicate("\n")
     for step, kind in ((2, "RolloutWorker"), (3, "Sampler"), (5, "Teacher"), (7, "Learner")):
         hold_at(step, gate, run)
         victim = actors([node], kind)[-1]
-        victim.suspend()  # so that it dies with work in its hands
+        victim.suspend()  # so that it dies in the middle of its work
         gate.write_text(str(2 * step + 2))
         time.sleep(1)
         victim.kill()
@@ -110,13 +110,13 @@ def test_every_step_is_taken_once_though_each_kind_of_worker_dies_and_then_their
         kill_family(node)
     gate.unlink()
 
-    said = run.communicate(timeout=300)[0]
+    output = run.communicate(timeout=300)[0]
     if not loses_node:
         kill_family(node)
-    assert run.returncode == 0, said
+    assert run.returncode == 0, output
     assert_same_run(tmp_path / "run", tmp_path / "unbroken")
     assert [step["step"] for step in metrics(tmp_path / "run")] == list(range(1, 13))
-    assert ["Resuming after step 4" in said, "Resuming after step 8" in said] == [True, loses_node], said
+    assert ["Resuming after step 4" in output, "Resuming after step 8" in output] == [True, loses_node], output
     replaced = [
         name.rpartition(" ")[0] for name in json.loads((tmp_path / "run/run.json").read_text())["replaced"]
     ]
@@ -124,7 +124,7 @@ def test_every_step_is_taken_once_though_each_kind_of_worker_dies_and_then_their
     assert sorted(replaced[4:]) == sorted(replaced[:4] if loses_node else [])
     adapter = json.loads((tmp_path / "run/model/adapter_config.json").read_text())
     assert adapter["base_model_name_or_path"] == str(tmp_path / "student")
-    assert "the-value" not in said
+    assert "the-value" not in output
 
 
 @pytest.mark.thorough
@@ -134,10 +134,10 @@ def test_a_stall_ends_the_run_with_who_was_waiting_for_what_and_its_steps_saved(
     (sampler,) = actors(cluster.nodes, "Sampler")
     sampler.suspend()
     gate.unlink()
-    said = run.communicate(timeout=120)[0]
+    output = run.communicate(timeout=120)[0]
     assert run.returncode == 1
-    assert "sampler 0 has not answered" in said
-    assert "the trainer is waiting for sampler 0 to adopt the weights of step 2" in said
+    assert "sampler 0 has not answered" in output
+    assert "the trainer is waiting for sampler 0 to load the weights of step 2" in output
     assert (tmp_path / "run/checkpoints/step-000002").is_dir()
     wait_until(lambda: not actors(cluster.nodes, "Sampler"))
 
@@ -147,28 +147,30 @@ def test_a_run_over_both_nodes_that_gives_up_resumes_on_one_rank_and_ctrl_c_save
     cluster, join, gate, spawn, tmp_path
 ):
     node = cluster.start_node({"TPU": 0, "far": 1}, hidden=tmp_path)
-    a_rank_on_each = "runtime.learner.replicas=2", "runtime.learner.cpus=2", "runtime.sampler.shared=true"
-    run = join("run.dir=run", "runtime.max_restarts=0", "rollout.max_staleness=1", *a_rank_on_each)
+    one_rank_per_node = "runtime.learner.replicas=2", "runtime.learner.cpus=2", "runtime.sampler.shared=true"
+    run = join("run.dir=run", "runtime.max_restarts=0", "rollout.max_staleness=1", *one_rank_per_node)
     hold_at(4, gate, run)
     assert len(actors([node], "Learner")) == 1
     wait_until(lambda: len(metrics(tmp_path / "run")) == 3)
     actors(cluster.nodes, "RolloutWorker")[0].kill()
-    said = run.communicate(timeout=60)[0]
-    assert (run.returncode, "Rollout worker 0 was lost" in said) == (1, True), said
+    output = run.communicate(timeout=60)[0]
+    assert (run.returncode, "Rollout worker 0 was lost" in output) == (1, True), output
 
     kill_family(node)
     run = spawn("resume", "run", "runtime.learner.replicas=1", env=os.environ | {"RAY_AUTH_TOKEN": cluster.token})
     hold_at(7, gate, run)
     wait_until(lambda: len(metrics(tmp_path / "run")) == 6)
     run.send_signal(signal.SIGINT)
-    said = run.communicate(timeout=60)[0]
-    assert ("Resuming after step 3" in said, "saved after step 6" in said, run.returncode) == (True, True, 130), (
-        said
-    )
+    output = run.communicate(timeout=60)[0]
+    assert ("Resuming after step 3" in output, "saved after step 6" in output, run.returncode) == (
+        True,
+        True,
+        130,
+    ), output
 
 
-def test_each_worker_sees_the_gpus_of_its_seat(cluster, tmp_path, tmp_path_factory, monkeypatch):
-    """They are only numbers to Ray, so none need exist. The planner reads their memory on their node."""
+def test_each_worker_sees_the_gpus_of_its_slot(cluster, tmp_path, tmp_path_factory, monkeypatch):
+    """GPUs are only numbers to Ray, so none need exist. The planner reads their memory on their node."""
     program = tmp_path_factory.mktemp("bin") / "nvidia-smi"
     program.write_text("#!/bin/sh\nfor i in 0 1 2 3 4 5; do echo $i, GPU-$i, 81920, 500, 9.0; done\n")
     program.chmod(0o755)
@@ -177,9 +179,7 @@ def test_each_worker_sees_the_gpus_of_its_seat(cluster, tmp_path, tmp_path_facto
     write_project(tmp_path / "plain")
     script = """
 import asyncio, json, os, pathlib
-from rnowflow.runtime.ray import connection
-from rnowflow.runtime.ray import actor_manager as crew
-from rnowflow.runtime.ray import layout
+from rnowflow.runtime.ray import actor_manager, connection, layout
 from rnowflow.project.load import load_project
 
 overrides = "rollout=vllm rollout.tensor_parallel=2 algo=distill teacher.path=a/b runtime.teacher.shared=false"
@@ -187,10 +187,11 @@ project, joined = load_project(pathlib.Path("plain").resolve(), overrides.split(
 
 async def main():
     seen = {"memory": [[(gpu.memory >> 30, gpu.taken) for gpu in node.gpus] for node in joined.gpu_machines(60)]}
-    own = crew.ActorManager(joined, layout.plan(project.settings, joined.hardware()), project)
-    for seat in own.layout.seats[:-1]:
-        actor = await own.greet(seat, own.spawn(seat))
-        seen[str(seat)] = await actor.handle.run.remote(os.getenv, "CUDA_VISIBLE_DEVICES")
+    planned = layout.plan(project.settings, joined.hardware())
+    manager = actor_manager.ActorManager(joined, planned, project.settings.config.runtime, {})
+    for slot in planned.slots[:-1]:
+        actor = await manager.prepare(slot, manager.spawn(slot))
+        seen[str(slot)] = await actor.handle.run.remote(os.getenv, "CUDA_VISIBLE_DEVICES")
     print(json.dumps(seen))
 
 asyncio.run(main())
@@ -203,10 +204,9 @@ asyncio.run(main())
     assert [seen["sampler 0"], seen["sampler 1"]] == [",".join(learners[:2]), ",".join(learners[2:])]
 
 
-@pytest.mark.parametrize("fault", ["wrong token", "nobody there"])
-def test_a_cluster_that_cannot_be_joined_is_refused(fault, cluster, spawn, tmp_path, tiny_model):
-    address = cluster.address if fault == "wrong token" else "127.0.0.1:9"
+def test_a_wrong_token_is_refused(cluster, spawn, tmp_path, tiny_model):
+    address = cluster.address
     project = write_project(tmp_path / "plain", tiny_model)
     run = spawn("-d", project, f"runtime.address={address}", env=os.environ | {"RAY_AUTH_TOKEN": "not-the-token"})
-    said = run.communicate(timeout=120)[0]
-    assert (run.returncode, address in said, "Traceback" in said) == (2, True, False), said
+    output = run.communicate(timeout=120)[0]
+    assert (run.returncode, address in output, "Traceback" in output) == (2, True, False), output

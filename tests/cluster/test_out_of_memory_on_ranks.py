@@ -51,14 +51,14 @@ class Allocator(TorchDispatchMode):
         return result
 
 
-async def update(learner_worker, batch, allocator=None, most_tokens=math.inf):
-    """An update that changes no weight. It returns the metrics, this rank's gradient and its micro-batches."""
+async def update(learner_worker, batch, allocator=None, max_tokens=math.inf):
+    """Update at learning rate 0, and return the metrics, this rank's gradient and its micro-batches' sizes."""
     learner, sizes = learner_worker._learner, []
     learner._passes._capacity.ceiling = learner._passes._recomputes_all_from = math.inf
 
     def accumulate(tally, examples):
         sizes.append(sum(len(example.segments[0].tokens) for example in examples))
-        if sizes[-1] > most_tokens:
+        if sizes[-1] > max_tokens:
             raise torch.OutOfMemoryError
         with allocator or nullcontext():
             type(learner)._accumulate(learner, tally, examples)
@@ -75,11 +75,11 @@ async def run_case(project, group):
     if offloads := project.settings.config.model.tuning == "lora":
         project = replace(project, settings=replace(project.settings, allocation=offloading))
     learner_worker, rng = ranks.load_learner_worker(project, group), random.Random(0)
-    played = [
-        Group(None, await learner_worker.annotate(each.episodes))
-        for each in ranks.played(learner_worker.chat, 0, [4, 4, 3])
+    groups = [
+        Group(None, await learner_worker.annotate(sampled.episodes))
+        for sampled in ranks.make_groups(learner_worker.chat, 0, [4, 4, 3])
     ]
-    batch = make_batch(project.settings.algorithm, played)
+    batch = make_batch(project.settings.algorithm, groups)
     results = {"whole": await update(learner_worker, batch, counter := Allocator()), "failed": []}
     for number in range(FAILURES):  # the pass's last allocation, and then one in each stretch of it
         place = 1.0 if number == 0 else (number - rng.random()) / (FAILURES - 1)
@@ -94,10 +94,10 @@ async def run_case(project, group):
         await learner_worker.save(checkpoint, with_optimizer=True)
         group.collect("saved")
         await learner_worker.load(checkpoint)
-    results["small"] = await update(learner_worker, batch, most_tokens=100 if group.rank else math.inf)
+    results["small"] = await update(learner_worker, batch, max_tokens=100 if group.rank else math.inf)
     if learner_worker.policy.is_sharded:
         with pytest.raises(Failed, match="even with its activations recomputed"):
-            await update(learner_worker, batch, most_tokens=1 if group.rank else math.inf)
+            await update(learner_worker, batch, max_tokens=1 if group.rank else math.inf)
     return results
 
 
@@ -109,14 +109,14 @@ def results(tmp_path_factory):
         make_model(kind).save_pretrained(folder / kind)
         make_tokenizer().save_pretrained(folder / kind)
     environment = os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE}
-    both = [
+    processes = [
         subprocess.Popen([sys.executable, "-m", __name__, folder, str(rank)], env=environment, cwd=ROOT)
         for rank in (0, 1)
     ]
     try:
-        assert [process.wait(240) for process in both] == [0, 0]
+        assert [process.wait(240) for process in processes] == [0, 0]
     finally:
-        for process in both:
+        for process in processes:
             process.kill()
     return [torch.load(folder / f"rank-{rank}.pt") for rank in (0, 1)]
 
@@ -128,9 +128,9 @@ def test_the_step_is_repeated_in_smaller_micro_batches_with_the_same_result(name
         metrics, gradient, sizes = rank[name]["whole"]
         assert gradient.abs().max() > 1e-3
         assert len(sizes) == 1
-        for again in (*rank[name]["failed"], rank[name]["small"]):
-            assert again[0] == pytest.approx(metrics, abs=1e-5, rel=1e-4)
-            torch.testing.assert_close(again[1], gradient, atol=1e-5, rtol=1e-4)
+        for retry in (*rank[name]["failed"], rank[name]["small"]):
+            assert retry[0] == pytest.approx(metrics, abs=1e-5, rel=1e-4)
+            torch.testing.assert_close(retry[1], gradient, atol=1e-5, rtol=1e-4)
     for attempts in zip(*(rank[name]["failed"] for rank in results), strict=True):
         repeated = [len(sizes) > 2 for _, _, sizes in attempts]
         assert any(repeated) if name == "qlora" else all(repeated)  # replicas don't wait on each other in a pass

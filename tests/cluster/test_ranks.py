@@ -66,7 +66,7 @@ def write_base(folder, kind):
 
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
-    """By case: what one process gave, what each of two ranks did, and where the one got from their checkpoint."""
+    """For each case, the results of a single process, of rank 0 and of rank 1."""
     folder, cases, alone = tmp_path_factory.mktemp("ranks"), {}, {}
     base = load_project(write_project(folder / "project"))
     threads = torch.get_num_threads()
@@ -85,22 +85,22 @@ def compared(tmp_path_factory):
             "env": os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK_INTERFACE},
             "pass_fds": [listener.fileno()],
         }
-        both = [
+        two_ranks = [
             subprocess.Popen([*command, "0", "2", port, str(listener.fileno())], **options),
             subprocess.Popen([*command, "1", "2", port], **options),
         ]
     try:
-        assert [process.wait(240) for process in both] == [0, 0]
+        assert [process.wait(240) for process in two_ranks] == [0, 0]
     finally:
-        for process in both:
+        for process in two_ranks:
             process.kill()
     results = {}
-    for name, (project, learner_worker, one) in alone.items():
-        one["resumed"] = asyncio.run(
+    for name, (project, learner_worker, single) in alone.items():
+        single["resumed"] = asyncio.run(
             ranks.resume(project, learner_worker, folder / name / "checkpoint-2", CASES[name][2])
         )
-        one["checkpoints"] = [folder / name / f"checkpoint-{size}" for size in (1, 2)]
-        results[name] = one, *(torch.load(folder / name / f"rank-{rank}.pt") for rank in (0, 1))
+        single["checkpoints"] = [folder / name / f"checkpoint-{size}" for size in (1, 2)]
+        results[name] = single, *(torch.load(folder / name / f"rank-{rank}.pt") for rank in (0, 1))
     torch.set_num_threads(threads)
     return results
 
@@ -108,32 +108,32 @@ def compared(tmp_path_factory):
 @pytest.mark.cluster
 @pytest.mark.parametrize("name", EXACT)
 def test_two_ranks_give_one_ranks_gradients_and_metrics(name, compared):
-    one, leader, other = compared[name]
-    assert one["first"]["gradient"].abs().max() > 1e-3
+    single, leader, follower = compared[name]
+    assert single["first"]["gradient"].abs().max() > 1e-3
     for step in ("first", "second"):
-        torch.testing.assert_close(leader[step]["gradient"], one[step]["gradient"], atol=1e-5, rtol=1e-4)
+        torch.testing.assert_close(leader[step]["gradient"], single[step]["gradient"], atol=1e-5, rtol=1e-4)
         assert (
             leader[step]["metrics"]
-            == other[step]["metrics"]
-            == pytest.approx(one[step]["metrics"], abs=1e-5, rel=1e-4)
+            == follower[step]["metrics"]
+            == pytest.approx(single[step]["metrics"], abs=1e-5, rel=1e-4)
         )
 
 
 @pytest.mark.cluster
 @pytest.mark.parametrize("name", EXACT)
 def test_a_checkpoint_resumes_on_another_number_of_ranks(name, compared):
-    one, leader, _ = compared[name]
-    for weights in (leader["weights"], leader["resumed"], one["resumed"]):
-        torch.testing.assert_close(weights, one["weights"], atol=1e-5, rtol=0)
+    single, leader, _ = compared[name]
+    for weights in (leader["weights"], leader["resumed"], single["resumed"]):
+        torch.testing.assert_close(weights, single["weights"], atol=1e-5, rtol=0)
 
 
 @pytest.mark.cluster
 @pytest.mark.parametrize("name", [name for name in EXACT if FULL in CASES[name][1]])
 def test_each_rank_writes_its_part_of_a_checkpoint_that_plain_transformers_loads(name, compared):
-    one, leader, other = compared[name]
-    whole, sharded = one["checkpoints"]
+    single, leader, follower = compared[name]
+    whole, sharded = single["checkpoints"]
     assert leader["wrote"] == {"model-00001-of-00003.safetensors", "model-00003-of-00003.safetensors"}
-    assert other["wrote"] == {"model-00002-of-00003.safetensors"}
+    assert follower["wrote"] == {"model-00002-of-00003.safetensors"}
     half = (whole / "optimizer.pt").stat().st_size / 2
     assert [part.stat().st_size for part in sharded.glob("optimizer*")] == [pytest.approx(half, rel=0.2)] * 2
     stored = {name for file in sharded.glob("*.safetensors") for name in load_file(file)}
@@ -144,40 +144,43 @@ def test_each_rank_writes_its_part_of_a_checkpoint_that_plain_transformers_loads
 
 @pytest.mark.cluster
 def test_two_ranks_train_and_resume_a_model_of_mixed_precision(compared):
-    one, leader, _ = compared["bfloat16 with float32 routers"]
+    single, leader, _ = compared["bfloat16 with float32 routers"]
     assert {weight.dtype for weight in leader["weights"].values()} == {torch.bfloat16, torch.float32}
-    assert torch.cosine_similarity(leader["first"]["gradient"], one["first"]["gradient"], 0) > 0.99
-    for weights in (leader["resumed"], one["resumed"]):  # two steps of 1e-4, and a rounding
-        torch.testing.assert_close(weights, one["weights"], atol=5e-4, rtol=2**-7)
+    assert torch.cosine_similarity(leader["first"]["gradient"], single["first"]["gradient"], 0) > 0.99
+    for weights in (leader["resumed"], single["resumed"]):  # two steps of 1e-4, and a rounding
+        torch.testing.assert_close(weights, single["weights"], atol=5e-4, rtol=2**-7)
 
 
 @pytest.mark.cluster
 def test_no_rank_loads_the_whole_model_and_each_keeps_half(compared):
-    assert [name for name, (_, *both) in compared.items() if any(rank["loaded"] for rank in both)] == ["qlora"]
-    _, leader, other = compared["full"]
-    assert leader["held"] == other["held"] == 0.5
+    assert [name for name, (_, *two_ranks) in compared.items() if any(rank["loaded"] for rank in two_ranks)] == [
+        "qlora"
+    ]
+    _, leader, follower = compared["full"]
+    assert leader["held"] == follower["held"] == 0.5
     assert compared["grpo"][1]["held"] < 0.6
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_tokens_are_balanced_across_ranks_with_shared_prefixes_counted_once(seed):
     rng = random.Random(seed)
-    prompts = [(at,) * rng.randint(1, 200) for at in range(rng.randint(1, 6))]
+    prompts = [(index,) * rng.randint(1, 200) for index in range(rng.randint(1, 6))]
     sequences = [
-        (*prompt, 10 + at, *[9] * rng.randint(0, 80)) for prompt in prompts for at in range(rng.randint(1, 8))
+        (*prompt, 10 + index, *[9] * rng.randint(0, 80))
+        for prompt in prompts
+        for index in range(rng.randint(1, 8))
     ]
     batch = [
-        Example([Segment(tokens=one, sampled=[len(one) - 1], logprobs=[], versions=[])], [1.0], 1.0)
-        for one in sequences
+        Example([Segment(tokens=tokens, sampled=[len(tokens) - 1], logprobs=[], versions=[])], [1.0], 1.0)
+        for tokens in sequences
     ]
     count = rng.randint(2, 5)
-    hands = microbatches.deal(batch, count, shared=True)
+    shards = microbatches.deal(batch, count, shared=True)
 
-    def cost(hand):
-        return len(
-            {one.segments[0].tokens[:end] for one in hand for end in range(1, len(one.segments[0].tokens) + 1)}
-        )
+    def cost(shard):
+        rows = [example.segments[0].tokens for example in shard]
+        return len({tokens[:end] for tokens in rows for end in range(1, len(tokens) + 1)})
 
-    assert len(hands) == count
-    assert sorted(id(one) for hand in hands for one in hand) == sorted(map(id, batch))
-    assert max(map(cost, hands)) <= cost(batch) / count + max(map(len, sequences))
+    assert len(shards) == count
+    assert sorted(id(example) for shard in shards for example in shard) == sorted(map(id, batch))
+    assert max(map(cost, shards)) <= cost(batch) / count + max(map(len, sequences))

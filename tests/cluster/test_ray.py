@@ -32,7 +32,7 @@ pytestmark = [pytest.mark.cluster, needs_isolation]
 
 _ADDRESS = re.compile(r'(\w+)\(.*sin6?_port=htons\((\d+)\).*?(?:inet_addr\(|inet_pton\(AF_INET6, )"([^"]+)"')
 
-# It can't read one reply in four, and its service is down at the first try for one in ten.
+# This reward can't read one reply in four, and its service is down at the first try for one in ten.
 UNRELIABLE = REWARDS.replace(
     "    return",
     """    import os, random, rnowflow
@@ -50,14 +50,14 @@ UNRELIABLE = REWARDS.replace(
 def assert_same_run(run, expected):
     for step, wanted in zip(metrics(run, timed=False), metrics(expected, timed=False), strict=True):
         assert step == pytest.approx(wanted, abs=1e-5, rel=1e-4)
-        assert [one["messages"] for one in rollouts(run, step["step"])] == [
-            one["messages"] for one in rollouts(expected, step["step"])
+        assert [episode["messages"] for episode in rollouts(run, step["step"])] == [
+            episode["messages"] for episode in rollouts(expected, step["step"])
         ]
     torch.testing.assert_close(load(weights(run)), load(weights(expected)), atol=1e-5, rtol=0)
 
 
 def beyond_loopback(trace):
-    """The calls that name another address. Binding to any address counts."""
+    """Return the calls that name another address. Binding to any address counts."""
     found = _ADDRESS.findall(trace)
     assert {"bind", "connect"} <= {call for call, _, _ in found}
 
@@ -94,30 +94,30 @@ def test_ray_gives_the_local_runs_metrics_and_stays_on_loopback(rnowflow, tmp_pa
 
     (deep := tmp_path / ("t" * 150)).mkdir()
     monkeypatch.setenv("TMPDIR", str(deep))
-    said, outside = traced(
+    output, outside = traced(
         *settings, "run.dir=ray", "runtime.learner.replicas=2", "runtime.sampler.replicas=2", "tracker=mlflow"
     )
-    assert "Using runtime=ray, since runtime.learner.replicas is set" in said
-    assert "ValueError: unreadable" in said
+    assert "Using runtime=ray, since runtime.learner.replicas is set" in output
+    assert "ValueError: unreadable" in output
     assert all(sum(step[f"episodes/{key}"] for step in metrics(tmp_path / "ray")) for key in ("failed", "retries"))
-    assert "2 learners, 2 samplers on the learners' cores, 1 teacher" in said
+    assert "2 learners, 2 samplers on the learners' cores, 1 teacher" in output
     assert outside == []
     assert_same_run(tmp_path / "ray", tmp_path / "local")
     for step in ("000000", "000003"):
-        there, here = (
+        on_ray, local = (
             json.loads((tmp_path / name / f"evals/step-{step}.json").read_text()) for name in ("ray", "local")
         )
-        assert (there["samples"], there["teacher/kl"]) == (
-            here["samples"],
-            pytest.approx(here["teacher/kl"], abs=1e-5),
+        assert (on_ray["samples"], on_ray["teacher/kl"]) == (
+            local["samples"],
+            pytest.approx(local["teacher/kl"], abs=1e-5),
         )
-    assert not [one for one in deep.iterdir() if one.name.startswith("rnowflow")]
+    assert not [path for path in deep.iterdir() if path.name.startswith("rnowflow")]
 
 
 def test_a_sweeps_jobs_overlap_on_one_ray_and_nothing_outlives_a_killed_driver(spawn, tmp_path, tiny_model):
     rows = [
-        {"messages": [*row(f"question {at}")["messages"], {"role": "assistant", "content": "ab"}]}
-        for at in range(4)
+        {"messages": [*row(f"question {index}")["messages"], {"role": "assistant", "content": "ab"}]}
+        for index in range(4)
     ]
     project = write_project(tmp_path / "project", tiny_model, rows=rows)
     sweep = spawn(
@@ -132,16 +132,16 @@ def test_a_sweeps_jobs_overlap_on_one_ray_and_nothing_outlives_a_killed_driver(s
     read_until(sweep, "room for 2 of the 2 jobs")
     wait_until(lambda: min(steps()) > 1)
     assert len(actors([sweep], "Learner")) == 2
-    assert sum(one.name() == "raylet" for one in family(sweep)) == 1
+    assert sum(process.name() == "raylet" for process in family(sweep)) == 1
 
-    everyone, killed_at = family(sweep), time.monotonic()
+    processes, killed_at = family(sweep), time.monotonic()
     os.kill(sweep.pid, signal.SIGKILL)
-    wait_until(lambda: not any(is_running(one.pid) for one in everyone))
+    wait_until(lambda: not any(is_running(process.pid) for process in processes))
     assert time.monotonic() - killed_at < 10
 
 
 def test_a_run_that_this_machine_cannot_hold_is_refused(spawn, project):
     process = spawn("-d", project, "runtime.sampler.resources={H100:1}")
-    said = process.communicate(timeout=120)[0]
-    assert (process.returncode, "1 H100, but this machine has" in said) == (2, True), said
+    output = process.communicate(timeout=120)[0]
+    assert (process.returncode, "1 H100, but this machine has" in output) == (2, True), output
     assert not (project / "runs").exists()

@@ -91,7 +91,7 @@ class Trained:
     turns: list
 
     def assert_answers(self, respond):
-        """`respond` gives a server's message and its count of the prompt's tokens."""
+        """Check a server. `respond` returns its message and its count of the prompt's tokens."""
         for turn in self.turns:
             message, prompt_tokens = respond(turn.messages)
             assert (meaning(message), prompt_tokens) == (meaning(turn.message), len(turn.prompt))
@@ -101,7 +101,7 @@ class Trained:
 
 
 def decoded(messages):
-    """With each call's arguments as an object, as Ollama and transformers take them."""
+    """Return the messages with each call's arguments as an object, as Ollama and transformers take them."""
 
     def decode(function):
         arguments = function["arguments"]
@@ -149,12 +149,12 @@ def read_turns(root):
     for episode in rollouts(root / "run")[::2]:
         (segment,), messages = episode["segments"], episode["messages"]
         sampled = set(segment["sampled"])
-        starts = sorted(at for at in sampled if at - 1 not in sampled)
-        ends = sorted(at + 1 for at in sampled if at + 1 not in sampled)
-        replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        for at, start, end in zip(replies, starts, ends, strict=True):
+        starts = sorted(index for index in sampled if index - 1 not in sampled)
+        ends = sorted(index + 1 for index in sampled if index + 1 not in sampled)
+        replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+        for index, start, end in zip(replies, starts, ends, strict=True):
             turns.append(
-                Turn(messages[:at], segment["tokens"][:start], segment["tokens"][start:end], messages[at])
+                Turn(messages[:index], segment["tokens"][:start], segment["tokens"][start:end], messages[index])
             )
     assert any("Quill" in turn.message["content"] for turn in turns), "the adapter has learned nothing"
     return Trained(root / "model", list(RunFolder(root / "run").tools().values()), turns)

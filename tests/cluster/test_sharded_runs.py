@@ -20,19 +20,19 @@ def test_each_node_sends_its_part_of_a_checkpoint_which_resumes_scores_and_downl
     write_checkpoint(tmp_path / "base", "gpt_oss")
     project = write_project(tmp_path / "project", tmp_path / "base")
     cluster.start_node({"TPU": 0, "far": 1}, hidden=tmp_path)
-    a_rank_on_each = "runtime.learner.replicas=2", "runtime.learner.cpus=2", "runtime.sampler.shared=true"
+    one_rank_per_node = "runtime.learner.replicas=2", "runtime.learner.cpus=2", "runtime.sampler.shared=true"
 
     def finish(*arguments):
         run = spawn(*arguments, env=os.environ | {"RAY_AUTH_TOKEN": cluster.token})
-        said = run.communicate(timeout=400)[0]
-        assert run.returncode == 0, said
-        return said
+        output = run.communicate(timeout=400)[0]
+        assert run.returncode == 0, output
+        return output
 
     def weights(folder):
         return AutoModelForCausalLM.from_pretrained(tmp_path / folder).state_dict()
 
     settings = "model.tuning=full", "trainer.max_steps=2", "trainer.save_step=1", "trainer.learning_rate=1e-4"
-    finish("-d", project, *settings, *a_rank_on_each, f"runtime.address={cluster.address}", "run.dir=run")
+    finish("-d", project, *settings, *one_rank_per_node, f"runtime.address={cluster.address}", "run.dir=run")
     first = tmp_path / "run/checkpoints/step-000001"
     assert len(list(first.glob("optimizer-*-of-00002.pt"))) == 2
     trained = weights("run/model")

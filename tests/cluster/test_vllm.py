@@ -3,7 +3,6 @@
 import asyncio
 import sys
 from dataclasses import replace
-from datetime import datetime
 from types import SimpleNamespace
 
 import pytest
@@ -15,13 +14,13 @@ from rnowflow.modeling import compute
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.project.load import load_project, load_settings
 from rnowflow.runs.sources import ModelSource
-from rnowflow.runtime.loading import ModelLoader
 from rnowflow.runtime.planning.sizes import measure_model
 from rnowflow_plugins.engines.vllm import VllmEngine
 from rnowflow_plugins.engines.vllm.arguments import engine_arguments
 from rnowflow_plugins.models.causal_lm import CausalLM
 from tests.cluster.test_ray import traced
 from tests.support.clusters import needs_isolation
+from tests.support.loaders import model_loader
 from tests.support.projects import metrics, rollouts, write_project
 from tests.support.tiny import WIDE_HEADS, make_model, make_policy, make_tokenizer, plain_logprobs
 
@@ -40,10 +39,10 @@ def project(tmp_path):
 @needs_isolation
 def test_a_run_on_ray_with_a_vllm_teacher_follows_the_learner_and_stays_on_loopback(project, rnowflow, tmp_path):
     rnowflow("-d", project, "run.dir=teacher")
-    said, outside = traced(
+    output, outside = traced(
         "-d", project, *SMALL, "algo=distill", "teacher.path=teacher", "teacher.engine=vllm", "run.dir=run"
     )
-    assert "Using runtime=ray, since vllm samples" in said
+    assert "Using runtime=ray, since vllm samples" in output
     assert outside == []
     assert [step["logprob/max_gap"] < 2e-4 for step in metrics(tmp_path / "run")] == [True] * 3
 
@@ -74,8 +73,8 @@ def test_a_model_spread_over_two_processes_takes_full_weights(project, spawn, tm
         "model.tuning=full",
         "run.dir=run",
     )
-    said = run.communicate(timeout=400)[0]
-    assert run.returncode == 0, said
+    output = run.communicate(timeout=400)[0]
+    assert run.returncode == 0, output
     assert [step["logprob/max_gap"] < 1e-3 for step in metrics(tmp_path / "run")] == [True] * 3
 
 
@@ -91,7 +90,7 @@ def test_without_a_plan_its_share_of_a_gpu_depends_on_who_else_is_there(monkeypa
         context=99,
     )
     in_turn, at_once = (
-        engine_arguments(VllmEngine(), replace(model, sharing=one)) for one in ("in_turn", "at_once")
+        engine_arguments(VllmEngine(), replace(model, sharing=sharing)) for sharing in ("in_turn", "at_once")
     )
     assert (in_turn["enable_sleep_mode"], in_turn["gpu_memory_utilization"]) == (True, 0.62)
     assert (at_once["enable_sleep_mode"], at_once["gpu_memory_utilization"]) == (False, 0.31)
@@ -124,7 +123,7 @@ def test_the_planners_budget_follows_vllms_own_formulas(name, project, tmp_path)
     skeleton = CausalLM().load_skeleton(name, torch.bfloat16)
     skeleton.config.architectures = [type(skeleton).__name__]
     skeleton.config.save_pretrained(tmp_path / "shape")
-    theirs = ModelConfig(model=str(tmp_path / "shape"), skip_tokenizer_init=True, dtype="bfloat16")
+    vllm_config = ModelConfig(model=str(tmp_path / "shape"), skip_tokenizer_init=True, dtype="bfloat16")
     size = measure_model(load_settings(project, []), ModelSource(name), torch.bfloat16, training=False)
     workload = Workload(prompt=1024, context=4096, groups=8, group_size=8)
     for gpus in (1, 2, 4, 8, 16):
@@ -133,17 +132,17 @@ def test_the_planners_budget_follows_vllms_own_formulas(name, project, tmp_path)
         )
         if not (engine := VllmEngine().spread_over(gpus, size)):
             with pytest.raises(ValueError, match="must be divisible"):
-                theirs.verify_with_parallel_config(parallel)
+                vllm_config.verify_with_parallel_config(parallel)
             continue
-        theirs.verify_with_parallel_config(parallel)
-        page = (MLAAttentionSpec if theirs.use_mla else FullAttentionSpec)(
+        vllm_config.verify_with_parallel_config(parallel)
+        page = (MLAAttentionSpec if vllm_config.use_mla else FullAttentionSpec)(
             block_size=16,
-            num_kv_heads=theirs.get_num_kv_heads(parallel),
-            head_size=theirs.get_head_size(),
+            num_kv_heads=vllm_config.get_num_kv_heads(parallel),
+            head_size=vllm_config.get_head_size(),
             dtype=torch.bfloat16,
         ).page_size_bytes
         footprint = engine.footprint(size, workload, 800 * GIB)
-        assert footprint.cache_per_token == theirs.get_num_layers(parallel) * page // 16
+        assert footprint.cache_per_token == vllm_config.get_num_layers(parallel) * page // 16
 
         held = footprint.weights + footprint.working
         share = engine.within(Budget(cache=10 * GIB, share=(held + 10 * GIB) / (800 * GIB))).gpu_share
@@ -165,7 +164,7 @@ def test_a_full_cache_has_the_planned_size_and_its_preemptions_are_reported(proj
     )
 
     async def sample():
-        sampler = await compute(ModelLoader(loaded, datetime.now(), training=False).sampler, "alone")
+        sampler = await compute(model_loader(loaded, training=False).sampler, "alone")
         await asyncio.gather(*(sampler.generate(Request(prompt=(5, n), max_tokens=200, seed=n)) for n in range(8)))
         scheduler = sampler._engine.engine_core.engine_core.scheduler
         blocks = scheduler.kv_cache_config.num_blocks, scheduler.block_size

@@ -20,7 +20,7 @@ needs_isolation = pytest.mark.skipif(
     "RNOWFLOW_ISOLATED" not in os.environ, reason="run it through scripts/isolated"
 )
 
-QUICK_TO_MOURN = (
+FAST_HEALTH_CHECKS = (
     '{"health_check_initial_delay_ms": 0, "health_check_period_ms": 500, "health_check_failure_threshold": 3}'
 )
 
@@ -31,6 +31,7 @@ def free_port():
 
 
 def family(process):
+    """Return a process and its descendants."""
     with suppress(psutil.NoSuchProcess):
         return [psutil.Process(process.pid), *psutil.Process(process.pid).children(recursive=True)]
     return []
@@ -38,29 +39,31 @@ def family(process):
 
 def kill_family(process):
     members = family(process)
-    for one in members:
+    for member in members:
         with suppress(psutil.NoSuchProcess):
-            one.kill()
+            member.kill()
     process.wait()
-    wait_until(lambda: not any(is_running(one.pid) for one in members))
+    wait_until(lambda: not any(is_running(member.pid) for member in members))
 
 
 def actors(roots, kind):
-    """The processes of one kind of actor, among the descendants of these."""
+    """Return the processes of one kind of actor among the descendants of `roots`."""
     found = []
-    for one in (member for root in roots for member in family(root)):
+    for process in (member for root in roots for member in family(root)):
         with suppress(psutil.Error):
             if (
-                one.status() != psutil.STATUS_ZOMBIE
-                and one.cmdline()[:1]
-                and one.cmdline()[0].partition(".")[0] == f"ray::{kind}"
+                process.status() != psutil.STATUS_ZOMBIE
+                and process.cmdline()[:1]
+                and process.cmdline()[0].partition(".")[0] == f"ray::{kind}"
             ):
-                found.append(one)
+                found.append(process)
     return found
 
 
 @dataclass
 class Cluster:
+    """The nodes of a test cluster, each started by `ray start`."""
+
     folder: Path = field(default_factory=lambda: Path(tempfile.mkdtemp(prefix="ray", dir="/tmp")))
     token: str = field(default_factory=lambda: secrets.token_hex(16))
     port: int = field(default_factory=free_port)
@@ -83,18 +86,18 @@ class Cluster:
         }
 
     def start_head(self, resources):
-        options = f"--port={self.port}", f"--temp-dir={self.folder}", f"--system-config={QUICK_TO_MOURN}"
+        options = f"--port={self.port}", f"--temp-dir={self.folder}", f"--system-config={FAST_HEALTH_CHECKS}"
         dashboard = "--include-dashboard=true", "--dashboard-host=127.0.0.1", f"--dashboard-port={self.jobs_port}"
         return self._start([], resources, "--head", "--disable-usage-stats", *options, *dashboard)
 
     def start_node(self, resources, hidden, gpus=0):
-        """To which the folder `hidden` looks empty."""
+        """Start a further node, to which the folder `hidden` looks empty."""
         hiding = ["unshare", "--mount", "sh", "-ec", 'mount -t tmpfs none "$0"; exec "$@"', str(hidden)]
         devices = ["env", f"CUDA_VISIBLE_DEVICES={','.join(map(str, range(gpus)))}"]
         return self._start([*devices, *hiding], resources, f"--address={self.address}", f"--num-gpus={gpus}")
 
     def python(self, script, **options):
-        """A driver that has joined it."""
+        """Run a script in a driver that has joined the cluster."""
         command = [sys.executable, "-c", f"import ray; ray.init({self.address!r}, log_to_driver=False)\n{script}"]
         return subprocess.Popen(command, env=os.environ | self.environment, text=True, **options)
 
@@ -116,7 +119,7 @@ class Cluster:
         ]
         sizes = "--num-cpus=2", "--object-store-memory=200000000", f"--resources={resources}".replace("'", '"')
         ports = f"--dashboard-agent-listen-port={free_port()}", "--min-worker-port=0", "--max-worker-port=0"
-        own = {
+        variables = {
             "HOME": str(home),
             "RNOWFLOW_HOME": str(home / "rnowflow"),
             "TMPDIR": str(home),
@@ -125,7 +128,7 @@ class Cluster:
         with (log := home / "output").open("w") as output:
             node = subprocess.Popen(
                 [*prefix, *command, *sizes, *ports, *options],
-                env=os.environ | self.environment | own,
+                env=os.environ | self.environment | variables,
                 cwd=home,
                 stdout=output,
                 stderr=output,
@@ -138,12 +141,12 @@ class Cluster:
 
 @pytest.fixture(scope="session")
 def cluster():
-    """Its head. Tests add the second node."""
+    """A cluster with only its head. Tests add the second node."""
     if "RNOWFLOW_ISOLATED" not in os.environ:
         pytest.skip("run it through scripts/isolated")
     started = Cluster()
     try:
-        started.start_head({"TPU": 0, "seat": 8})
+        started.start_head({"TPU": 0, "slot": 8})
         yield started
     finally:
         started.close()

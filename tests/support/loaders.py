@@ -3,7 +3,8 @@
 from datetime import datetime
 
 from rnowflow.runtime.loading import ModelLoader
+from rnowflow.runtime.workers import model_spec
 
 
 def model_loader(project, **options):
-    return ModelLoader(project, datetime(2020, 1, 1), **options)
+    return ModelLoader(model_spec(project, datetime(2020, 1, 1)), **options)

@@ -1,4 +1,4 @@
-"""One rank of a learner, driven through every case. usage: python ranks.py FOLDER RANK SIZE [PORT [DESCRIPTOR]]"""
+"""One rank of a learner, driven through every case. usage: python ranks.py FOLDER RANK SIZE PORT [DESCRIPTOR]"""
 
 import asyncio
 import json
@@ -6,7 +6,6 @@ import random
 import socket
 import sys
 from dataclasses import replace
-from datetime import datetime
 from pathlib import Path
 
 import torch
@@ -17,32 +16,32 @@ from rnowflow.modeling import full
 from rnowflow.modeling.ranks import ALONE, Ranks, local
 from rnowflow.project.load import load_settings
 from rnowflow.runs.sources import resolve_model
-from rnowflow.runtime.loading import ModelLoader
 from rnowflow_plugins.models.causal_lm import CausalLM
+from tests.support.loaders import model_loader
 from tests.support.pictures import noise, user
 
 
 def load_learner_worker(project, ranks=ALONE):
-    return ModelLoader(project, datetime(2020, 1, 1), ranks=ranks).learner_worker()
+    return model_loader(project, ranks=ranks).learner_worker()
 
 
-def played(chat, seed, sizes, images=True):
-    """Groups with replies of 1, 3, 9 and 27 tokens."""
+def make_groups(chat, seed, sizes, images=True):
+    """Return groups with replies of 1, 3, 9 and 27 tokens."""
     rng, groups = random.Random(seed), []
     for index, size in enumerate(sizes):
-        sees = images and index == 0 and hasattr(chat, "processor")
-        prompt = chat.render([user(noise(), "What?") if sees else user("a" * rng.randint(1, 30))])
+        has_image = images and index == 0 and hasattr(chat, "processor")
+        prompt = chat.render([user(noise(), "What?") if has_image else user("a" * rng.randint(1, 30))])
         episodes = []
         for length in (1, 3, 9, 27)[:size]:
             tokens = (*prompt, *rng.choices(range(10, 200), k=length))
-            own = Segment(
+            segment = Segment(
                 tokens=tokens,
                 sampled=list(range(len(prompt), len(tokens))),
                 logprobs=[-5.5] * length,
                 versions=[0] * length,
             )
             episodes.append(
-                Episode(segments=[own], messages=[], ended="stop", token_limit=27, reward=rng.random())
+                Episode(segments=[segment], messages=[], ended="stop", token_limit=27, reward=rng.random())
             )
         groups.append(Group(None, episodes))
     return groups
@@ -50,38 +49,41 @@ def played(chat, seed, sizes, images=True):
 
 async def step(project, learner_worker, seed, sizes):
     groups = [
-        Group(None, await learner_worker.annotate(one.episodes))
-        for one in played(learner_worker.chat, seed, sizes)
+        Group(None, await learner_worker.annotate(group.episodes))
+        for group in make_groups(learner_worker.chat, seed, sizes)
     ]
     metrics = await learner_worker.update(make_batch(project.settings.algorithm, groups), 1.0, seed)
     learner, ranks = learner_worker._learner, learner_worker.policy.ranks
     optimizers = [learner._optimizer, *([learner._critic.optimizer] if learner._critic else [])]
     gradients = [
         ranks.assembled(torch.zeros_like(exact) if exact.grad is None else exact.grad, weight).flatten()
-        for one in optimizers
-        for weight, exact in zip(one.weights, one._exact, strict=True)
+        for optimizer in optimizers
+        for weight, exact in zip(optimizer.weights, optimizer._exact, strict=True)
     ]
     return {"metrics": metrics, "gradient": torch.cat(gradients)}
 
 
 async def run_case(project, folder, ranks, sizes):
-    """A step, a checkpoint and a second step. Then the second again, from the checkpoint of any other size."""
+    """Take a step, save a checkpoint, and take a second step."""
     learner_worker = load_learner_worker(project, ranks)
     results = {"first": await step(project, learner_worker, 0, sizes)}
     (checkpoint := folder / f"checkpoint-{ranks.size}").mkdir(parents=True, exist_ok=True)
     await learner_worker.save(checkpoint, with_optimizer=True)
     results["second"] = await step(project, learner_worker, 1, sizes)
-    results["weights"] = {name: one.detach().clone() for name, one in (await learner_worker.snapshot()).items()}
+    results["weights"] = {
+        name: weight.detach().clone() for name, weight in (await learner_worker.snapshot()).items()
+    }
     learner_worker.policy.settle()
     weights = list(learner_worker.policy.model.parameters())
-    results["held"] = sum(local(one).numel() for one in weights) / sum(one.numel() for one in weights)
+    results["held"] = sum(local(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
     return learner_worker, results
 
 
 async def resume(project, learner_worker, checkpoint, sizes):
+    """Repeat the second step from a checkpoint, and return the weights."""
     await learner_worker.load(checkpoint)
     await step(project, learner_worker, 1, sizes)
-    return {name: one.detach().clone() for name, one in (await learner_worker.snapshot()).items()}
+    return {name: weight.detach().clone() for name, weight in (await learner_worker.snapshot()).items()}
 
 
 def case_project(base, model, overrides):

@@ -6,5 +6,6 @@ It reads configs and tokenizers, and never weights, so it runs on any machine an
 from rnowflow.runtime.planning.gpus import Gpus
 from rnowflow.runtime.planning.plan import Plan
 from rnowflow.runtime.planning.planner import Planner
+from rnowflow.runtime.planning.workload import measure_rows
 
-__all__ = ["Gpus", "Plan", "Planner"]
+__all__ = ["Gpus", "Plan", "Planner", "measure_rows"]

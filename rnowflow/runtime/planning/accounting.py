@@ -1,4 +1,4 @@
-"""Adds up one arrangement of workers, and divides what is left between the sampler's cache and activations."""
+"""Adds up the memory of one arrangement, and divides the rest between the KV cache and activations."""
 
 import math
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from rnowflow.interfaces import GIB, Budget, Footprint, ModelSize, StandaloneEng
 from rnowflow.learner.capacity import GPU_SHARE
 from rnowflow.runtime.planning.arrangements import Arrangement
 from rnowflow.runtime.planning.gpus import Gpus
-from rnowflow.runtime.planning.plan import GpuGroup, Plan, Tenant
+from rnowflow.runtime.planning.plan import GpuGroup, Plan, WorkerMemory
 from rnowflow.runtime.planning.usage import PROCESS_BYTES, LearnerMemory, Usage, teacher_usage
 
 _RESIDENT_CACHE_SHARE = 1 / 3  # of the free memory, for a cache that stays while the learner works
@@ -16,7 +16,7 @@ _RESIDENT_CACHE_SHARE = 1 / 3  # of the free memory, for a cache that stays whil
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """What has to fit, however it is arranged."""
+    """The models and the workload that must fit on some GPUs, however the workers are arranged."""
 
     gpus: Gpus
     policy: ModelSize
@@ -27,8 +27,8 @@ class Job:
     training: bool
 
 
-class Ledger:
-    """The memory of one job in one arrangement."""
+class MemoryEstimator:
+    """Makes the plan of one job in one arrangement."""
 
     def __init__(self, job: Job, arrangement: Arrangement) -> None:
         self._job, self._arrangement, self._settings = job, arrangement, arrangement.settings
@@ -44,13 +44,13 @@ class Ledger:
         self._sampler = self._settings.engine.footprint(job.policy, job.workload, job.gpus.memory)
         self._teacher_engine = self._settings.teacher_engine(alone=frozenset({"teacher"}) in arrangement.roles)
         self._overlaps = job.training and config.rollout.max_staleness > 0
-        self._sleeps = job.training and self._sampler.asleep is not None and arrangement.takes_turns
+        self._sleeps = job.training and self._sampler.asleep is not None and arrangement.alternates
 
     def plan(self) -> Plan:
         job, arrangement, sampler = self._job, self._arrangement, self._sampler
-        cache, teacher = self._cache(), self._served_teacher()
+        cache, teacher = self._cache_bytes(), self._served_teacher()
         cache_tokens = cache // sampler.cache_per_token if arrangement.samplers else 0
-        groups = [self._filled(roles, count, cache) for roles, count in arrangement.roles.items()]
+        groups = [self._group_with_activations(roles, count, cache) for roles, count in arrangement.roles.items()]
         # An engine is started for more than the rows need, if its cache allows, since `chat` has no rows.
         context = max(job.workload.context, min(job.window, cache_tokens // 2))
         allocation = Allocation(
@@ -73,65 +73,70 @@ class Ledger:
             obstacle=self._obstacle(cache_tokens, host),
         )
 
-    def _cache(self) -> int:
-        """The sampler gets what its fullest GPU has left. A cache that never sleeps leaves the learner most."""
+    def _cache_bytes(self) -> int:
+        """Return the KV cache's size: what the sampler's fullest GPU has left.
+
+        A cache that stays while the learner works takes only a share of that.
+        """
         sampler, usable = self._sampler, self._job.gpus.usable
         if sampler.fixed_cache is not None:
             return max(0, sampler.fixed_cache)
-        rooms = []
+        available = []
         for roles in (roles for roles in self._arrangement.roles if "sampler" in roles):
-            group = self._group(roles, 1, 0, self._learner.fewest_activations)
-            room = usable - (group.sampling if self._sleeps else group.peak)
+            group = self._group(roles, 1, 0, self._learner.min_activations)
+            free = usable - (group.sampling if self._sleeps else group.peak)
             competes = "learner" in roles and self._job.training and not self._sleeps
-            rooms.append(int(_RESIDENT_CACHE_SHARE * room) if competes else room)
-        return max(sampler.smallest_cache, min(rooms, default=0))
+            available.append(int(_RESIDENT_CACHE_SHARE * free) if competes else free)
+        return max(sampler.smallest_cache, min(available, default=0))
 
-    def _filled(self, roles: frozenset[str], count: int, cache: int) -> GpuGroup:
-        """The learner sizes its micro-batches from what is free, up to their usual size."""
-        fewest, usual = self._learner.fewest_activations, self._learner.usual_activations
-        room = self._job.gpus.usable - self._group(roles, count, cache, 0).training
-        return self._group(roles, count, cache, max(min(fewest, usual), min(usual, int(GPU_SHARE * room))))
+    def _group_with_activations(self, roles: frozenset[str], count: int, cache: int) -> GpuGroup:
+        """Return a GPU group whose learner sizes its micro-batches by the free memory, up to their usual size."""
+        least, usual = self._learner.min_activations, self._learner.usual_activations
+        free = self._job.gpus.usable - self._group(roles, count, cache, 0).training
+        return self._group(roles, count, cache, max(min(least, usual), min(usual, int(GPU_SHARE * free))))
 
     def _group(self, roles: frozenset[str], count: int, cache: int, activations: int) -> GpuGroup:
         tenants = {}
         if "learner" in roles:
-            tenants["learner"] = self._learner_tenant(activations)
+            tenants["learner"] = self._learner_memory(activations)
         if "sampler" in roles:
-            tenants["sampler"] = self._sampler_tenant(cache, beside_learner="learner" in roles)
+            tenants["sampler"] = self._sampler_memory(cache, beside_learner="learner" in roles)
         if "teacher" in roles:
-            tenants["teacher"] = self._teacher_tenant()
+            tenants["teacher"] = self._teacher_memory()
         if self._arrangement.in_one_process:  # they share one CUDA context
             for role in list(tenants)[1:]:
                 phases = tenants[role].sampling, tenants[role].training
-                tenants[role] = Tenant(*(replace(usage, overhead=0) for usage in phases))
+                tenants[role] = WorkerMemory(*(replace(usage, overhead=0) for usage in phases))
         return GpuGroup(count, tenants)
 
-    def _learner_tenant(self, activations: int) -> Tenant:
+    def _learner_memory(self, activations: int) -> WorkerMemory:
         working, resting = self._learner.working(activations), self._learner.at_rest()
         if self._arrangement.offloads:
             resting = replace(resting, weights=resting.weights - self._learner.frozen_bytes)
         trains = self._job.training or not self._arrangement.samplers
-        return Tenant(working if self._overlaps else resting, working if trains else resting)
+        return WorkerMemory(working if self._overlaps else resting, working if trains else resting)
 
-    def _sampler_tenant(self, cache: int, *, beside_learner: bool) -> Tenant:
+    def _sampler_memory(self, cache: int, *, beside_learner: bool) -> WorkerMemory:
         footprint, policy, workload = self._sampler, self._job.policy, self._job.workload
         weights = footprint.weights
-        runs_the_learners_model = self._arrangement.in_one_process and beside_learner and not self._standalone
-        if runs_the_learners_model:  # it copies only what is trained
+        shares_weights = self._arrangement.in_one_process and beside_learner and not self._standalone
+        if shares_weights:  # it copies only what is trained
             weights = policy.itemsize * max(policy.adapter_parameters, policy.trained_parameters)
         elif self._settings.config.model.tuning == "qlora":
             weights += self._learner.frozen_bytes - policy.weight_bytes
         if not footprint.preallocates:
-            in_step = math.ceil(workload.step_tokens(shared=policy.shares_prefixes) / self._arrangement.samplers)
-            cache = min(cache, max(footprint.smallest_cache, 2 * in_step * footprint.cache_per_token))
+            step_tokens = math.ceil(
+                workload.step_tokens(shared=policy.shares_prefixes) / self._arrangement.samplers
+            )
+            cache = min(cache, max(footprint.smallest_cache, 2 * step_tokens * footprint.cache_per_token))
         awake = Usage(weights=weights, activations=footprint.working, cache=cache, overhead=PROCESS_BYTES)
         if self._sleeps:
-            return Tenant(awake, Usage(activations=footprint.asleep or 0, overhead=PROCESS_BYTES))
-        lends_working_memory = runs_the_learners_model and not self._overlaps
-        return Tenant(awake, replace(awake, activations=0) if lends_working_memory else awake)
+            return WorkerMemory(awake, Usage(activations=footprint.asleep or 0, overhead=PROCESS_BYTES))
+        frees_working_memory = shares_weights and not self._overlaps
+        return WorkerMemory(awake, replace(awake, activations=0) if frees_working_memory else awake)
 
-    def _teacher_tenant(self) -> Tenant:
-        """A teacher never sleeps, since it also reads the held-out episodes while they are sampled."""
+    def _teacher_memory(self) -> WorkerMemory:
+        """Return the teacher's memory. It never sleeps, since it scores held-out episodes during sampling."""
         assert self._job.teacher is not None
         if served := self._served_teacher():
             usage = Usage(
@@ -142,7 +147,7 @@ class Ledger:
             )
         else:
             usage = teacher_usage(self._job.teacher, self._job.workload)
-        return Tenant(usage, usage)
+        return WorkerMemory(usage, usage)
 
     def _served_teacher(self) -> Footprint | None:
         if self._job.teacher is None or self._teacher_engine is None:
@@ -150,7 +155,7 @@ class Ledger:
         return self._teacher_engine.footprint(self._job.teacher, self._teacher_workload(), self._job.gpus.memory)
 
     def _teacher_workload(self) -> Workload:
-        """Another tokenizer may take more tokens for the same text."""
+        """Return a workload of twice the length, since the teacher's tokenizer may take more tokens."""
         limit = getattr(self._job.teacher and self._job.teacher.config, "max_position_embeddings", None)
         tokens = min(filter(None, (2 * self._job.workload.context, limit)))
         return replace(self._job.workload, prompt=tokens, context=tokens, scores=True)
@@ -161,11 +166,11 @@ class Ledger:
     def _host_bytes(self) -> int:
         gpus, arrangement, policy = self._job.gpus, self._arrangement, self._job.policy
         on_node = {role: min(gpus.per_node, arrangement.gpus_of(role)) for role in ("learner", "sampler")}
-        parked = self._sleeps * on_node["sampler"] * self._sampler.weights
-        parked += arrangement.offloads * on_node["learner"] * self._learner.frozen_bytes
+        offloaded = self._sleeps * on_node["sampler"] * self._sampler.weights
+        offloaded += arrangement.offloads * on_node["learner"] * self._learner.frozen_bytes
         if arrangement.samplers and not arrangement.in_one_process and not policy.adapter_parameters:
-            parked += 2 * policy.trained_parameters * policy.itemsize  # rank 0's copy, and the object store's
-        return parked
+            offloaded += 2 * policy.trained_parameters * policy.itemsize  # rank 0's copy, and the object store's
+        return offloaded
 
     def _obstacle(self, cache_tokens: int, host: int) -> str | None:
         job, sampler = self._job, self._sampler
@@ -176,7 +181,7 @@ class Ledger:
             )
         if host > job.gpus.usable_on_host:
             return (
-                f"{host / GIB:.0f} GiB of weights would rest in a host's memory, of which "
+                f"{host / GIB:.0f} GiB of weights would be offloaded to a host's memory, of which "
                 f"{job.gpus.usable_on_host / GIB:.0f} can be used"
             )
         return None
@@ -187,7 +192,7 @@ class Ledger:
 
 
 def can_offload(settings: Settings, job: Job) -> bool:
-    """Only frozen weights are offloaded, and only for a sampler that gives the memory back."""
+    """Return whether the learner has frozen weights to offload, and the sampler can give the memory back."""
     config = settings.config
     sleeps = settings.engine.footprint(job.policy, job.workload, job.gpus.memory).asleep is not None
     return job.training and sleeps and config.samples and config.model.tuning == "lora"

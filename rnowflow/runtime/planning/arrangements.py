@@ -1,4 +1,4 @@
-"""The ways to put a run's workers on its GPUs that its config leaves open, with the preferred ones first."""
+"""Enumerates the placements of a run's workers that its config allows, with the preferred ones first."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ _TENSOR_PARALLEL_SIZES = (1, 2, 4, 8, 16)
 
 @dataclass(frozen=True, kw_only=True)
 class Arrangement:
-    """Which workers are on which GPUs."""
+    """An assignment of workers to GPUs."""
 
     settings: Settings
     """The run's settings, with the keys filled in that give this arrangement."""
@@ -31,32 +31,32 @@ class Arrangement:
         return sum(count for roles, count in self.roles.items() if role in roles)
 
     @property
-    def takes_turns(self) -> bool:
+    def alternates(self) -> bool:
         """Whether samplers share GPUs with the learner, and work only between its updates."""
         shared = any({"learner", "sampler"} <= roles for roles in self.roles)
         return shared and not self.settings.config.rollout.max_staleness
 
 
-def in_this_process(
+def local(
     settings: Settings, gpus: Gpus, policy: ModelSize, teacher: ModelSize | None, *, training: bool
 ) -> Iterator[list[Arrangement]]:
-    """`runtime=local` has everything on the first GPU, but for the further GPUs that an engine spreads over."""
+    """Yield as `on_ray` does. Every worker starts on the first GPU, and only tensor parallelism uses more."""
     samples = settings.config.samples
     served = samples and isinstance(settings.engine, StandaloneEngine)
-    for taught in _teacher_spreads(settings, teacher, gpus):
+    for with_teacher in _teacher_sizes(settings, teacher, gpus):
         arrangements = []
-        for spread in _sampler_spreads(taught, policy, gpus):
+        for with_sampler in _sampler_sizes(with_teacher, policy, gpus):
             counts = {
                 "learner": int(training or not served),
-                "sampler": _sampler_gpus(spread) * samples,
-                "teacher": (spread.config.teacher.tensor_parallel or 1) * (teacher is not None),
+                "sampler": _sampler_gpus(with_sampler) * samples,
+                "teacher": (with_sampler.config.teacher.tensor_parallel or 1) * (teacher is not None),
             }
             roles = Counter(
                 frozenset(role for role, count in counts.items() if gpu < count)
                 for gpu in range(max(counts.values()))
             )
             arrangements.append(
-                Arrangement(settings=spread, roles=roles, samplers=int(samples), in_one_process=True)
+                Arrangement(settings=with_sampler, roles=roles, samplers=int(samples), in_one_process=True)
             )
         yield arrangements
 
@@ -64,70 +64,72 @@ def in_this_process(
 def on_ray(
     settings: Settings, gpus: Gpus, policy: ModelSize, teacher: ModelSize | None
 ) -> Iterator[list[Arrangement]]:
-    """Yield a list for each division of the GPUs, with an arrangement for each tensor-parallel size."""
-    for divided, teacher_shared in product(_divisions(settings, gpus), _teacher_places(settings, teacher)):
-        for taught in _teacher_spreads(divided.updated("runtime.teacher", shared=teacher_shared), teacher, gpus):
+    """Yield a list for each split of the GPUs, with an arrangement for each tensor-parallel size."""
+    for split, teacher_shared in product(_gpu_splits(settings, gpus), _teacher_colocations(settings, teacher)):
+        for with_teacher in _teacher_sizes(split.updated("runtime.teacher", shared=teacher_shared), teacher, gpus):
             arrangements = []
-            for spread in _sampler_spreads(taught, policy, gpus):
-                with suppress(Refused):  # the spread doesn't divide the learner's ranks
-                    arrangements.append(laid_out(spread, gpus))
+            for with_sampler in _sampler_sizes(with_teacher, policy, gpus):
+                with suppress(Refused):  # the size doesn't divide the learner's ranks
+                    arrangements.append(from_ray_layout(with_sampler, gpus))
             yield [arrangement for arrangement in arrangements if arrangement.roles.total() <= gpus.count]
 
 
-def laid_out(settings: Settings, gpus: Gpus) -> Arrangement:
-    """Ask the layout that Ray will be given, so that the plan and the run can't differ."""
+def from_ray_layout(settings: Settings, gpus: Gpus) -> Arrangement:
+    """Return the arrangement of the layout that Ray will get, so that the plan and the run can't differ."""
     settings = settings.updated("runtime", gpus=gpus.count)
     placed = layout.plan(settings, layout.Hardware([{"GPU": gpus.per_node, "CPU": 1}]))
     roles = defaultdict(set)
-    for seat in placed.seats:
-        for gpu in seat.gpus:
-            roles[seat.bundle, gpu].add(seat.role)
+    for slot in placed.slots:
+        for gpu in slot.gpus:
+            roles[slot.bundle, gpu].add(slot.role)
     return Arrangement(
         settings=settings,
         roles=Counter(map(frozenset, roles.values())),
-        samplers=len(placed.of("sampler")),
+        samplers=len(placed.slots_of("sampler")),
         in_one_process=False,
     )
 
 
-def _divisions(settings: Settings, gpus: Gpus) -> Iterator[Settings]:
-    """Yield the default division of the GPUs, then those that give the samplers half of them, or fewer."""
+def _gpu_splits(settings: Settings, gpus: Gpus) -> Iterator[Settings]:
+    """Yield the default split of the GPUs, then those that give the samplers half of them, or fewer."""
     yield settings
     runtime = settings.config.runtime
     if not settings.config.samples or runtime.sampler.shared:
         return
-    apart = settings.updated("runtime.sampler", shared=False)
-    yield apart
+    separate = settings.updated("runtime.sampler", shared=False)
+    yield separate
     if runtime.learner.replicas is None:
         for sampler_gpus in reversed([count for count in _TENSOR_PARALLEL_SIZES if count < gpus.count]):
-            yield apart.updated("runtime.learner", replicas=gpus.count - sampler_gpus)
+            yield separate.updated("runtime.learner", replicas=gpus.count - sampler_gpus)
     if runtime.sampler.shared is None and settings.config.rollout.max_staleness:
         yield settings.updated("runtime.sampler", shared=True)
 
 
-def _teacher_places(settings: Settings, teacher: ModelSize | None) -> list[bool | None]:
+def _teacher_colocations(settings: Settings, teacher: ModelSize | None) -> list[bool | None]:
     shared = settings.config.runtime.teacher.shared
     return [None, False] if teacher and shared is None else [shared]
 
 
-def _teacher_spreads(settings: Settings, teacher: ModelSize | None, gpus: Gpus) -> Iterator[Settings]:
-    config, engine = settings.config, settings.engine
+def _teacher_sizes(settings: Settings, teacher: ModelSize | None, gpus: Gpus) -> Iterator[Settings]:
+    """Yield the settings as they are, and then with each tensor-parallel size that could serve the teacher."""
     yield settings
-    may_spread = config.teacher.tensor_parallel is None and config.teacher.engine != "torch"
-    if teacher and may_spread and isinstance(engine, StandaloneEngine) and config.rollout.temperature == 1:
+    is_open = settings.config.teacher.tensor_parallel is None
+    if teacher and is_open and settings.teacher_engine(alone=True):
+        engine = settings.engine
+        assert isinstance(engine, StandaloneEngine)
         for count in _TENSOR_PARALLEL_SIZES[1:]:
             if count <= min(gpus.count, gpus.per_node) and engine.for_teacher(count).spread_over(count, teacher):
                 yield settings.updated("teacher", tensor_parallel=count)
 
 
-def _sampler_spreads(settings: Settings, policy: ModelSize, gpus: Gpus) -> Iterator[Settings]:
+def _sampler_sizes(settings: Settings, policy: ModelSize, gpus: Gpus) -> Iterator[Settings]:
     engine = settings.engine
     if not (settings.config.samples and isinstance(engine, StandaloneEngine)):
         yield settings
         return
     for count in sorted({*_TENSOR_PARALLEL_SIZES, engine.gpus}):
-        if count <= min(gpus.count, gpus.per_node) and (spread := engine.spread_over(count, policy)):
-            yield replace(settings, engine=spread)
+        if count <= min(gpus.count, gpus.per_node) and (parallel := engine.spread_over(count, policy)):
+            yield replace(settings, engine=parallel)
 
 
 def _sampler_gpus(settings: Settings) -> int:

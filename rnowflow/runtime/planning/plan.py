@@ -10,8 +10,8 @@ from rnowflow.runtime.planning.usage import Usage
 
 
 @dataclass(frozen=True)
-class Tenant:
-    """One worker on a GPU. In asynchronous training its two phases are the same."""
+class WorkerMemory:
+    """One worker's memory on a GPU. In asynchronous training its two phases are the same."""
 
     sampling: Usage
     training: Usage
@@ -22,16 +22,16 @@ class GpuGroup:
     """GPUs that hold the same workers."""
 
     count: int
-    tenants: dict[str, Tenant]
-    """By role: learner, sampler or teacher."""
+    tenants: dict[str, WorkerMemory]
+    """Each worker's memory, by its role: learner, sampler or teacher."""
 
     @property
     def sampling(self) -> int:
-        return sum(tenant.sampling.total for tenant in self.tenants.values())
+        return sum(worker.sampling.total for worker in self.tenants.values())
 
     @property
     def training(self) -> int:
-        return sum(tenant.training.total for tenant in self.tenants.values())
+        return sum(worker.training.total for worker in self.tenants.values())
 
     @property
     def peak(self) -> int:
@@ -43,18 +43,18 @@ class Plan:
     """One way to put a run on some GPUs. It may not fit."""
 
     settings: Settings
-    """The settings that carry it out."""
+    """The settings that carry the plan out."""
     gpus: Gpus
     workload: Workload
     groups: list[GpuGroup]
     samplers: int
     cache_tokens: int
-    """What one sampler's cache holds."""
+    """The tokens that one sampler's KV cache holds."""
     offloads: bool
     host_bytes: int
-    """Weights that rest in the memory of the fullest node."""
+    """The size of the weights that are offloaded to the RAM of the fullest node."""
     obstacle: str | None = None
-    """Why it can't work, if that is not for lack of GPU memory."""
+    """Why the plan can't work, if the reason is not GPU memory."""
 
     @property
     def peak(self) -> int:
@@ -82,7 +82,7 @@ class Plan:
 
     @property
     def problem(self) -> str:
-        """Why it doesn't fit."""
+        """Why the plan doesn't fit."""
         if self.obstacle and self.peak <= self.gpus.usable:
             return self.obstacle
         group = max(self.groups, key=lambda group: group.peak)
@@ -97,7 +97,7 @@ class Plan:
         )
 
     def summary(self) -> dict[str, Any]:
-        """The plan as JSON, with sizes in GiB."""
+        """Return the plan as JSON values, with sizes in GiB."""
         return {
             "fits": self.fits,
             "engine": self.engine,
@@ -115,8 +115,8 @@ class Plan:
                 {"role": role, "gpus": group.count}
                 | {phase: {key: _gib(size) for key, size in usage.items()} for phase, usage in phases.items()}
                 for group in self.groups
-                for role, tenant in group.tenants.items()
-                for phases in [asdict(tenant)]
+                for role, worker in group.tenants.items()
+                for phases in [asdict(worker)]
             ],
         }
 

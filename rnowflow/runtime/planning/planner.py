@@ -2,22 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
 
 import torch
 
-from rnowflow.config.implied import FALLBACK_ENGINE
+from rnowflow.config.groups import fallback_engine
 from rnowflow.config.validate import Settings
 from rnowflow.errors import Refused
-from rnowflow.interfaces import GIB, ChatFormat, ModelSize, StandaloneEngine
-from rnowflow.project.load import Project
+from rnowflow.interfaces import GIB, ModelSize, StandaloneEngine
+from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime.choice import choose_runtime
 from rnowflow.runtime.planning import arrangements
-from rnowflow.runtime.planning.accounting import Job, Ledger, can_offload
+from rnowflow.runtime.planning.accounting import Job, MemoryEstimator, can_offload
 from rnowflow.runtime.planning.gpus import Gpus
 from rnowflow.runtime.planning.plan import Plan
 from rnowflow.runtime.planning.sizes import measure_model
-from rnowflow.runtime.planning.workload import RowLengths, measure_rows, workload_of
+from rnowflow.runtime.planning.workload import RowLengths, estimate_workload
 
 WINDOWS = (24576, 16384, 12288, 8192, 6144, 4096, 3072, 2048, 1024)
 SHORTEST_CHOSEN_WINDOW = 4096
@@ -27,29 +26,35 @@ _AMPLE_SEQUENCES, _AMPLE_LENGTH = 32, 4096  # a cache that holds this much keeps
 
 
 class Planner:
-    """Plans one project on any GPUs. It measures each model once."""
+    """Plans one run on any GPUs. It measures each model once."""
 
     def __init__(
-        self, project: Project, chat: ChatFormat | None = None, *, training: bool = True, with_teacher: bool = True
+        self,
+        settings: Settings,
+        model: ModelSource,
+        teacher: ModelSource | None,
+        rows: RowLengths,
+        *,
+        thinks: bool,
+        training: bool,
     ) -> None:
-        """Without the chat format, the rows' lengths are estimated and the model is taken to think."""
-        self.project, self._chat, self._training = project, chat, training
-        self._has_teacher = with_teacher and "teacher" in project.settings.algorithm.needs
+        self.settings, self.model, self.rows, self.thinks = settings, model, rows, thinks
+        self._teacher, self._training = teacher, training
         self._sizes: dict[object, ModelSize] = {}
         self._fallbacks: dict[tuple[str, ...], Settings | None] = {}
 
     def plan(self, gpus: Gpus, settings: Settings | None = None) -> Plan:
-        """The best plan that fits, or else the one that comes closest.
+        """Return the best plan that fits, or else the one that comes closest.
 
-        A whole context matters more than the engine. So the fallback engine is tried before a shorter window.
+        The full context matters more than the engine, so the fallback engine is tried before a shorter window.
         """
-        settings = settings or self.project.settings
+        settings = settings or self.settings
         closest: list[Plan] = []
         refusals: list[Refused] = []
         for window in self._windows(settings):
             plans = []
-            for engine in self._engines(settings):
-                chosen = engine.updated("rollout", max_context_window=window)
+            for with_engine in self._engines(settings):
+                chosen = with_engine.updated("rollout", max_context_window=window)
                 try:
                     plan = self.best(chosen, gpus)
                 except Refused as refusal:
@@ -68,27 +73,27 @@ class Planner:
     def policy_size(self, settings: Settings, *, bfloat16: bool) -> ModelSize:
         model, dtype = settings.config.model, _dtype(settings, bfloat16)
         if (key := (dtype, model.tuning, model.qlora_rank)) not in self._sizes:
-            self._sizes[key] = measure_model(settings, self.project.model, dtype, training=self._training)
+            self._sizes[key] = measure_model(settings, self.model, dtype, training=self._training)
         return self._sizes[key]
 
     def _teacher_size(self, settings: Settings, *, bfloat16: bool) -> ModelSize | None:
-        if not (self._has_teacher and self.project.teacher):
+        if self._teacher is None:
             return None
         if (dtype := _dtype(settings, bfloat16)) not in self._sizes:
-            self._sizes[dtype] = measure_model(settings, self.project.teacher, dtype, training=False)
+            self._sizes[dtype] = measure_model(settings, self._teacher, dtype, training=False)
         return self._sizes[dtype]
 
     def best(self, settings: Settings, gpus: Gpus) -> Plan:
-        """Take the first division that fits, with the least tensor parallelism whose cache is ample."""
+        """Plan the first split of the GPUs that fits, with the least tensor parallelism whose cache is ample."""
         job, closest = self._job(settings, gpus), []
-        for division in self._divisions(settings, job):
-            plans = [Ledger(job, arrangement).plan() for arrangement in self._with_offloading(division, job)]
+        for split in self._gpu_splits(settings, job):
+            plans = [MemoryEstimator(job, arrangement).plan() for arrangement in self._with_offloading(split, job)]
             if fitting := [plan for plan in plans if plan.fits]:
                 return next(filter(_is_ample, fitting), max(fitting, key=lambda plan: plan.cache_tokens))
             closest += plans
         if not closest:
             if self._uses_ray(settings, gpus):
-                arrangements.laid_out(settings, gpus)  # it may have a more exact reason
+                arrangements.from_ray_layout(settings, gpus)  # this may raise with a more exact reason
             cause = f"the workers that the config asks for can't be placed on {gpus}"
             fix = "remove tensor_parallel and the replicas under runtime, or choose numbers that divide the GPUs"
             raise Refused(cause, f"{fix} and the model's {job.policy.config.num_attention_heads} attention heads")
@@ -97,15 +102,13 @@ class Planner:
     def _job(self, settings: Settings, gpus: Gpus) -> Job:
         config, policy = settings.config, self.policy_size(settings, bfloat16=gpus.bfloat16)
         if config.model.tuning == "qlora" and policy.quantization:
-            raise Refused(
-                f"{self.project.model.base} is stored in {policy.quantization} already", "use model.tuning=lora"
-            )
+            raise Refused(f"{self.model.base} is stored in {policy.quantization} already", "use model.tuning=lora")
         if config.samples and isinstance(settings.engine, StandaloneEngine):
             settings.engine.check_model(policy)
         limit = getattr(policy.config, "max_position_embeddings", None)
-        workload = workload_of(config, self.rows, self.thinks, limit)
+        workload = estimate_workload(config, self.rows, self.thinks, limit)
         if not self._training and not isinstance(settings.engine, StandaloneEngine):
-            # Its cache grows as it is needed and no learner follows, so the worst case need not fit.
+            # This engine's cache grows on demand and nothing is trained, so the worst case need not fit.
             known = self.rows.longest + (config.rollout.turn_tokens(self.thinks) or ROOM_TO_REPLY) * config.samples
             prompt, context = min(workload.prompt, self.rows.longest), min(workload.context, known)
             workload = replace(workload, prompt=prompt, context=context)
@@ -118,56 +121,49 @@ class Planner:
             training=self._training,
         )
 
-    def _divisions(self, settings: Settings, job: Job) -> Iterator[list[arrangements.Arrangement]]:
+    def _gpu_splits(self, settings: Settings, job: Job) -> Iterator[list[arrangements.Arrangement]]:
         if self._uses_ray(settings, job.gpus):
             return arrangements.on_ray(settings, job.gpus, job.policy, job.teacher)
-        return arrangements.in_this_process(settings, job.gpus, job.policy, job.teacher, training=self._training)
+        return arrangements.local(settings, job.gpus, job.policy, job.teacher, training=self._training)
 
     def _uses_ray(self, settings: Settings, gpus: Gpus) -> bool:
         return self._training and choose_runtime(settings, gpus.count)[0] == "ray"
 
     def _with_offloading(
-        self, division: list[arrangements.Arrangement], job: Job
+        self, split: list[arrangements.Arrangement], job: Job
     ) -> Iterator[arrangements.Arrangement]:
-        """Offloading costs a copy of the model each step, so all arrangements are tried without it first."""
+        """Yield every arrangement without offloading first, since that costs a copy of the model each step."""
         for offloads in (False, True):
-            for arrangement in division:
-                possible = not offloads or (arrangement.takes_turns and can_offload(arrangement.settings, job))
+            for arrangement in split:
+                possible = not offloads or (arrangement.alternates and can_offload(arrangement.settings, job))
                 if possible and arrangement.settings.config.runtime.offload in (None, offloads):
                     yield replace(arrangement, offloads=offloads)
 
     def _engines(self, settings: Settings) -> Iterator[Settings]:
+        """Yield the settings, and then the same with the fallback engine if the user has named none."""
         yield settings
-        if "rollout.engine" in settings.left_open and settings.config.rollout.engine != FALLBACK_ENGINE:
+        if "rollout.engine" in settings.unset_keys and settings.config.rollout.engine != fallback_engine():
             if (arguments := tuple(settings.composed.arguments)) not in self._fallbacks:
-                self._fallbacks[arguments] = _with_fallback_engine(settings)  # composing is slow
+                self._fallbacks[arguments] = _with_fallback_engine(settings)
             if fallback := self._fallbacks[arguments]:
                 yield fallback
 
     def _windows(self, settings: Settings) -> list[int]:
-        """A default window is shortened for training, but never so far that it cuts a row or a set limit."""
+        """Return the windows to try. Only a default one is shortened, and never below a row and its reply."""
         rollout = settings.config.rollout
-        if not self._training or "rollout.max_context_window" not in settings.left_open:
+        if not self._training or "rollout.max_context_window" not in settings.unset_keys:
             return [rollout.max_context_window]
         reply = (rollout.turn_tokens(self.thinks) or ROOM_TO_REPLY) * settings.config.samples
         row = 0 if settings.config.dataset_type == "midtrain" else self.rows.longest
         shortest = max(SHORTEST_CHOSEN_WINDOW, row + reply)
-        needed = workload_of(settings.config, self.rows, self.thinks, None).context
+        needed = estimate_workload(settings.config, self.rows, self.thinks, None).context
         return [rollout.max_context_window, *(window for window in WINDOWS if shortest <= window < needed)]
-
-    @cached_property
-    def rows(self) -> RowLengths:
-        return measure_rows(self.project, self._chat)
-
-    @property
-    def thinks(self) -> bool:
-        return self._chat is None or self._chat.thinks
 
 
 def _with_fallback_engine(settings: Settings) -> Settings | None:
-    """None if a key asks for something that only the usual engine can do."""
+    """Return the settings with the fallback engine, or None if a key asks for more than it can do."""
     try:
-        fallback = settings.overridden(f"rollout={FALLBACK_ENGINE}")
+        fallback = settings.overridden(f"rollout={fallback_engine()}")
     except Refused:
         return None
     return fallback if fallback.notices.dropped == settings.notices.dropped else None
@@ -185,11 +181,11 @@ def _is_ample(plan: Plan) -> bool:
 
 
 def _is_cramped(plan: Plan) -> bool:
-    """Whether it copies two models each step for so small a cache that the fallback engine does better."""
+    """Return whether a plan offloads each step for so small a cache that the fallback engine is faster."""
     allocation = plan.settings.allocation
     return plan.offloads and allocation is not None and allocation.sampler.cache < _CACHE_WORTH_OFFLOADING
 
 
 def _distance(plan: Plan) -> tuple[int, int]:
-    """How far a plan is from fitting. One that only lacks something else is closer than any that is too large."""
+    """Return how far a plan is from fitting. Exceeding GPU memory counts for more than any other obstacle."""
     return max(0, plan.peak - plan.gpus.usable), plan.host_bytes

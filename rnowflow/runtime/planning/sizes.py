@@ -21,32 +21,33 @@ def measure_model(settings: Settings, source: ModelSource, dtype: torch.dtype, *
     family, tuning, path = settings.model, settings.config.model.tuning, source.config_path()
     skeleton = family.load_skeleton(path, dtype).requires_grad_(False)
     layers, config = layers_of(skeleton.get_decoder()), skeleton.config.get_text_config()
-    parameters, in_layers = _count(skeleton), [_count(layer) for layer in layers]
+    parameters, in_layers = _count_parameters(skeleton), [_count_parameters(layer) for layer in layers]
     modules = [module for layer in layers for module in layer.modules()]
-    linear = sum(_count(module) for module in modules if isinstance(module, nn.Linear | Conv1D))
+    in_linear = sum(_count_parameters(module) for module in modules if isinstance(module, nn.Linear | Conv1D))
     stock_attention = skeleton.config._attn_implementation
 
     prepare_for_tuning(skeleton, settings, source.adapter, training=training)
     trained = sum(weight.numel() for weight in skeleton.parameters() if weight.requires_grad)
-    kinds = set(getattr(config, "layer_types", None) or ())
+    layer_types = set(getattr(config, "layer_types", None) or ())
     return ModelSize(
         config=config,
         itemsize=dtype.itemsize,
         parameters=parameters,
         layer_parameters=max(in_layers, default=parameters),
         outer_parameters=parameters - sum(in_layers),
-        linear_parameters=linear,
-        adapter_parameters=_count(skeleton) - parameters,
+        linear_parameters=in_linear,
+        adapter_parameters=_count_parameters(skeleton) - parameters,
         trained_parameters=trained if training else 0,
         quantization=family.quantization(path),
         checkpoint_bytes=family.stored_bytes(path, dtype),
         layers=_activations(skeleton, fused_lora=tuning != "qlora" and dtype == torch.bfloat16),
-        shares_prefixes=stock_attention != "eager" and kinds <= {"full_attention", "sliding_attention"},
+        shares_prefixes=stock_attention != "eager" and layer_types <= {"full_attention", "sliding_attention"},
         reads_images=getattr(skeleton.config, "vision_config", None) is not None,
     )
 
 
 def _activations(skeleton: PreTrainedModel, *, fused_lora: bool) -> tuple[Activations, ...]:
+    """Trace each layer's activations, or estimate them from the widths if the model can't be traced."""
     try:
         if layers := tuple(trace_activations(skeleton, fused_lora=fused_lora)):
             return layers
@@ -54,9 +55,9 @@ def _activations(skeleton: PreTrainedModel, *, fused_lora: bool) -> tuple[Activa
         log.debug("The model's layers depend on their inputs' values, so they can't be traced.", exc_info=True)
     config = skeleton.config.get_text_config()
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
-    usual = Activations(per_token=(14 * config.hidden_size + 4 * inner) * skeleton.dtype.itemsize)
-    return (usual,) * int(config.num_hidden_layers)
+    estimate = Activations(per_token=(14 * config.hidden_size + 4 * inner) * skeleton.dtype.itemsize)
+    return (estimate,) * int(config.num_hidden_layers)
 
 
-def _count(module: nn.Module) -> int:
+def _count_parameters(module: nn.Module) -> int:
     return sum(weight.numel() for weight in module.parameters())

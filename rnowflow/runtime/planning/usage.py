@@ -1,4 +1,4 @@
-"""What the learner and a teacher hold on one GPU. The engines give their own figures, as a `Footprint`."""
+"""Estimates the memory of the learner and of a teacher on one GPU. Engines report theirs as a `Footprint`."""
 
 import math
 from dataclasses import astuple, dataclass
@@ -33,7 +33,7 @@ class Usage:
 
 @dataclass(frozen=True, kw_only=True)
 class LearnerMemory:
-    """One rank of the learner, with the reference and the critic, which are further adapters or whole copies."""
+    """The memory of one learner rank. The reference and the critic are further adapters, or whole copies."""
 
     size: ModelSize
     workload: Workload
@@ -43,22 +43,22 @@ class LearnerMemory:
     critic: bool = False
 
     def at_rest(self) -> Usage:
-        """Between updates."""
-        size, learning = self.size, 1 + self.critic
-        copies = learning + self.reference
-        if self._in_full:
+        """Return the memory between updates."""
+        size, trained_copies = self.size, 1 + self.critic
+        copies = trained_copies + self.reference
+        if self._is_full_tuning:
             weights = copies * self.frozen_bytes
             per_weight = 12 if size.itemsize == 4 else 16
-            optimizer = learning * per_weight * size.trained_parameters // self._shards
+            optimizer = trained_copies * per_weight * size.trained_parameters // self._shards
         else:
             weights = self.frozen_bytes + copies * 4 * size.adapter_parameters
-            optimizer = learning * 12 * size.trained_parameters
+            optimizer = trained_copies * 12 * size.trained_parameters
         return Usage(weights=weights, optimizer=optimizer, overhead=PROCESS_BYTES + _NCCL_BYTES * (self.ranks > 1))
 
     def working(self, activations: int) -> Usage:
-        """At the peak of an update, with the layers that FSDP has gathered."""
+        """Return the memory at the peak of an update, with the layers that FSDP has gathered."""
         size, rest = self.size, self.at_rest()
-        if self._in_full:
+        if self._is_full_tuning:
             gradient = size.trained_parameters * (size.itemsize + 4 * (self._shards > 1)) // self._shards
         else:
             gradient = size.trained_parameters * (4 if self.ranks == 1 else 8)
@@ -66,9 +66,11 @@ class LearnerMemory:
         last_layer = min(activations, self._backward_bytes(self.workload.context))
         gradient, gathered = max(0, gradient + last_layer - activations), 0
         if self._shards > 1:
-            copies = 1 + self._in_full * (self.reference + self.critic)
+            copies = 1 + self._is_full_tuning * (self.reference + self.critic)
             gathered = size.itemsize * (copies * size.outer_parameters + _GATHERED_LAYERS * size.layer_parameters)
-            gradient += self._in_full * (size.itemsize + 4) * (size.layer_parameters + size.outer_parameters)
+            gradient += (
+                self._is_full_tuning * (size.itemsize + 4) * (size.layer_parameters + size.outer_parameters)
+            )
         return Usage(
             weights=rest.weights + gathered,
             optimizer=rest.optimizer + gradient,
@@ -78,39 +80,39 @@ class LearnerMemory:
 
     @property
     def frozen_bytes(self) -> int:
-        """This rank's part of one copy of the base model."""
+        """This rank's shard of one copy of the base model."""
         size = self.size
         if self.tuning == "qlora":
             return size.weight_bytes - int(size.linear_parameters * (size.itemsize - _NF4_BYTES))
         return size.weight_bytes // self._shards
 
     @property
-    def fewest_activations(self) -> int:
-        """What the longest episode needs when every layer is recomputed."""
+    def min_activations(self) -> int:
+        """The activations of the longest episode when every layer is recomputed."""
         size, tokens = self.size, self.workload.context
         if not size.trained_parameters:
             return size.largest_layer(tokens) + _head_bytes(size, trained=False)
         inputs = len(size.layers) * int(size.config.hidden_size) * size.itemsize * tokens
-        return inputs + max(self._backward_bytes(tokens), _head_bytes(size, trained=self._in_full))
+        return inputs + max(self._backward_bytes(tokens), _head_bytes(size, trained=self._is_full_tuning))
 
     @property
     def usual_activations(self) -> int:
-        """What a micro-batch of the usual size needs when nothing is recomputed."""
+        """The activations of a micro-batch of the usual size when nothing is recomputed."""
         size, workload = self.size, self.workload
         if not size.trained_parameters:
-            return self.fewest_activations
-        in_step = math.ceil(workload.step_tokens(shared=size.shares_prefixes) / self.ranks)
-        tokens = max(workload.context, min(TARGET_TOKENS["cuda"], in_step))
+            return self.min_activations
+        step_tokens = math.ceil(workload.step_tokens(shared=size.shares_prefixes) / self.ranks)
+        tokens = max(workload.context, min(TARGET_TOKENS["cuda"], step_tokens))
         kept = sum(layer.of(tokens, workload.context) for layer in size.layers)
         temporaries = self._backward_bytes(tokens) - size.largest_layer(tokens, workload.context)
-        return kept + max(temporaries, _head_bytes(size, trained=self._in_full))
+        return kept + max(temporaries, _head_bytes(size, trained=self._is_full_tuning))
 
     def _backward_bytes(self, tokens: int) -> int:
-        """One layer's activations, and the gradients that its backward pass makes of them."""
+        """Return one layer's activations, plus their gradients in its backward pass."""
         return int((1 + _GRADIENT_SHARE) * self.size.largest_layer(tokens, self.workload.context))
 
     @property
-    def _in_full(self) -> bool:
+    def _is_full_tuning(self) -> bool:
         return self.tuning == "full" and self.size.trained_parameters > 0
 
     @property
@@ -119,7 +121,7 @@ class LearnerMemory:
 
 
 def teacher_usage(size: ModelSize, workload: Workload) -> Usage:
-    """A teacher that runs on transformers holds its whole model, and reads one layer at a time."""
+    """Return the memory of a teacher on transformers: its whole model, and one layer's activations."""
     tokens = max(workload.context, min(TARGET_TOKENS["cuda"], workload.step_tokens(shared=size.shares_prefixes)))
     return Usage(
         weights=size.weight_bytes + 4 * size.adapter_parameters,
@@ -129,5 +131,5 @@ def teacher_usage(size: ModelSize, workload: Workload) -> Usage:
 
 
 def _head_bytes(size: ModelSize, *, trained: bool) -> int:
-    """One chunk's logits, their log-softmax and its gradient. A head that is trained goes through autograd."""
+    """Return a chunk's logits, their log-softmax and its gradient. A trained head needs more, for autograd."""
     return CHUNK_ROWS["cuda"] * int(size.config.vocab_size) * (20 if trained else 12)

@@ -2,46 +2,59 @@
 
 import heapq
 import json
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from rnowflow.config.schema import Config
 from rnowflow.interfaces import ChatFormat, Workload
-from rnowflow.project.load import Project
+from rnowflow.project.dataset import Dataset
 from rnowflow.sdk import text_of
 from rnowflow.types import Entry, Message, ToolSchema
 
-_MOST_ROWS_TOKENISED = 20_000
-_MOST_BYTES_TOKENISED = 32 * 2**20
+_MAX_ROWS_TOKENISED = 20_000
+_MAX_BYTES_TOKENISED = 32 * 2**20
 _BYTES_PER_TOKEN = 3  # for an estimate without the tokenizer
 _SLACK_TOKENS = 16
 
 
+ToolsOf = Callable[[Entry], list[ToolSchema]]
+
+
 @dataclass(frozen=True)
 class RowLengths:
-    """How long a project's rows are, in tokens."""
+    """What the planner needs to know about a run's rows."""
 
     longest: int
-    """An upper bound if the chat format was at hand, and otherwise an estimate. It leaves images out."""
-    can_grow: bool
-    """Whether images, tools, further turns or other projects' evals can make a sequence of any length."""
+    """The tokens of the longest row, without images: an upper bound given a chat format, or else an estimate."""
+    has_images: bool
+    has_tools: bool
 
 
-def measure_rows(project: Project, chat: ChatFormat | None) -> RowLengths:
-    config, sizes = project.settings.config, []
-    can_grow = config.samples and bool(project.has_tools or config.rollout.max_turns > 1 or config.evals)
-    for part, rows in enumerate(project.data):
-        for index, entry in enumerate(rows):
-            can_grow = can_grow or _shows_images(entry)
-            sizes.append((_bytes_of(entry, _tools_of(entry, project)), part, index))
-    largest = heapq.nlargest(_MOST_ROWS_TOKENISED + 1, sizes)
-    longest = largest[0][0] // _BYTES_PER_TOKEN if chat is None else _most_tokens(project, chat, largest)
-    return RowLengths(longest + _SLACK_TOKENS, can_grow)
+def measure_rows(
+    data: Sequence[Dataset], chat: ChatFormat | None, *, tools_of: ToolsOf, has_tools: bool, supervised: bool
+) -> RowLengths:
+    """Find the longest row, tokenising as few rows as possible. `tools_of` gives the tools in a row's prompt."""
+    sizes, has_images = [], False
+    for dataset_index, dataset in enumerate(data):
+        for row_index, entry in enumerate(dataset):
+            has_images = has_images or _has_images(entry)
+            sizes.append((_bytes_of(entry, tools_of(entry)), dataset_index, row_index))
+    largest = heapq.nlargest(_MAX_ROWS_TOKENISED + 1, sizes)
+    if chat is None:
+        longest = largest[0][0] // _BYTES_PER_TOKEN
+    else:
+        rows = ((size, data[dataset_index][row_index]) for size, dataset_index, row_index in largest)
+        longest = _max_tokens(rows, chat, tools_of, supervised=supervised)
+    return RowLengths(longest + _SLACK_TOKENS, has_images, has_tools)
 
 
-def workload_of(config: Config, rows: RowLengths, thinks: bool, model_limit: int | None) -> Workload:
+def estimate_workload(config: Config, rows: RowLengths, thinks: bool, model_limit: int | None) -> Workload:
+    """Return the largest step that the rows and the config's limits allow."""
     window = min(filter(None, (config.rollout.max_context_window, model_limit)))
-    prompt = window if rows.can_grow else min(window, rows.longest)
+    # Images, tools, further turns and other projects' evals can all make a prompt of any length.
+    is_open_ended = config.samples and (rows.has_tools or config.rollout.max_turns > 1 or config.evals)
+    prompt = window if rows.has_images or is_open_ended else min(window, rows.longest)
     workload = Workload(prompt=prompt, context=prompt, groups=config.data.batch_size, group_size=1)
     if not config.samples:
         return workload
@@ -49,36 +62,38 @@ def workload_of(config: Config, rows: RowLengths, thinks: bool, model_limit: int
     return replace(workload, context=min(window, prompt + reply), group_size=config.data.group_size)
 
 
-def _most_tokens(project: Project, chat: ChatFormat, largest_first: list[tuple[int, int, int]]) -> int:
-    """No token is shorter than a byte, so rows with fewer bytes than the longest has tokens need no tokenising."""
-    longest, read = 0, 0
+def _max_tokens(
+    largest_first: Iterable[tuple[int, Entry]], chat: ChatFormat, tools_of: ToolsOf, *, supervised: bool
+) -> int:
+    """Return an upper bound on the tokens of rows that are given with their bytes.
+
+    No token is shorter than a byte, so a row with fewer bytes than the longest has tokens needs no tokenising.
+    """
+    longest, bytes_read = 0, 0
     preamble = len(chat.render([{"role": "user", "content": "?"}]))
-    for count, (size, part, index) in enumerate(largest_first):
-        if size + preamble <= longest:
+    for count, (size, entry) in enumerate(largest_first):
+        tokens = size + preamble
+        if tokens <= longest:
             break
-        if count == _MOST_ROWS_TOKENISED or read > _MOST_BYTES_TOKENISED:
-            return size + preamble
-        read, tokens, entry = read + size, size + preamble, project.data[part][index]
+        if count == _MAX_ROWS_TOKENISED or bytes_read > _MAX_BYTES_TOKENISED:
+            return tokens
+        bytes_read += size
         with suppress(ValueError):  # the run itself reports a row that the template rejects
-            tokens = _tokens_of(entry, _tools_of(entry, project), chat, supervised=project.supervised)
+            tokens = _tokens_of(entry, tools_of(entry), chat, supervised=supervised)
         longest = max(longest, tokens)
     return longest
 
 
 def _tokens_of(entry: Entry, tools: list[ToolSchema], chat: ChatFormat, *, supervised: bool) -> int:
-    """Templates drop earlier reasoning, so any of a conversation's turns may make its longest sequence."""
+    """Return a row's longest sequence. Any turn may make it, since templates drop earlier reasoning."""
     if entry.text is not None:
         return len(chat.render_document(entry.text))
     messages = _as_text(entry)
     if not supervised and messages[-1]["role"] != "assistant":
         return len(chat.render(messages, tools))
     turns = chat.as_turns(messages)
-    ends = [at + 1 for at, message in enumerate(turns) if at and message["role"] == "assistant"]
+    ends = [index + 1 for index, message in enumerate(turns) if index and message["role"] == "assistant"]
     return max(sum(map(len, chat.render_turn(turns[:end], tools))) for end in ends)
-
-
-def _tools_of(entry: Entry, project: Project) -> list[ToolSchema]:
-    return entry.tool_schemas or project.tools.schemas(entry.tools)
 
 
 def _bytes_of(entry: Entry, tools: list[ToolSchema]) -> int:
@@ -89,6 +104,6 @@ def _as_text(entry: Entry) -> list[Message]:
     return [message | {"content": text_of(message.get("content"))} for message in entry.messages]
 
 
-def _shows_images(entry: Entry) -> bool:
+def _has_images(entry: Entry) -> bool:
     contents = (message.get("content") for message in entry.messages)
     return any(part.get("type") != "text" for parts in contents if isinstance(parts, list) for part in parts)

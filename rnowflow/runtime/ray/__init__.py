@@ -1,1 +1,1 @@
-"""`runtime=ray`: the same workers, as Ray actors."""
+"""`runtime=ray`: runs the learner's ranks, the samplers, the teachers and the rollout workers as Ray actors."""

@@ -1,4 +1,4 @@
-"""Calling an actor: its errors come back as themselves, and its death as `Lost`."""
+"""Awaits calls to actors, and translates Ray's errors into rnowflow's."""
 
 import asyncio
 from contextlib import suppress
@@ -11,23 +11,24 @@ from rnowflow.errors import Failed, Refused, Unavailable
 from rnowflow.runtime.ray.layout import WorkerSlot
 
 
-class Lost(Exception):
-    """An actor has died, or its node with something that it held."""
+class ActorLost(Exception):
+    """An actor has died, or a node has died with an object that was needed."""
 
-    def __init__(self, cause: str, seat: WorkerSlot | None = None) -> None:
+    def __init__(self, cause: str, slot: WorkerSlot | None = None) -> None:
         super().__init__(cause)
-        self.seat = seat
+        self.slot = slot
 
 
-class WeightsLost(Lost):
+class WeightsLost(ActorLost):
     """An actor was sent weights, but the node that held them has gone."""
 
 
 class SamplerLost(Exception):
-    """Raised in a rollout worker, which itself is well."""
+    """A rollout worker's sampler has died. The rollout worker itself is healthy."""
 
 
-async def answer(reference: Any) -> Any:
+async def await_result(reference: Any) -> Any:
+    """Return a call's result. An expected error is raised as itself, and the actor's death as `ActorLost`."""
     try:
         return await reference
     except asyncio.CancelledError:
@@ -46,14 +47,14 @@ async def answer(reference: Any) -> Any:
             raise Failed(
                 f"A worker could not start: {str(error).strip().splitlines()[-1]}\n  fix: {fix}"
             ) from error
-        raise Lost(_cause_of_death(str(error))) from error
+        raise ActorLost(_cause_of_death(str(error))) from error
     except RayError as error:
-        raise Lost(next(iter(str(error).splitlines()), type(error).__name__)) from error
+        raise ActorLost(next(iter(str(error).splitlines()), type(error).__name__)) from error
 
 
 def _cause_of_death(report: str) -> str:
     if "node" in report and any(
-        words in report for words in ("node has died", "node was terminated", "node death")
+        phrase in report for phrase in ("node has died", "node was terminated", "node death")
     ):
         return "its node was lost"
     if "ran out of memory" in report or "low on memory" in report:

@@ -1,6 +1,6 @@
-"""Starts a Ray that only this machine can reach, or joins a cluster.
+"""Starts a private Ray that only this machine can reach, or joins a cluster.
 
-Import Ray only inside `connected`: it reads most of these variables as it is imported.
+Import Ray only inside `connected`: Ray reads most of its environment variables when it is imported.
 """
 
 import logging
@@ -21,97 +21,100 @@ import psutil
 
 from rnowflow.errors import Failed, Refused
 from rnowflow.runtime.ray.layout import Hardware
-from rnowflow.runtime.ray.watchdog import Breakdown
+from rnowflow.runtime.ray.watchdog import WorkerFailure
 from rnowflow.utils import redaction
 from rnowflow.utils.machine import Machine, cluster_address, this_machine, usable_cores
 from rnowflow.utils.processes import tied
 
 log = logging.getLogger(__name__)
 
-_QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
+_NO_TELEMETRY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0"}
 _ON_LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_OUR_OWN = "RNOWFLOW_PRIVATE_RAY"
-_LONGEST_TEMP = 24  # a socket's path has 107 bytes, and Ray takes most of them
+_PRIVATE_MARKER = "RNOWFLOW_PRIVATE_RAY"
+_MAX_TEMP_PATH = 24  # a socket's path has 107 bytes, and Ray takes most of them
 
 
 @dataclass(frozen=True)
 class Cluster:
+    """The Ray cluster that this process is connected to."""
+
     address: str
     private: bool
-    """It was started for this command, so it will never have more than it has now."""
+    """Whether it was started for this command, and so will never grow."""
 
     def hardware(self) -> Hardware:
         import ray
 
         return Hardware([node["Resources"] for node in ray.nodes() if node["Alive"]])
 
-    def gpu_machines(self, patience: float) -> list[Machine]:
-        """The nodes whose GPUs can be read, as they would be without the runs that are on them now.
+    def gpu_machines(self, timeout: float) -> list[Machine]:
+        """Return the nodes whose GPUs can be queried, as if no other run were using them.
 
-        A cluster that starts its GPU nodes on demand is asked for one.
+        An autoscaling cluster that has no GPU node is asked to start one.
         """
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
         task = ray.remote(num_cpus=0)(_idle_machine)
         nodes = {node["NodeID"]: int(node["Resources"].get("GPU", 0)) for node in ray.nodes() if node["Alive"]}
-        asked = [
+        queries = [
             task.options(scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False)).remote(count)
             for node, count in nodes.items()
             if count
         ]
-        if not asked:
+        if not queries:
             log.info("Waiting for the cluster to start a node with a GPU.")
-            asked = [task.options(num_gpus=1).remote(None)]
-        answered, _ = ray.wait(asked, num_returns=len(asked), timeout=patience)
+            queries = [task.options(num_gpus=1).remote(None)]
+        answered, _ = ray.wait(queries, num_returns=len(queries), timeout=timeout)
         return [machine for machine in ray.get(answered) if machine.gpus]
 
     @property
     def environment(self) -> dict[str, str]:
-        """With which a child process joins it."""
-        return {"RAY_ADDRESS": self.address} | ({_OUR_OWN: "1"} if self.private else {})
+        """The environment variables with which a child process joins this cluster."""
+        return {"RAY_ADDRESS": self.address} | ({_PRIVATE_MARKER: "1"} if self.private else {})
 
 
 def _idle_machine(count: int | None) -> Machine:
-    machine = this_machine(hidden_too=True)
+    machine = this_machine(include_hidden=True)
     return replace(machine, gpus=[replace(gpu, taken=0) for gpu in machine.gpus[:count]])
 
 
 @contextmanager
 def connected(configured: str | None) -> Iterator[Cluster]:
+    """Join the cluster at the configured or inherited address, or else start a private one for the block."""
     address, on_sigterm = cluster_address(configured), signal.getsignal(signal.SIGTERM)
-    with _joined(address) if address else _started() as cluster:
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own exits at once
+    with _join(address) if address else _start_private() as cluster:
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's handler would exit without saving
         yield cluster
 
 
 @contextmanager
-def _started() -> Iterator[Cluster]:
+def _start_private() -> Iterator[Cluster]:
     token = {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    usual = tempfile.gettempdir()
-    folder = Path(tempfile.mkdtemp(prefix="ray", dir=usual if len(usual) + 12 <= _LONGEST_TEMP else "/tmp"))
-    # Finding this file in its home, Ray takes itself for a launched cluster and asks no cloud about the machine.
+    temp = tempfile.gettempdir()
+    folder = Path(tempfile.mkdtemp(prefix="ray", dir=temp if len(temp) + 12 <= _MAX_TEMP_PATH else "/tmp"))
+    # With this file in its home folder, Ray assumes a launched cluster and queries no cloud metadata server.
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     options = {
         "runtime_env": _with_real_home(),
         "include_dashboard": False,
         "num_cpus": usable_cores(os.cpu_count() or 1),
-        "resources": {"TPU": 0},  # counting them asks Google's metadata server
+        "resources": {"TPU": 0},  # counting TPUs would query Google's metadata server
         "_temp_dir": str(folder),
     }
-    with _environment(_QUIET | _ON_LOOPBACK | token):
+    with _environment(_NO_TELEMETRY | _ON_LOOPBACK | token):
         redaction.register({})
         import ray
 
         keeps_logs = False
         try:
             earlier = set(psutil.Process().children(recursive=True))
-            with _environment({"HOME": str(folder)}), _surviving_hangups():
+            with _environment({"HOME": str(folder)}), _ignoring_sighup():
                 context = _init("local", options, folder)
             # Ray's agents would outlive a killed driver by a minute.
-            with tied([one.pid for one in set(psutil.Process().children(recursive=True)) - earlier]):
+            with tied([child.pid for child in set(psutil.Process().children(recursive=True)) - earlier]):
                 yield Cluster(context.address_info["gcs_address"], private=True)
-        except Breakdown as failure:
+        except WorkerFailure as failure:
             keeps_logs = True
             raise Failed(f"{failure}\nRay's logs are in {folder / 'session_latest' / 'logs'}") from failure
         finally:
@@ -121,9 +124,9 @@ def _started() -> Iterator[Cluster]:
 
 
 @contextmanager
-def _joined(address: str) -> Iterator[Cluster]:
-    private = _OUR_OWN in os.environ
-    settings = _QUIET | (_ON_LOOPBACK if private else {})
+def _join(address: str) -> Iterator[Cluster]:
+    private = _PRIVATE_MARKER in os.environ
+    settings = _NO_TELEMETRY | (_ON_LOOPBACK if private else {})
     if {"RAY_AUTH_TOKEN", "RAY_AUTH_TOKEN_PATH"} & os.environ.keys():
         settings["RAY_AUTH_MODE"] = "token"
     _check_reachable(address)
@@ -143,7 +146,7 @@ def _joined(address: str) -> Iterator[Cluster]:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would go on trying for many minutes."""
+    """Refuse an address where nothing listens, which Ray itself would retry for many minutes."""
     host, _, port = address.rpartition(":")
     try:
         if address != "auto":
@@ -153,11 +156,11 @@ def _check_reachable(address: str) -> None:
         raise Refused(f"no Ray cluster answers at {address}: {error}", fix) from error
 
 
-def _init(address: str, options: Mapping[str, Any], inside: str | Path) -> Any:
-    """Ray puts the working folder first on its workers' path, where a project's files would hide libraries."""
+def _init(address: str, options: Mapping[str, Any], working_folder: str | Path) -> Any:
+    """Call `ray.init` in an empty folder. Ray puts it on `sys.path`, where a project would shadow libraries."""
     import ray
 
-    with warnings.catch_warnings(action="ignore", category=FutureWarning), chdir(inside):
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), chdir(working_folder):
         return ray.init(address, log_to_driver=False, logging_level=logging.CRITICAL, **options)
 
 
@@ -170,8 +173,8 @@ def _first_line(error: Exception) -> str:
 
 
 @contextmanager
-def _surviving_hangups() -> Iterator[None]:
-    """Processes started in the block ignore SIGHUP, so the driver can still save when its terminal closes."""
+def _ignoring_sighup() -> Iterator[None]:
+    """Make processes started in the block ignore SIGHUP, so that the driver can save when its terminal closes."""
     previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
     try:
         yield

@@ -1,14 +1,16 @@
-"""Folders in pieces that fit in a message, for machines that share no disk."""
+"""Splits folders into chunks that fit in a message, for machines that share no disk."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-_PARCEL_BYTES = 32 * 2**20
+_CHUNK_BYTES = 32 * 2**20
 
 
-class Piece(NamedTuple):
+class FileRange(NamedTuple):
+    """Part of a file, named relative to its folder. A chunk is a list of these."""
+
     file: str
     offset: int
     size: int
@@ -16,7 +18,7 @@ class Piece(NamedTuple):
 
 
 def identity(folder: Path) -> tuple[int, int] | None:
-    """Equal on two machines only if they see the same folder."""
+    """Return a value that is equal on two machines only if they see the same folder."""
     try:
         status = folder.stat()
     except OSError:
@@ -25,44 +27,48 @@ def identity(folder: Path) -> tuple[int, int] | None:
 
 
 def files_in(folder: Path, wanted: Callable[[Path], bool] = lambda _: True) -> Iterator[Path]:
-    """Links are followed, as a model in the Hub's cache needs, but no folder is entered from inside itself."""
+    """Yield a folder's files. Links are followed, as the Hub's cache needs, unless they form a cycle."""
     for parent, folders, names in os.walk(folder, followlinks=True):
-        here, real = Path(parent), Path(parent).resolve()
+        current, real = Path(parent), Path(parent).resolve()
         folders[:] = sorted(
-            one for one in folders if wanted(here / one) and not real.is_relative_to((here / one).resolve())
+            name
+            for name in folders
+            if wanted(current / name) and not real.is_relative_to((current / name).resolve())
         )
-        yield from (here / name for name in sorted(names) if wanted(here / name) and (here / name).is_file())
+        yield from (
+            current / name for name in sorted(names) if wanted(current / name) and (current / name).is_file()
+        )
 
 
-def parcels(folder: Path, wanted: Callable[[Path], bool] = lambda _: True) -> list[list[Piece]]:
-    packed: list[list[Piece]] = [[]]
-    held = 0
+def chunks(folder: Path, wanted: Callable[[Path], bool] = lambda _: True) -> list[list[FileRange]]:
+    packed: list[list[FileRange]] = [[]]
+    chunk_bytes = 0
     for file in files_in(folder, wanted):
         status = file.stat()
-        for offset in range(0, max(1, status.st_size), _PARCEL_BYTES):
-            size = min(_PARCEL_BYTES, status.st_size - offset)
-            if held + size > _PARCEL_BYTES:
+        for offset in range(0, max(1, status.st_size), _CHUNK_BYTES):
+            size = min(_CHUNK_BYTES, status.st_size - offset)
+            if chunk_bytes + size > _CHUNK_BYTES:
                 packed.append([])
-                held = 0
-            packed[-1].append(Piece(str(file.relative_to(folder)), offset, size, status.st_mode & 0o777))
-            held += size
+                chunk_bytes = 0
+            packed[-1].append(FileRange(str(file.relative_to(folder)), offset, size, status.st_mode & 0o777))
+            chunk_bytes += size
     return packed
 
 
-def read(folder: Path, parcel: Sequence[Piece]) -> list[bytes]:
+def read(folder: Path, chunk: Sequence[FileRange]) -> list[bytes]:
     contents = []
-    for piece in parcel:
-        with (folder / piece.file).open("rb") as file:
-            file.seek(piece.offset)
-            contents.append(file.read(piece.size))
+    for part in chunk:
+        with (folder / part.file).open("rb") as file:
+            file.seek(part.offset)
+            contents.append(file.read(part.size))
     return contents
 
 
-def write(folder: Path, parcel: Sequence[Piece], contents: Sequence[bytes]) -> None:
-    """Parcels must come in order."""
+def write(folder: Path, chunk: Sequence[FileRange], contents: Sequence[bytes]) -> None:
+    """Write one chunk. A folder's chunks must be written in order."""
     folder.mkdir(parents=True, exist_ok=True)
-    for piece, content in zip(parcel, contents, strict=True):
-        (path := folder / piece.file).parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab" if piece.offset else "wb") as file:
+    for part, content in zip(chunk, contents, strict=True):
+        (path := folder / part.file).parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab" if part.offset else "wb") as file:
             file.write(content)
-        path.chmod(piece.mode | 0o600)
+        path.chmod(part.mode | 0o600)

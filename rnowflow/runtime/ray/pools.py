@@ -1,4 +1,4 @@
-"""The samplers, teachers and rollout workers as the loop sees them. What a dying replica held is done again."""
+"""Pools of sampler, teacher and rollout replicas. The work of a replica that dies is retried on another."""
 
 import asyncio
 from collections import Counter
@@ -12,132 +12,141 @@ from rnowflow.learner.batch import shares
 from rnowflow.rollouts.scorer import RewardResult
 from rnowflow.runtime.ray.actor_group import ActorGroup
 from rnowflow.runtime.ray.actor_manager import Actor, ActorManager
-from rnowflow.runtime.ray.calls import Lost, SamplerLost, WeightsLost
+from rnowflow.runtime.ray.calls import ActorLost, SamplerLost, WeightsLost
 from rnowflow.runtime.ray.layout import WorkerSlot
 from rnowflow.types import Completion, Entry, Episode, Group, Request
 from rnowflow.utils.tasks import cancel_all, gather
 
-BringUp = Callable[[Actor], Awaitable[None]]
+Initializer = Callable[[Actor], Awaitable[None]]
 
 
-class Pool:
-    def __init__(self, crew: ActorManager, seats: Sequence[WorkerSlot], bring_up: BringUp) -> None:
-        self.watchdog = crew.watchdog
-        self.teams = [ActorGroup(crew, [seat], lambda actors: bring_up(actors[0])) for seat in seats]
+class ReplicaPool:
+    """Interchangeable actors of one role, each supervised by itself."""
+
+    def __init__(self, manager: ActorManager, slots: Sequence[WorkerSlot], initialize: Initializer) -> None:
+        self.watchdog = manager.watchdog
+        self.groups = [ActorGroup(manager, [slot], lambda actors: initialize(actors[0])) for slot in slots]
         self._load: Counter[ActorGroup] = Counter()
 
     async def close(self) -> None:
-        await asyncio.gather(*(team.close() for team in self.teams))
+        await asyncio.gather(*(group.close() for group in self.groups))
 
     async def call(self, task: str, method: str, *arguments: Any) -> Any:
-        async def persist() -> Any:
+        """Call a method on the least busy replica, and retry it if that replica dies."""
+
+        async def retry_until_done() -> Any:
             while True:
                 async with self.replica() as actor:
                     return await actor.wait(actor.send(method, *arguments), task)
 
-        return await self.watchdog.guarded(persist())
+        return await self.watchdog.guard(retry_until_done())
 
     @asynccontextmanager
-    async def replica(self, death: type[Exception] = Lost) -> AsyncIterator[Actor]:
-        """The living one with the least to do. Its `death` ends the block quietly."""
-        while not (living := [team for team in self.teams if team.actors]):
-            waits = [asyncio.create_task(team.ready()) for team in self.teams]
+    async def replica(self, death: type[Exception] = ActorLost) -> AsyncIterator[Actor]:
+        """Yield the least busy live replica. A `death` error restarts it, and ends the block without raising."""
+        while not (living := [group for group in self.groups if group.actors]):
+            waits = [asyncio.create_task(group.ready()) for group in self.groups]
             try:
                 await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
             finally:
                 await cancel_all(waits)
-        team = min(living, key=self._load.__getitem__)
-        actors = team.actors or []
-        self._load[team] += 1
+        group = min(living, key=self._load.__getitem__)
+        actors = group.actors or []
+        self._load[group] += 1
         try:
             yield actors[0]
         except death as lost:
-            team.report(actors, lost)
+            group.report_dead(actors, lost)
         finally:
-            self._load[team] -= 1
+            self._load[group] -= 1
 
 
-class Samplers(Sampler):
-    def __init__(self, crew: ActorManager, seats: Sequence[WorkerSlot], bring_up: BringUp) -> None:
-        self._crew, self._start = crew, bring_up
+class SamplerPool(Sampler):
+    """All sampler replicas, as one sampler."""
+
+    def __init__(self, manager: ActorManager, slots: Sequence[WorkerSlot], initialize: Initializer) -> None:
+        self._manager, self._start = manager, initialize
         self._newest: tuple[Any, int] | None = None
         self._awake = asyncio.Event()
         self._awake.set()
-        self.pool = Pool(crew, seats, self._bring_up)
+        self.pool = ReplicaPool(manager, slots, self._initialize)
 
     async def generate(self, request: Request) -> Completion:
         completion: Completion = await self.pool.call("finish a reply", "generate", request)
         return completion
 
     async def update(self, weights: Mapping[str, Any], version: int) -> None:
-        """One that is being replaced takes the newest weights before any request, so it isn't waited for."""
+        """Update the live replicas. One that is restarting loads the newest weights before it serves anything."""
         self._newest = weights["reference"], version
         self._awake.set()
-        await self._tell_all(f"adopt the weights of step {version}", "update", *self._newest)
+        await self._broadcast(f"load the weights of step {version}", "update", *self._newest)
 
     async def sleep(self) -> None:
-        if self._crew.layout.on_gpus and self.pool.teams[0].seats[0].sharing == "in_turn":
+        if self._manager.layout.on_gpus and self.pool.groups[0].slots[0].sharing == "in_turn":
             self._awake.clear()
-            await self._tell_all("free its memory", "sleep")
+            await self._broadcast("free its memory", "sleep")
 
     async def close(self) -> None:
         await self.pool.close()
 
-    async def _tell_all(self, task: str, method: str, *arguments: Any) -> None:
-        async def tell(team: ActorGroup) -> None:
-            if actors := team.actors:
+    async def _broadcast(self, task: str, method: str, *arguments: Any) -> None:
+        async def send(group: ActorGroup) -> None:
+            if actors := group.actors:
                 try:
                     await actors[0].wait(actors[0].send(method, *arguments), task)
-                except WeightsLost:  # with the learner, whose loss ends the step
+                except WeightsLost:  # the learner was on that node, and its loss ends the step
                     await asyncio.Future()
-                except Lost as lost:
-                    team.report(actors, lost)
+                except ActorLost as lost:
+                    group.report_dead(actors, lost)
 
-        await self.pool.watchdog.guarded(gather(map(tell, self.pool.teams)))
+        await self.pool.watchdog.guard(gather(map(send, self.pool.groups)))
 
-    async def _bring_up(self, actor: Actor) -> None:
-        await self._awake.wait()  # or the learner is using the memory that it would take
+    async def _initialize(self, actor: Actor) -> None:
+        await self._awake.wait()  # until then, the learner is using the GPU memory
         await self._start(actor)
-        adopted = None
-        while (newest := self._newest) is not adopted and newest:
-            # Weights that were lost with the learner's node are followed by its successor's, before any request.
+        loaded = None
+        while (newest := self._newest) is not loaded and newest:
+            # If the weights were lost with the learner's node, the next learner's arrive before any request.
             with suppress(WeightsLost):
-                await actor.wait(actor.send("update", *newest), "adopt the newest weights")
-            adopted = newest
+                await actor.wait(actor.send("update", *newest), "load the newest weights")
+            loaded = newest
 
 
-class Teachers:
-    def __init__(self, pool: Pool) -> None:
+class TeacherPool:
+    """All teacher replicas, as one annotator."""
+
+    def __init__(self, pool: ReplicaPool) -> None:
         self._pool = pool
 
     async def annotate(self, episodes: Sequence[Episode]) -> list[Episode]:
-        """In consecutive shares, which keeps most groups and their prefixes together."""
-        dealt = shares(episodes, len(self._pool.teams))
-        scored = await gather(self._pool.call("score episodes", "annotate", share) for share in dealt)
-        rows = (row for some in scored for row in some)
+        """Give each replica a consecutive slice, which keeps most groups and their shared prefixes together."""
+        slices = shares(episodes, len(self._pool.groups))
+        scored = await gather(self._pool.call("score episodes", "annotate", part) for part in slices)
+        rows = (row for part in scored for row in part)
         return [replace(episode, teacher_logprobs=row) for episode, row in zip(episodes, rows, strict=True)]
 
 
-class RolloutWorkers:
-    def __init__(self, pool: Pool, samplers: Samplers) -> None:
+class RolloutPool:
+    """All rollout workers, as one source of episodes."""
+
+    def __init__(self, pool: ReplicaPool, samplers: SamplerPool) -> None:
         self._pool, self._samplers = pool, samplers.pool
 
     async def group(self, entry: Entry, size: int, step: int | str, temperature: float) -> Group:
-        """A group is returned whole or not at all, and its seeds are the same each time, so none counts twice."""
+        """Play a group. A retry replays all of it with the same seeds, so no episode counts twice."""
 
-        async def persist() -> Group:
+        async def retry_until_done() -> Group:
             while True:
                 async with self._samplers.replica(SamplerLost) as sampler, self._pool.replica() as worker:
-                    task = f"play line {entry.line} with {sampler.seat}"
+                    task = f"play line {entry.line} with {sampler.slot}"
                     group: Group = await worker.wait(
                         worker.send("group", sampler.handle, entry, size, step, temperature), task
                     )
                     return group
 
-        return await self._pool.watchdog.guarded(persist())
+        return await self._pool.watchdog.guard(retry_until_done())
 
     async def score_reply(self, entry: Entry, reply: str) -> RewardResult:
-        verdict: RewardResult = await self._pool.call(
-            f"score a reply to line {entry.line}", "score_reply", entry, reply
-        )
-        return verdict
+        task = f"score a reply to line {entry.line}"
+        result: RewardResult = await self._pool.call(task, "score_reply", entry, reply)
+        return result

@@ -1,4 +1,4 @@
-"""The actor that every worker runs in: its environment, its files, its log and its pulse."""
+"""The Ray actor in which every service runs."""
 
 import asyncio
 import gc
@@ -22,10 +22,12 @@ from rnowflow.utils import progress, redaction
 from rnowflow.utils.logs import RedactingFormatter, handled_by
 from rnowflow.utils.machine import interface_with
 
-_PULSE_SECONDS = 2
+_HEARTBEAT_SECONDS = 2
 
 
-class Whereabouts(NamedTuple):
+class ActorInfo(NamedTuple):
+    """Where an actor runs, and with which version of rnowflow."""
+
     node: str
     host: str
     pid: int
@@ -35,58 +37,63 @@ class Whereabouts(NamedTuple):
 
 
 class Heartbeat(NamedTuple):
+    """An actor's sign of life, with its new log records."""
+
     progress: int
+    """A number that changes whenever the actor has done some work."""
     records: list[tuple[str, int, str]]
-    """The logger's name, the level and the text."""
+    """Each record's logger name, level and text."""
 
 
-class _Outbox(logging.Handler):
+class _LogBuffer(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(RedactingFormatter())
         self.records: deque[tuple[str, int, str]] = deque()
-        self.filled, self._loop = asyncio.Event(), asyncio.get_running_loop()
+        self.has_records, self._loop = asyncio.Event(), asyncio.get_running_loop()
 
     def emit(self, record: logging.LogRecord) -> None:
         self.records.append((record.name, record.levelno, self.format(record)))
-        self._loop.call_soon_threadsafe(self.filled.set)
+        self._loop.call_soon_threadsafe(self.has_records.set)
 
 
 class WorkerActor:
-    async def prepare(self, run: str, environment: Mapping[str, str], secrets: Mapping[str, str]) -> Whereabouts:
-        """It comes first, while neither torch nor CUDA has read the environment."""
+    """Hosts one service, and gives the driver access to its environment, files and log."""
+
+    async def prepare(self, run: str, environment: Mapping[str, str], secrets: Mapping[str, str]) -> ActorInfo:
+        """Set the process up. This is the first call, made before torch or CUDA reads the environment."""
         os.environ.update(environment)
-        # Left to itself, gloo binds the address of the host's name, which is often 127.0.1.1.
+        # By default, gloo binds the address of the host's name, which is often 127.0.1.1.
         if interface := interface_with(ray.util.get_node_ip_address()):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         gc.set_threshold(50_000)
         redaction.register(secrets)
-        self._stack, self._outbox = AsyncExitStack(), _Outbox()
-        self._stack.enter_context(handled_by(self._outbox))
+        self._stack, self._logs = AsyncExitStack(), _LogBuffer()
+        self._stack.enter_context(handled_by(self._logs))
         self._scratch = Path(tempfile.gettempdir(), f"rnowflow-{run}")
         self._scratch.mkdir(mode=0o700, exist_ok=True)
         node = ray.get_runtime_context().get_node_id()
-        return Whereabouts(node, socket.gethostname(), os.getpid(), __version__, self._scratch)
+        return ActorInfo(node, socket.gethostname(), os.getpid(), __version__, self._scratch)
 
-    async def start(self, host: Any, *arguments: Any) -> None:
-        self._worker = await self._stack.enter_async_context(host.open(*arguments))
+    async def start(self, service: Any, *arguments: Any) -> None:
+        self._service = await self._stack.enter_async_context(service.open(*arguments))
 
     async def call(self, method: str, *arguments: Any) -> Any:
-        result = await getattr(self._worker, method)(*arguments)
+        result = await getattr(self._service, method)(*arguments)
         progress.note()
         return result
 
     async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """For work on the node's files."""
+        """Run a blocking function on this node, such as one that reads or deletes files."""
         return await asyncio.to_thread(function, *arguments)
 
-    async def write(self, folder: Path, parcel: Sequence[files.Piece], contents: Sequence[bytes]) -> None:
-        await asyncio.to_thread(files.write, folder, parcel, contents)
+    async def write(self, folder: Path, chunk: Sequence[files.FileRange], contents: Sequence[bytes]) -> None:
+        await asyncio.to_thread(files.write, folder, chunk, contents)
 
-    async def pulse(self) -> Heartbeat:
-        """Answers when there is something to log, and at least every few seconds."""
+    async def heartbeat(self) -> Heartbeat:
+        """Return as soon as there is something to log, and at the latest after a few seconds."""
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._outbox.filled.wait(), _PULSE_SECONDS)
+            await asyncio.wait_for(self._logs.has_records.wait(), _HEARTBEAT_SECONDS)
         return self._drain()
 
     async def close(self, *, last: bool) -> Heartbeat:
@@ -98,8 +105,8 @@ class WorkerActor:
         return self._drain()
 
     def _drain(self) -> Heartbeat:
-        self._outbox.filled.clear()
-        records = [self._outbox.records.popleft() for _ in range(len(self._outbox.records))]
+        self._logs.has_records.clear()
+        records = [self._logs.records.popleft() for _ in range(len(self._logs.records))]
         # Importing, downloading and reading weights are slow, and are progress too.
         return Heartbeat(progress.count() + len(sys.modules) + progress.disk_traffic(), records)
 
@@ -117,4 +124,4 @@ class Teacher(WorkerActor): ...
 class RolloutWorker(WorkerActor): ...
 
 
-STATIONS = {"learner": Learner, "sampler": Sampler, "teacher": Teacher, "rollouts": RolloutWorker}
+ACTOR_CLASSES = {"learner": Learner, "sampler": Sampler, "teacher": Teacher, "rollouts": RolloutWorker}

@@ -1,4 +1,4 @@
-"""Puts the actors together as the loop's workers."""
+"""Assembles the actors into the training loop's `Workers`."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -8,70 +8,72 @@ from datetime import datetime
 
 from rnowflow.interfaces import Sampler
 from rnowflow.project.load import Project
-from rnowflow.runtime.ray import hosts
+from rnowflow.runtime.ray import services
 from rnowflow.runtime.ray.actor_group import ActorGroup
 from rnowflow.runtime.ray.actor_manager import Actor, ActorManager
-from rnowflow.runtime.ray.calls import Lost
+from rnowflow.runtime.ray.calls import ActorLost
 from rnowflow.runtime.ray.connection import Cluster
 from rnowflow.runtime.ray.layout import Layout
-from rnowflow.runtime.ray.learners import Learners
-from rnowflow.runtime.ray.pools import Pool, RolloutWorkers, Samplers, Teachers
-from rnowflow.runtime.ray.shipping import Shipping
+from rnowflow.runtime.ray.learners import LearnerRanks
+from rnowflow.runtime.ray.pools import ReplicaPool, RolloutPool, SamplerPool, TeacherPool
+from rnowflow.runtime.ray.transfer import FileTransfer
 from rnowflow.runtime.rollouts import make_demonstrations
-from rnowflow.runtime.workers import Episodes, Workers
+from rnowflow.runtime.workers import Episodes, Workers, model_spec
 from rnowflow.utils.tasks import gather
 
 
 @dataclass
-class _Starter:
-    """Brings a worker up, the first time and whenever it is replaced."""
+class _Initializer:
+    """Starts the service in an actor, the first time and after every restart."""
 
-    crew: ActorManager
-    shipping: Shipping
+    manager: ActorManager
+    transfer: FileTransfer
     now: datetime
-    learners: Learners
+    learners: LearnerRanks
     teachers: list[ActorGroup] = field(default_factory=list)
 
     async def context_limit(self) -> int | None:
         while True:
-            with suppress(Lost):
+            with suppress(ActorLost):
                 return await self.learners.context_limit()
             await asyncio.sleep(1)  # until the loss has been noticed
 
     async def teacher(self, actor: Actor) -> None:
-        await self._model(actor, hosts.TeacherHost, [self.learners.team])
+        await self._start_model(actor, services.TeacherService, [self.learners.group])
 
     async def sampler(self, actor: Actor) -> None:
-        await self._model(actor, hosts.SamplerHost, [self.learners.team, *self.teachers])
+        await self._start_model(actor, services.SamplerService, [self.learners.group, *self.teachers])
 
     async def rollout_worker(self, actor: Actor) -> None:
-        project = await self.shipping.project_for(actor, on_gpus=False)
-        await actor.wait(actor.handle.start.remote(hosts.RolloutHost, project, self.now), "start its tools")
-        context = project.settings.served_context(project.context(await self.context_limit()))
+        project = await self.transfer.project_for(actor)
+        await actor.wait(actor.handle.start.remote(services.RolloutService, project, self.now), "start its tools")
+        context = project.settings.sampler_context(await self.context_limit())
         await actor.wait(actor.send("check_prompts", context), "read the prompts")
 
-    async def _model(self, actor: Actor, host: object, neighbours: Sequence[ActorGroup]) -> None:
-        on_gpus = self.crew.layout.on_gpus
-        await actor.wait(actor.handle.run.remote(hosts.import_libraries), "start")
-        project = await self.shipping.project_for(actor, on_gpus=on_gpus)
-        if on_gpus and actor.seat.sharing != "alone":  # it sizes its cache by the memory that they leave
-            await gather(team.ready() for team in neighbours)
-        await actor.wait(actor.handle.start.remote(host, project, self.now, actor.seat.sharing), "load the model")
+    async def _start_model(self, actor: Actor, service: object, neighbours: Sequence[ActorGroup]) -> None:
+        on_gpus = self.manager.layout.on_gpus
+        await actor.wait(actor.handle.run.remote(services.import_libraries), "start")
+        spec = await self.transfer.spec_for(actor, on_gpus=on_gpus)
+        if on_gpus and actor.slot.sharing != "alone":  # its cache takes the memory that its neighbours leave
+            await gather(group.ready() for group in neighbours)
+        await actor.wait(actor.handle.start.remote(service, spec, actor.slot.sharing), "load the model")
 
 
 @dataclass(kw_only=True)
 class RayWorkers(Workers):
-    starter: _Starter
+    """The workers of a run on Ray."""
+
+    initializer: _Initializer
 
     async def publish(self, version: int) -> None:
-        self.starter.crew.reached(version)
+        self.initializer.manager.record_step(version)
         await super().publish(version)
 
     @asynccontextmanager
-    async def _passing_sampler(self) -> AsyncIterator[Sampler]:
-        crew = self.starter.crew
-        assert crew.layout.spare_sampler is not None
-        samplers = Samplers(crew, [crew.layout.spare_sampler], self.starter.sampler)
+    async def _temporary_sampler(self) -> AsyncIterator[Sampler]:
+        manager = self.initializer.manager
+        assert manager.layout.eval_sampler is not None
+        samplers = SamplerPool(manager, [manager.layout.eval_sampler], self.initializer.sampler)
         try:
             yield samplers
         finally:
@@ -82,39 +84,41 @@ class RayWorkers(Workers):
 async def start_actors(
     cluster: Cluster, layout: Layout, project: Project, now: datetime
 ) -> AsyncIterator[Workers]:
+    """Start every actor of the layout, and stop them when the block ends."""
     async with AsyncExitStack() as stack:
-        crew, shipping = ActorManager(cluster, layout, project), Shipping(project)
-        stack.push_async_callback(crew.close)
-        await crew.placed()
-        starter = _Starter(crew, shipping, now, Learners(crew, shipping, now))
+        transfer = FileTransfer(project, model_spec(project, now))
+        manager = ActorManager(cluster, layout, project.settings.config.runtime, project.secrets)
+        stack.push_async_callback(manager.close)
+        await manager.wait_for_placement()
+        initializer = _Initializer(manager, transfer, now, LearnerRanks(manager, transfer))
         episodes: Episodes
         samplers = teachers = None
-        if seats := layout.of("teacher"):
-            teachers = Teachers(pool := Pool(crew, seats, starter.teacher))
-            starter.teachers = pool.teams
+        if slots := layout.slots_of("teacher"):
+            teachers = TeacherPool(pool := ReplicaPool(manager, slots, initializer.teacher))
+            initializer.teachers = pool.groups
         if not project.supervised:
-            samplers = Samplers(crew, layout.of("sampler"), starter.sampler)
-            episodes = RolloutWorkers(Pool(crew, layout.of("rollouts"), starter.rollout_worker), samplers)
-        await crew.watchdog.guarded(gather(team.ready() for team in crew.teams))
-        limit = await crew.watchdog.guarded(starter.context_limit())
+            samplers = SamplerPool(manager, layout.slots_of("sampler"), initializer.sampler)
+            pool = ReplicaPool(manager, layout.slots_of("rollouts"), initializer.rollout_worker)
+            episodes = RolloutPool(pool, samplers)
+        await manager.watchdog.guard(gather(group.ready() for group in manager.groups))
+        limit = await manager.watchdog.guard(initializer.context_limit())
         if project.supervised:
             chat = await asyncio.to_thread(project.load_format, now)
-            await (episodes := make_demonstrations(project, chat, project.context(limit))).check_prompts(
-                project.train
-            )
-        await starter.learners.recover()
-        crew.samplers = samplers
+            episodes = make_demonstrations(project, chat, project.settings.context(limit))
+            await episodes.check_prompts(project.train)
+        await initializer.learners.recover()
+        manager.samplers = samplers
 
         workers = RayWorkers(
             project=project,
             now=now,
             context_limit=limit,
             episodes=episodes,
-            learner_worker=starter.learners,
+            learner_worker=initializer.learners,
             sampler=samplers,
             teacher=teachers,
-            replaced=crew.replaced,
-            starter=starter,
+            replaced=manager.replaced,
+            initializer=initializer,
         )
         stack.push_async_callback(workers.withdraw)
         yield workers

@@ -3,11 +3,11 @@
 import asyncio
 import os
 import random
+import socket
 
 import pytest
 
 from rnowflow.api import Failed, Refused
-from rnowflow.config import implied
 from rnowflow.config.notices import Notices
 from rnowflow.project.load import load_settings
 from rnowflow.project.travel import belongs_to_project
@@ -18,6 +18,7 @@ from rnowflow.runtime.ray.watchdog import Watchdog
 from rnowflow.utils import progress
 from rnowflow.utils.machine import interface_with
 from rnowflow.utils.privacy import LOOPBACK_INTERFACE
+from rnowflow_plugins.engines import vllm as vllm_engine
 from tests.support.projects import CONFIG, write_project
 
 DISTILL = "algo=distill", "teacher.path=a/b"
@@ -31,7 +32,7 @@ def settings(tmp_path):
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    """Pretends to have GPUs, through the program that lists them, and perhaps vLLM."""
+    """Fakes GPUs by replacing nvidia-smi, and optionally an installed vLLM."""
 
     def equip(gpus, vllm=False):
         listed = "".join(f"GPU {index}: H100\\n" for index in range(gpus))
@@ -39,7 +40,7 @@ def machine(tmp_path, monkeypatch):
         (tmp_path / "nvidia-smi").chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(implied, "find_spec", lambda _: vllm)
+        monkeypatch.setattr(vllm_engine, "find_spec", lambda _: vllm or None)
 
     return equip
 
@@ -92,7 +93,7 @@ def test_tokens_from_other_weights_or_arithmetic_are_corrected_unless_told_other
 
 
 @pytest.mark.parametrize(
-    ("overrides", "said"),
+    ("overrides", "message"),
     [
         ("runtime=local runtime.learner.replicas=2", "runtime.learner.replicas needs Ray"),
         ("runtime=ray runtime.device=cuda:1", "CUDA_VISIBLE_DEVICES"),
@@ -110,8 +111,8 @@ def test_tokens_from_other_weights_or_arithmetic_are_corrected_unless_told_other
         ),
     ],
 )
-def test_what_cannot_be_honoured_is_refused(overrides, said, settings):
-    with pytest.raises(Refused, match=said):
+def test_what_cannot_be_honoured_is_refused(overrides, message, settings):
+    with pytest.raises(Refused, match=message):
         settings(*overrides.split())
 
 
@@ -134,12 +135,12 @@ def test_workers_that_a_run_has_no_use_for_are_announced(settings):
 
 
 def devices(layout):
-    """By role, each replica's GPUs, numbered through the bundles."""
-    firsts = [sum(bundle.get("GPU", 0) for bundle in layout.bundles[:at]) for at in range(len(layout.bundles))]
+    """Return each replica's GPUs by role, numbered across the bundles."""
+    offsets = [sum(bundle.get("GPU", 0) for bundle in layout.bundles[:end]) for end in range(len(layout.bundles))]
     return {
-        role: [[firsts[seat.bundle] + gpu for gpu in seat.gpus] for seat in layout.of(role)]
+        role: [[offsets[slot.bundle] + gpu for gpu in slot.gpus] for slot in layout.slots_of(role)]
         for role in ("learner", "sampler", "teacher")
-        if layout.of(role)
+        if layout.slots_of(role)
     }
 
 
@@ -166,24 +167,26 @@ def devices(layout):
 def test_gpus_are_shared_in_turn_or_divided(gpus, overrides, expected, settings):
     layout = plan(settings("rollout=vllm", *overrides), Hardware([{"CPU": 4}, {"CPU": 32, "GPU": gpus}]))
     found = devices(layout)
-    assert {role: list(map(len, one)) for role, one in found.items()} == {
-        role: list(map(len, one)) for role, one in expected.items()
+    assert {role: list(map(len, replicas)) for role, replicas in found.items()} == {
+        role: list(map(len, replicas)) for role, replicas in expected.items()
     }
 
-    def together(roles):
+    def colocated(roles):
         return {(a, b) for a in roles for b in roles if any(set(x) & set(y) for x in roles[a] for y in roles[b])}
 
-    assert together(found) == together(expected)
-    assert layout.demand == {"GPU": len({gpu for role in expected.values() for one in role for gpu in one})}
+    assert colocated(found) == colocated(expected)
+    assert layout.demand == {
+        "GPU": len({gpu for role in expected.values() for replica in role for gpu in replica})
+    }
     for replicas in found.values():
-        assert len({gpu for one in replicas for gpu in one}) == sum(map(len, replicas))
+        assert len({gpu for replica in replicas for gpu in replica}) == sum(map(len, replicas))
 
 
 def test_only_a_sampler_that_takes_turns_with_the_learner_may_sleep(settings):
     def sharing(gpus, *overrides):
         return (
             plan(settings("rollout=vllm", *overrides), Hardware([{"CPU": 8, "GPU": gpus}]))
-            .of("sampler")[0]
+            .slots_of("sampler")[0]
             .sharing
         )
 
@@ -205,7 +208,7 @@ def test_only_a_sampler_that_takes_turns_with_the_learner_may_sleep(settings):
 )
 def test_workers_that_compute_at_once_never_share_a_core(overrides, threads, settings):
     layout = plan(settings(*overrides.split()), Hardware([{"CPU": 8}]))
-    assert [seat.threads for seat in layout.seats if seat.role != "rollouts"] == threads
+    assert [slot.threads for slot in layout.slots if slot.role != "rollouts"] == threads
     assert layout.demand == {"CPU": 8}
 
 
@@ -217,21 +220,29 @@ def test_samplers_that_cannot_share_the_learners_gpus_are_refused(settings):
         plan(settings("runtime.sampler.replicas=5"), hardware)
 
 
+def test_an_address_where_no_cluster_listens_is_refused(rnowflow, project):
+    with socket.socket() as reserved:
+        reserved.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{reserved.getsockname()[1]}"
+        error = rnowflow("-d", project, f"runtime.address={address}", status=2).err
+    assert f"no Ray cluster answers at {address}" in error
+
+
 def test_a_folder_arrives_whole_without_its_runs_environments_and_secrets(tmp_path, monkeypatch):
-    monkeypatch.setattr(files, "_PARCEL_BYTES", 100)
+    monkeypatch.setattr(files, "_CHUNK_BYTES", 100)
     rng, source = random.Random(0), tmp_path / "source"
     wanted = {"empty": b"", "a/b/large": rng.randbytes(1050), "a/exact": rng.randbytes(100), "tool.sh": b"#!"}
-    others = dict.fromkeys((".env", "runs/x/run.json", "runs/x/log", "env/pyvenv.cfg", ".git/HEAD"), b"x")
-    for name, content in (wanted | others).items():
+    left_behind = dict.fromkeys((".env", "runs/x/run.json", "runs/x/log", "env/pyvenv.cfg", ".git/HEAD"), b"x")
+    for name, content in (wanted | left_behind).items():
         (source / name).parent.mkdir(parents=True, exist_ok=True)
         (source / name).write_bytes(content)
     (source / "tool.sh").chmod(0o755)
     (source / "a/loop").symlink_to(source)
-    for parcel in files.parcels(source, belongs_to_project):
-        contents = files.read(source, parcel)
+    for chunk in files.chunks(source, belongs_to_project):
+        contents = files.read(source, chunk)
         assert sum(map(len, contents)) <= 100
-        files.write(copy := tmp_path / "copy", parcel, contents)
-    assert {str(one.relative_to(copy)): one.read_bytes() for one in copy.rglob("*") if one.is_file()} == wanted
+        files.write(copy := tmp_path / "copy", chunk, contents)
+    assert {str(file.relative_to(copy)): file.read_bytes() for file in copy.rglob("*") if file.is_file()} == wanted
     assert os.access(copy / "tool.sh", os.X_OK)
 
 
@@ -252,15 +263,15 @@ def test_slow_work_that_gets_somewhere_is_no_stall():
         watching = asyncio.create_task(watchdog.watch())
 
         async def work(pieces):
-            with watchdog.noting("the trainer is waiting for sampler 3 to finish"):
+            with watchdog.waiting_for("the trainer is waiting for sampler 3 to finish"):
                 for _ in range(pieces):
                     await asyncio.sleep(0.05)
-                    watchdog.note_progress()
+                    watchdog.record_progress()
                 await asyncio.sleep(0 if pieces else 60)
 
-        await watchdog.guarded(work(12))
+        await watchdog.guard(work(12))
         with pytest.raises(Failed, match=r"stalled.*\n  the trainer is waiting for sampler 3 to finish"):
-            await watchdog.guarded(work(0))
+            await watchdog.guard(work(0))
         watching.cancel()
 
     asyncio.run(scenario())

@@ -42,12 +42,13 @@ class Allocations(TorchDispatchMode):
         if operator.overloadpacket is aten.addmm_:
             return args[0]
         if operator.overloadpacket in PRODUCTS | ATTENTION:
-            shapes = operator(*(x.to("meta") if torch.is_tensor(x) else x for x in args), **(kwargs or {}))
-            zeros = [torch.zeros_like(x, device="cpu") for x in tree_leaves(shapes)]
+            shapes = operator(*(arg.to("meta") if torch.is_tensor(arg) else arg for arg in args), **(kwargs or {}))
+            zeros = [torch.zeros_like(leaf, device="cpu") for leaf in tree_leaves(shapes)]
             result = zeros[0] if torch.is_tensor(shapes) else tuple(zeros)
         else:
             result = operator(*args, **(kwargs or {}))
-        for storage in (x.untyped_storage() for x in tree_leaves(result) if torch.is_tensor(x) and x.is_cpu):
+        tensors = [leaf for leaf in tree_leaves(result) if torch.is_tensor(leaf) and leaf.is_cpu]
+        for storage in (tensor.untyped_storage() for tensor in tensors):
             if id(storage) not in self._known:
                 self._known.add(id(storage))
                 self.live += storage.nbytes()
@@ -83,7 +84,7 @@ def example(length, token):
 
 
 def shortened(name, layers):
-    """A preset's config, or an architecture's default one, with fewer layers and a small vocabulary."""
+    """Return a preset's config, or an architecture's default one, with fewer layers and a small vocabulary."""
     config = CausalLM().load_skeleton(name, torch.bfloat16).config if "/" in name else AutoConfig.for_model(name)
     config.update({"num_hidden_layers": layers, "vocab_size": 8192, "pad_token_id": 0, "first_k_dense_replace": 1})
     if getattr(config, "layer_types", None):
@@ -94,12 +95,17 @@ def shortened(name, layers):
 @pytest.mark.parametrize(
     ("name", "layers", "overrides"),
     [
-        ("Qwen/Qwen3-8B", 4, "algo=ppo algorithm.epochs=1 algorithm.minibatches=1"),
-        ("Qwen/Qwen3-8B", 4, "trainer.activation_checkpointing=always"),
-        ("Qwen/Qwen3-30B-A3B", 3, ""),
-        ("openai/gpt-oss-20b", 2, ""),
-        ("qwen3_5_text", 4, ""),
         ("HuggingFaceTB/SmolLM2-360M", 4, "model.tuning=full"),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in (
+                ("Qwen/Qwen3-8B", 4, "algo=ppo algorithm.epochs=1 algorithm.minibatches=1"),
+                ("Qwen/Qwen3-8B", 4, "trainer.activation_checkpointing=always"),
+                ("Qwen/Qwen3-30B-A3B", 3, ""),
+                ("openai/gpt-oss-20b", 2, ""),
+                ("qwen3_5_text", 4, ""),
+            )
+        ),
     ],
 )
 def test_weights_optimizer_and_activations_are_within_15_percent(name, layers, overrides, as_on_a_gpu, tmp_path):
@@ -142,10 +148,9 @@ def test_weights_optimizer_and_activations_are_within_15_percent(name, layers, o
     recomputes = config.trainer.activation_checkpointing == "always"
     resting, working = (
         planned.at_rest(),
-        planned.working(planned.fewest_activations if recomputes else planned.usual_activations),
+        planned.working(planned.min_activations if recomputes else planned.usual_activations),
     )
     figures = {"weights": resting.weights, "optimizer": resting.optimizer, "update": working.total - resting.total}
-    print("RATIOS", name, overrides, {k: (round(figures[k] / measured[k], 3), measured[k] >> 20) for k in figures})
     assert figures == pytest.approx(measured, rel=0.15)
 
 
@@ -157,6 +162,6 @@ def test_a_trained_head_has_float32_logits_and_its_own_gradient(monkeypatch):
     logits, exact = model.lm_head(rows), rows.float() @ model.lm_head.weight.float().T
     torch.testing.assert_close(logits, exact)
     found, expected = (
-        torch.autograd.grad(each.square().sum(), [rows, model.lm_head.weight]) for each in (logits, exact)
+        torch.autograd.grad(output.square().sum(), [rows, model.lm_head.weight]) for output in (logits, exact)
     )
     torch.testing.assert_close(found, expected, atol=0.1, rtol=0.02)

@@ -10,15 +10,16 @@ from functools import cache
 import pytest
 
 from rnowflow.api import GIB, Refused
-from rnowflow.config import implied
+from rnowflow.config.engines import on_rented_gpus
 from rnowflow.project.load import load_project, load_settings
 from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime import fitting
 from rnowflow.runtime.choice import choose_runtime
-from rnowflow.runtime.planning import Gpus, Planner, planner, workload
+from rnowflow.runtime.planning import Gpus, planner, workload
 from rnowflow.runtime.planning.advice import advice, notes
 from rnowflow.runtime.ray import layout
 from rnowflow.utils.machine import Gpu, this_machine
+from rnowflow_plugins.engines import vllm as vllm_engine
 from rnowflow_plugins.models.causal_lm import CausalLM
 from tests.support.paths import ROOT
 from tests.support.projects import CONFIG, row, write_project
@@ -54,23 +55,30 @@ def job(tmp_path_factory):
     project = load_project(folder)
 
     @cache
-    def planner_for(overrides="", training=True):
-        with implied.on_rented_gpus(True):
+    def make_planner(overrides="", training=True):
+        with on_rented_gpus(True):
             settings = load_settings(folder, overrides.split())
         config = settings.config
         models, teacher = (
             [ModelSource(config.model.path)],
             config.teacher.path and ModelSource(config.teacher.path),
         )
-        return Planner(replace(project, settings=settings, models=models, teacher=teacher), training=training)
+        return fitting.planner_for(
+            replace(project, settings=settings, models=models, teacher=teacher), training=training
+        )
 
-    planner_for.folder = folder
-    return planner_for
+    make_planner.folder = folder
+    return make_planner
 
 
 def plan(job, gpus, overrides="", **options):
-    with implied.on_rented_gpus(True):
+    with on_rented_gpus(True):
         return job(overrides, **options).plan(Gpus.parse(gpus))
+
+
+def large(*values):
+    """Mark a case that needs a further model, since measuring one takes seconds."""
+    return pytest.param(*values, marks=pytest.mark.slow)
 
 
 DISTILL = "algo=distill teacher.path=meta-llama/Llama-3.1-70B"
@@ -81,9 +89,11 @@ DISTILL = "algo=distill teacher.path=meta-llama/Llama-3.1-70B"
     [
         ("1x80", "", {"engine": "vllm", "tensor_parallel": 1, "shared": True, "offload": False, "context": 4096}),
         ("1x24", "", {"engine": "torch", "offload": False}),
-        ("1x24", "rollout.max_tokens=16 model.qlora_rank=8", {"engine": "torch"}),
-        ("1x24", "rollout.max_tokens=16 model.qlora_rank=8 rollout=vllm", {"engine": "vllm", "offload": True}),
-        (
+        large("1x24", "rollout.max_tokens=16 model.qlora_rank=8", {"engine": "torch"}),
+        large(
+            "1x24", "rollout.max_tokens=16 model.qlora_rank=8 rollout=vllm", {"engine": "vllm", "offload": True}
+        ),
+        large(
             "1x24",
             "model=qwen3-4b-instruct-2507 ~rollout.max_tokens",
             {"engine": "vllm", "offload": True, "context": 24576},
@@ -91,11 +101,13 @@ DISTILL = "algo=distill teacher.path=meta-llama/Llama-3.1-70B"
         ("1x80", "rollout.max_staleness=1", {"engine": "vllm", "shared": True, "offload": False}),
         ("8x80", "rollout.max_staleness=1", {"engine": "vllm", "shared": False, "learners": 4, "samplers": 4}),
         ("8x80", "model.tuning=full algo=ppo", {"engine": "vllm", "learners": 8}),
-        ("1x80", "model=qwen3-30b-a3b", {"engine": "vllm", "offload": True}),
-        ("8x80", "model=qwen3-32b", {"engine": "vllm", "tensor_parallel": 2, "samplers": 4, "offload": False}),
-        ("8x80", "model=qwen3-32b rollout.tensor_parallel=4", {"tensor_parallel": 4, "samplers": 2}),
-        ("8x80", "model=llama-3.1-70b", {"engine": "vllm", "tensor_parallel": 8}),
-        ("4x80", DISTILL, {"engine": "vllm", "learners": 4}),
+        large("1x80", "model=qwen3-30b-a3b", {"engine": "vllm", "offload": True}),
+        large(
+            "8x80", "model=qwen3-32b", {"engine": "vllm", "tensor_parallel": 2, "samplers": 4, "offload": False}
+        ),
+        large("8x80", "model=qwen3-32b rollout.tensor_parallel=4", {"tensor_parallel": 4, "samplers": 2}),
+        large("8x80", "model=llama-3.1-70b", {"engine": "vllm", "tensor_parallel": 8}),
+        large("4x80", DISTILL, {"engine": "vllm", "learners": 4}),
         ("1x24", "algo=sft", {"engine": None, "samplers": 0}),
     ],
 )
@@ -107,31 +119,34 @@ def test_what_is_chosen(gpus, overrides, expected, job):
     assert summary["cache_tokens"] >= summary["context"] or not summary["samplers"]
 
 
+@pytest.mark.slow
 def test_a_teacher_and_a_critic_take_memory_from_the_cache(job):
     alone = plan(job, "1x80").cache_tokens
     assert plan(job, "1x80", "algo=ppo").cache_tokens < alone
-    taught = plan(job, "1x80", "algo=distill teacher.path=Qwen/Qwen3-4B-Instruct-2507")
-    assert (
-        alone - taught.cache_tokens
-    ) * 147456 > 7.5 * GIB  # a token of the student's, and the teacher's weights
+    with_teacher = plan(job, "1x80", "algo=distill teacher.path=Qwen/Qwen3-4B-Instruct-2507")
+    bytes_per_token, teacher_weights = 147456, 7.5 * GIB
+    assert (alone - with_teacher.cache_tokens) * bytes_per_token > teacher_weights
     assert not plan(job, "1x80", DISTILL).fits
     assert plan(job, "4x80", DISTILL).settings.config.teacher.tensor_parallel == 4
 
 
 @pytest.mark.parametrize(
-    ("gpus", "overrides"), [("8x80", "model=qwen3-32b"), ("6x48", "rollout.max_staleness=1"), ("4x80", DISTILL)]
+    ("gpus", "overrides"),
+    [large("8x80", "model=qwen3-32b"), ("6x48", "rollout.max_staleness=1"), large("4x80", DISTILL)],
 )
 def test_ray_lays_the_workers_out_as_planned(gpus, overrides, job):
     planned = plan(job, gpus, overrides)
     placed = layout.plan(planned.settings, layout.Hardware([{"CPU": 64, "GPU": 8}]))
     for role in ("learner", "sampler", "teacher"):
-        assert sum(len(seat.gpus) for seat in placed.of(role)) == planned.gpus_of(role)
+        assert sum(len(slot.gpus) for slot in placed.slots_of(role)) == planned.gpus_of(role)
     assert placed.demand["GPU"] <= planned.gpus.count
 
 
 def test_what_is_stored_holds_the_engine_and_the_window_but_nothing_that_depends_on_the_gpus(job):
-    spread = plan(job, "8x80", "model=qwen3-32b").settings.resolved()
-    assert (spread["rollout"]["tensor_parallel"], spread["runtime"]["gpus"]) == (None, None)
+    planned = plan(job, "8x24")
+    stored = planned.settings.resolved()
+    assert planned.tensor_parallel > 1
+    assert (stored["rollout"]["tensor_parallel"], stored["runtime"]["gpus"]) == (None, None)
     small = plan(job, "1x24", "~rollout.max_tokens")
     stored = small.settings.resolved()["rollout"]
     assert (stored["engine"], stored["max_context_window"]) == ("torch", small.workload.context)
@@ -145,22 +160,22 @@ def test_what_is_stored_holds_the_engine_and_the_window_but_nothing_that_depends
     ("gpus", "overrides", "advised"),
     [
         ("1x24", "rollout=vllm", ["rollout=torch", "1x48 GB of GPUs"]),
-        ("1x24", "rollout.eager=true model.dtype=float32", ["model.dtype=bfloat16", "1x48 GB of GPUs"]),
+        large("1x24", "rollout.eager=true model.dtype=float32", ["model.dtype=bfloat16", "1x48 GB of GPUs"]),
         (
             "1x24",
             "~rollout.max_tokens rollout.max_context_window=32768",
             ["rollout.max_context_window=6144", "1x48 GB of GPUs"],
         ),
         ("1x80", "model.tuning=full", ["model.tuning=lora", "4x80 GB of GPUs"]),
-        ("1x48", "model=qwen3-32b", ["model.tuning=qlora", "1x80 GB of GPUs"]),
-        ("1x48", "model=qwen3-30b-a3b", ["1x80 GB of GPUs"]),
-        ("1x24", "model=gpt-oss-20b", ["1x80 GB of GPUs"]),
+        large("1x48", "model=qwen3-32b", ["model.tuning=qlora", "1x80 GB of GPUs"]),
+        large("1x48", "model=qwen3-30b-a3b", ["1x80 GB of GPUs"]),
+        large("1x24", "model=gpt-oss-20b", ["1x80 GB of GPUs"]),
         ("1x80", "rollout.cache_gib=0.1", ["~rollout.cache_gib", "8x80 GB of GPUs"]),
     ],
 )
 def test_only_what_would_work_is_advised(gpus, overrides, advised, job):
     assert not plan(job, gpus, overrides).fits
-    with implied.on_rented_gpus(True):
+    with on_rented_gpus(True):
         assert advice(job(overrides), Gpus.parse(gpus)) == advised
     for change in advised:
         kept = [
@@ -175,6 +190,7 @@ def test_a_spread_that_does_not_divide_the_heads_is_refused(job):
         plan(job, "6x80", "rollout.tensor_parallel=3")
 
 
+@pytest.mark.slow
 def test_a_model_that_is_only_evaluated_is_spread_without_a_learner(job):
     evaluated = plan(job, "4x80", "model=llama-3.1-70b", training=False)
     assert (evaluated.fits, evaluated.gpus_of("learner"), evaluated.tensor_parallel) == (True, 0, 4)
@@ -186,12 +202,13 @@ def test_the_torch_engine_is_not_refused_a_chat_for_the_length_that_it_might_rea
 
 
 def test_a_host_that_cannot_hold_the_sleeping_samplers_gets_fewer_of_them(job):
-    with implied.on_rented_gpus(True):
+    with on_rented_gpus(True):
         small, large = (job().plan(Gpus.parse("8x80", host_gib)) for host_gib in (64, 320))
     assert (large.samplers, small.samplers, small.fits) == (8, 2, True)
     assert small.host_bytes < 64 * GIB < large.host_bytes
 
 
+@pytest.mark.slow
 def test_the_docs_table_is_the_planners(job):
     table = (ROOT / "docs/planning.md").read_text()
     for preset in ("qwen3-8b", "qwen3-32b", "llama-3.1-70b", "gpt-oss-20b", "deepseek-v3.1"):
@@ -216,9 +233,9 @@ def test_the_command_prints_the_plan_and_exits_with_2_if_it_cannot_fit(job, rnow
     shown = rnowflow("plan", "-d", job.folder, "--gpus", "1x24")
     assert re.search(r"engine +torch", shown.out)
     assert "since vllm doesn't fit" in shown.err
-    refused = rnowflow("plan", "-d", job.folder, "--gpus", "1x24", "--json", "model=llama-3.1-70b", status=2)
+    refused = rnowflow("plan", "-d", job.folder, "--gpus", "1x24", "--json", "rollout=vllm", status=2)
     assert not refused.json["fits"]
-    assert "8x80 GB of GPUs" in refused.err
+    assert "1x48 GB of GPUs" in refused.err
 
 
 @pytest.mark.parametrize(
@@ -242,14 +259,14 @@ def test_no_row_is_longer_than_the_planned_prompt(seed, tmp_path, tiny_model, mo
     project = load_project(write_project(tmp_path / "project", tiny_model, rows=rows))
     chat = project.load_format(datetime.now())
     longest = max(len(chat.render(entry.messages)) for entry in project.train)
-    assert longest <= workload.measure_rows(project, chat).longest <= longest + 16
-    monkeypatch.setattr(workload, "_MOST_ROWS_TOKENISED", 1)
-    assert longest <= workload.measure_rows(project, chat).longest
+    assert longest <= fitting.planner_for(project, chat).rows.longest <= longest + 16
+    monkeypatch.setattr(workload, "_MAX_ROWS_TOKENISED", 1)
+    assert longest <= fitting.planner_for(project, chat).rows.longest
 
 
 @pytest.fixture
 def gpu_machine(tmp_path, monkeypatch):
-    """Pretends to have GPUs, each given by its MiB in all and in use, through the program that lists them."""
+    """Fakes GPUs, each given by its total and used MiB, by replacing nvidia-smi."""
 
     def equip(*gpus, vllm=True):
         listed = "".join(f"GPU {index}: H100\\n" for index in range(len(gpus)))
@@ -261,7 +278,7 @@ def gpu_machine(tmp_path, monkeypatch):
         program.chmod(0o755)
         monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
         monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-        monkeypatch.setattr(implied, "find_spec", lambda _: vllm)
+        monkeypatch.setattr(vllm_engine, "find_spec", lambda _: vllm or None)
         monkeypatch.setattr(fitting, "_torch_has_cuda", lambda: True)
 
     return equip
@@ -291,7 +308,7 @@ def weightless(tmp_path):
 )
 def test_a_run_is_planned_for_the_memory_that_is_free(mib, engine, runtime, gpu_machine, weightless, caplog):
     gpu_machine(mib)
-    settings = fitting.fitted_here(load_project(weightless), datetime.now(), training=True).settings
+    settings = fitting.fit_to_this_machine(load_project(weightless), datetime.now(), training=True).settings
     assert (settings.config.rollout.engine, choose_runtime(settings.unplanned)[0]) == (engine, runtime)
     assert ("since vllm doesn't fit" in caplog.text) == (engine == "torch")
     assert settings.algorithm.mismatch_cap == 2
@@ -303,7 +320,9 @@ def test_a_limit_on_a_gpus_memory_holds_for_vllms_share_of_the_real_card(gpu_mac
     gpu_machine((80 * 1024, 0))
     project = load_project(weightless, ["runtime.gpu_gib=20"])
     assert (
-        0.1 < fitting.fitted_here(project, datetime.now(), training=True).settings.allocation.sampler.share < 0.25
+        0.1
+        < fitting.fit_to_this_machine(project, datetime.now(), training=True).settings.allocation.sampler.share
+        < 0.25
     )
 
 
@@ -317,9 +336,9 @@ def test_a_run_that_has_begun_resumes_even_if_its_whole_window_would_not_fit(gpu
     overrides = "~rollout.max_tokens", "rollout.max_context_window=32768", f"run.dir={tmp_path}"
     project = load_project(weightless, overrides)
     with pytest.raises(Refused, match=r"use rollout\.max_context_window=\d+"):
-        fitting.fitted_here(project, datetime.now(), training=True)
+        fitting.fit_to_this_machine(project, datetime.now(), training=True)
     (tmp_path / "run.json").touch()
-    assert fitting.fitted_here(project, datetime.now(), training=True) is project
+    assert fitting.fit_to_this_machine(project, datetime.now(), training=True) is project
 
 
 def test_a_run_that_cannot_fit_is_refused_before_its_weights_are_needed(gpu_machine, weightless, rnowflow):

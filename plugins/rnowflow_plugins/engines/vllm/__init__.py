@@ -4,7 +4,7 @@ import os
 import sys
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
-from typing import Self
+from typing import ClassVar, Self
 
 from rnowflow.api import (
     Budget,
@@ -22,7 +22,7 @@ from rnowflow_plugins.engines.room import Room
 from rnowflow_plugins.engines.vllm import memory
 
 # vLLM reports its usage, and listens on the machine's outside address, unless it is told otherwise.
-_AT_HOME = {
+_PRIVACY_ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "DO_NOT_TRACK": "1",
     "VLLM_HOST_IP": "127.0.0.1",
@@ -30,7 +30,7 @@ _AT_HOME = {
     **dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"),
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
 }
-_UNLESS_SET = {
+_DEFAULT_ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
@@ -40,11 +40,16 @@ _UNLESS_SET = {
 
 @dataclass(frozen=True, kw_only=True)
 class VllmEngine(Room, StandaloneEngine):
+    """vLLM as a library, in the sampler's process."""
+
+    gpu_priority: ClassVar[int] = 10
+    can_score: ClassVar[bool] = True
+
     max_sequences: int = 256
     gpu_share: float | None = None
     """The share of each GPU's memory that vLLM takes. Unset, the memory planner chooses it."""
     tensor_parallel: int | None = None
-    """The GPUs of one sampler. Unset, the memory planner chooses as few as leave an ample cache."""
+    """The GPUs of one sampler. Unset, the memory planner chooses the fewest that leave a large enough KV cache."""
     eager: bool = False
     """Don't compile the model or record CUDA graphs: a quicker start, and slower decoding."""
 
@@ -79,15 +84,15 @@ class VllmEngine(Room, StandaloneEngine):
     def for_teacher(self, gpus: int) -> Self:
         return replace(self, tensor_parallel=gpus, cache_gib=None, gpu_share=None)
 
-    def check_installed(self) -> None:
+    @classmethod
+    def check_installed(cls) -> None:
         if find_spec("vllm") is None:
-            raise Refused(
-                "rollout=vllm needs vLLM, which is not installed", "pip install vllm, or use rollout=torch"
-            )
+            fix = "pip install vllm, as `./start` does on a machine with a GPU, or use rollout=torch"
+            raise Refused("vLLM is not installed", fix)
 
     def launch(self, model: ServedModel) -> Sampler:
         self.check_installed()
-        os.environ.update(_UNLESS_SET | dict(os.environ) | _AT_HOME)
+        os.environ.update(_DEFAULT_ENVIRONMENT | dict(os.environ) | _PRIVACY_ENVIRONMENT)
         from rnowflow_plugins.engines.vllm.sampler import VllmSampler
 
         return VllmSampler(self, model)

@@ -17,33 +17,35 @@ _ROTATED = ("q_proj.lora_B.weight", "k_proj.lora_B.weight")
 
 
 def check_adapter(model: ServedModel) -> None:
-    """vLLM folds DeepSeek's `kv_b_proj` into its attention, and older versions leave the adapter out of that."""
+    """Refuse an adapter on DeepSeek's `kv_b_proj` if vLLM would drop it in its fused attention."""
     is_adapted = any(".kv_b_proj.lora_" in name for name, _ in model.skeleton.named_parameters())
     if is_adapted and not hasattr(layers, "MLAKVBProjWithLoRA"):
         cause = "this version of vLLM would ignore the adapter on kv_b_proj while it decodes"
-        raise Refused(cause, "upgrade it to 0.36 or later, or use rollout=torch")
+        raise Refused(cause, "upgrade vLLM to 0.36 or later, or use rollout=torch")
 
 
 def text_prefix(model: ServedModel) -> str:
-    """The learner loads only the text half of Qwen3.5 and Llama 4, which vLLM nests in the whole model."""
+    """Return vLLM's prefix for the learner's weights, which are only the text half of Qwen3.5 and Llama 4."""
     config, stored = model.skeleton.config, PreTrainedConfig.get_config_dict(model.path)[0]
     return "language_model." if stored.get("vision_config") and config.get_text_config() is config else ""
 
 
 def write_adapter(model: ServedModel, weights: Mapping[str, Tensor], folder: Path) -> None:
-    """`weights` have the names of the learner's parameters, or those of peft's files."""
+    """Write an adapter folder. `weights` may be named as the learner's parameters, or as in peft's files."""
     config, prefix = model.skeleton.config, _PEFT_PREFIX + text_prefix(model)
     tensors = {}
     for key, weight in weights.items():
         name = key.removeprefix(_PEFT_PREFIX).replace(".default.", ".")
         is_permuted = config.model_type == "llama4_text" and name.endswith(_ROTATED)
-        tensors[prefix + name] = (_in_halves(weight, config.head_dim) if is_permuted else weight).detach().cpu()
+        tensors[prefix + name] = (
+            (_deinterleave_rotary(weight, config.head_dim) if is_permuted else weight).detach().cpu()
+        )
     adapter_config(model).save_pretrained(folder)
     save_file(
         {name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "adapter_model.safetensors"
     )
 
 
-def _in_halves(rows: Tensor, head_dim: int) -> Tensor:
-    """vLLM regroups Llama 4's interleaved rotary pairs when it loads the base weights, but not an adapter's."""
+def _deinterleave_rotary(rows: Tensor, head_dim: int) -> Tensor:
+    """Regroup Llama 4's interleaved rotary pairs. vLLM does that to the base weights, but not to an adapter."""
     return torch.unflatten(rows, 0, (-1, head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)

@@ -1,4 +1,4 @@
-"""vLLM's engine arguments for a model. Nothing here imports vLLM."""
+"""Builds vLLM's engine arguments for a model. Nothing here imports vLLM."""
 
 import logging
 from typing import Any
@@ -15,8 +15,8 @@ log = logging.getLogger(__name__)
 
 _LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 _SHARE_OF_FREE = {"alone": 0.9, "in_turn": 0.8, "at_once": 0.4}
-"""For a sampler that the planner has not sized, such as the one that an SFT run starts for its evals."""
-_CPU_CACHE_SHARE = 16
+"""The share of free GPU memory for a sampler that the planner has not sized, such as that of SFT's evals."""
+_CPU_CACHE_DIVISOR = 16
 
 
 def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
@@ -29,12 +29,12 @@ def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
         "max_model_len": model.context,
         "max_num_seqs": engine.max_sequences,
         "tensor_parallel_size": engine.gpus,
-        # Its own processes, even inside a Ray actor, whose GPUs are already reserved.
+        # vLLM starts its own processes, even inside a Ray actor, whose GPUs are already reserved.
         "distributed_executor_backend": "mp" if engine.gpus > 1 else "uni",
         "logprobs_mode": "processed_logprobs",  # the default ignores the temperature
         "generation_config": "vllm",  # not the model's top_k or penalties, which would bias the gradient
         "enable_prefix_caching": True,
-        "enable_sleep_mode": sleeps(model),
+        "enable_sleep_mode": uses_sleep_mode(model),
         "enforce_eager": engine.eager or not on_gpu,
         "hf_overrides": {"head_dtype": "float32"},  # as the learner's logits are
         "max_num_batched_tokens": max(BATCHED_TOKENS, engine.max_sequences),
@@ -45,10 +45,10 @@ def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
     if on_gpu:
         arguments["gpu_memory_utilization"] = engine.gpu_share or _share_of_free(model)
     else:
-        arguments["block_size"] = 32  # a prefix is shared in whole blocks, which on a CPU would be of 128
+        arguments["block_size"] = 32  # a prefix is shared in whole blocks, and the default on a CPU is 128 tokens
     if engine.cache_gib or not on_gpu:
-        usual = free_memory(model.device) // _CPU_CACHE_SHARE
-        arguments["kv_cache_memory_bytes"] = int(engine.cache_gib * 2**30) if engine.cache_gib else usual
+        default_bytes = free_memory(model.device) // _CPU_CACHE_DIVISOR
+        arguments["kv_cache_memory_bytes"] = int(engine.cache_gib * 2**30) if engine.cache_gib else default_bytes
     if model.scores:
         arguments["max_num_batched_tokens"] = SCORED_TOKENS  # vLLM sets no memory aside for a prompt's logits
     elif not on_gpu:  # prefilling a seeded prompt in two steps rewinds its generator, which a CPU's can't do
@@ -60,7 +60,7 @@ def engine_arguments(engine: VllmEngine, model: ServedModel) -> dict[str, Any]:
     return arguments
 
 
-def sleeps(model: ServedModel) -> bool:
+def uses_sleep_mode(model: ServedModel) -> bool:
     return model.sharing == "in_turn" and model.device.type == "cuda"
 
 
@@ -69,7 +69,7 @@ def adapter_config(model: ServedModel) -> Any:
 
 
 def _is_recurrent(model: ServedModel) -> bool:
-    """Mamba's and the gated delta rule's layers all begin with a short convolution."""
+    """Detect Mamba and gated delta rule layers by the short convolution with which they begin."""
     return any(isinstance(module, torch.nn.Conv1d) for module in model.skeleton.modules())
 
 
@@ -79,18 +79,21 @@ def _adapter_arguments(model: ServedModel) -> dict[str, Any]:
     rank = max([config.r, *config.rank_pattern.values()])
     if rank > _LORA_RANKS[-1]:
         raise Refused(
-            f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}, not {rank}", "lower it, or use rollout=torch"
+            f"vLLM takes adapters up to rank {_LORA_RANKS[-1]}, not {rank}",
+            "lower model.qlora_rank, or use rollout=torch",
         )
     # Naming the layers spares the head and any experts, which vLLM would otherwise wrap too.
-    layers = {name.rpartition(".")[2] for name, one in model.skeleton.named_modules() if hasattr(one, "lora_A")}
+    layers = {
+        name.rpartition(".")[2] for name, module in model.skeleton.named_modules() if hasattr(module, "lora_A")
+    }
     return {
         "enable_lora": True,
-        "max_lora_rank": next(one for one in _LORA_RANKS if one >= rank),
+        "max_lora_rank": next(supported for supported in _LORA_RANKS if supported >= rank),
         "lora_target_modules": sorted(layers),
     }
 
 
 def _share_of_free(model: ServedModel) -> float:
-    """The models that share the GPU have been loaded, so what is free now is what they leave."""
+    """Return `gpu_memory_utilization` from the free memory. The models that share the GPU are loaded already."""
     free, total = torch.cuda.mem_get_info(model.device)
     return round(_SHARE_OF_FREE[model.sharing] * (0.85 if model.scores else 1) * free / total, 3)

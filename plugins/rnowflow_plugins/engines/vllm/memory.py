@@ -1,4 +1,4 @@
-"""What vLLM holds on each GPU, for the memory planner. Nothing here imports vLLM.
+"""Estimates vLLM's memory on each GPU, for the memory planner. Nothing here imports vLLM.
 
 vLLM takes a share of the GPU, loads its weights, measures its working memory with a trial batch, and makes the
 rest of the share its cache. It refuses to start if that cache can't hold one sequence of the longest length.
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 BATCHED_TOKENS = 8192
 """Tokens in one forward pass. vLLM's default for an engine that is used as a library is only 2,048."""
 SCORED_TOKENS = 2048
-"""The same for a teacher, whose pass makes logits for every token."""
+"""Tokens in one forward pass of a teacher, whose pass makes logits for every token."""
 
 _GRAPH_BYTES = GIB
 _NCCL_BYTES = GIB
@@ -26,7 +26,10 @@ _LOGIT_COPIES = 4
 
 
 def cache_bytes_per_token(model: ModelSize, gpus: int) -> int:
-    """Each GPU holds its share of the key-value heads, and at least one. Latent attention has one for all."""
+    """Return a token's KV cache on one GPU, which holds its share of the heads and at least one.
+
+    Latent attention has one vector for all heads, which every GPU holds.
+    """
     if latent := getattr(model.config, "kv_lora_rank", None):
         width = latent + model.config.qk_rope_head_dim
     else:
@@ -35,12 +38,12 @@ def cache_bytes_per_token(model: ModelSize, gpus: int) -> int:
 
 
 def divides(model: ModelSize, gpus: int) -> bool:
-    """Whether vLLM can split the model's attention heads and feed-forward layers over this many GPUs."""
-    heads, shared = model.config.num_attention_heads, model.key_value_heads
+    """Return whether vLLM can split the model's attention heads and feed-forward layers over this many GPUs."""
+    heads, kv_heads = model.config.num_attention_heads, model.key_value_heads
     widths = (getattr(model.config, key, None) for key in ("intermediate_size", "moe_intermediate_size"))
     return (
         heads % gpus == 0
-        and (shared % gpus == 0 or gpus % shared == 0)
+        and (kv_heads % gpus == 0 or gpus % kv_heads == 0)
         and all(width % gpus == 0 for width in widths if isinstance(width, int))
     )
 
@@ -66,7 +69,7 @@ def footprint(engine: "VllmEngine", model: ModelSize, workload: Workload, gpu_me
 
 
 def _pass_bytes(engine: "VllmEngine", model: ModelSize, workload: Workload) -> int:
-    """One layer's temporaries for a full batch, and the float32 logits with the copies that sampling makes."""
+    """Return one layer's temporaries for a full batch, plus the float32 logits and their copies in sampling."""
     config = model.config
     experts = getattr(config, "num_experts_per_tok", None) or 0
     inner = getattr(config, "intermediate_size", None) or 4 * config.hidden_size

@@ -20,13 +20,15 @@ from rnowflow.modeling import compute
 from rnowflow_plugins.engines.stepping import SteppingSampler
 from rnowflow_plugins.engines.vllm import VllmEngine
 from rnowflow_plugins.engines.vllm.adapters import check_adapter, text_prefix, write_adapter
-from rnowflow_plugins.engines.vllm.arguments import adapter_config, engine_arguments, sleeps
+from rnowflow_plugins.engines.vllm.arguments import adapter_config, engine_arguments, uses_sleep_mode
 from rnowflow_plugins.engines.vllm.decoder import Scoring, VllmDecoder
 
 log = logging.getLogger(__name__)
 
 
 class VllmSampler(SteppingSampler):
+    """A running vLLM engine."""
+
     _decoder: VllmDecoder
 
     def __init__(self, settings: VllmEngine, model: ServedModel) -> None:
@@ -41,7 +43,7 @@ class VllmSampler(SteppingSampler):
             raise Refused(f"vLLM can't serve {model.path}: {error}", fix) from error
         self._decoder = VllmDecoder(self._engine)
         self._scratch = tempfile.TemporaryDirectory(prefix="rnowflow-weights-")
-        self._numbers = count(1)
+        self._adapter_ids = count(1)
         self._asleep = self._has_reported_preemption = False
         if model.adapter:
             self._swap_adapter(load_peft_weights(str(model.adapter), device="cpu"), self._new_folder())
@@ -52,7 +54,7 @@ class VllmSampler(SteppingSampler):
 
     async def sleep(self) -> None:
         async with self._weights_in_use:
-            if sleeps(self._model) and not self._asleep:
+            if uses_sleep_mode(self._model) and not self._asleep:
                 self._asleep = True
                 await compute(self._engine.sleep, level=1)  # the weights go to the host, and the cache is dropped
 
@@ -63,7 +65,7 @@ class VllmSampler(SteppingSampler):
         self._scratch.cleanup()
 
     def _report_preemptions(self) -> None:
-        """The first step with any gets a warning, and each later one a line in the run's log."""
+        """Warn at the first step with preemptions, and only log those of later steps."""
         if count := len(self._decoder.preempted):
             log.log(
                 logging.DEBUG if self._has_reported_preemption else logging.WARNING,
@@ -99,19 +101,19 @@ class VllmSampler(SteppingSampler):
         return Path(tempfile.mkdtemp(dir=self._scratch.name))
 
     def _swap_adapter(self, weights: Mapping[str, Tensor], folder: Path) -> None:
-        """Under a new name and number: vLLM keys its caches by them."""
+        """Load the adapter under a new name and id, since vLLM keys its caches by them."""
         write_adapter(self._model, weights, folder)
-        number, old = next(self._numbers), self._decoder.adapter
+        adapter_id, old = next(self._adapter_ids), self._decoder.adapter
         if old:
             self._engine.remove_lora(old.lora_int_id)
-        self._decoder.adapter = LoRARequest(f"version-{number}", number, str(folder))
+        self._decoder.adapter = LoRARequest(f"version-{adapter_id}", adapter_id, str(folder))
         self._engine.add_lora(self._decoder.adapter)
 
     def _replace_weights(self, weights: Mapping[str, Tensor], folder: Path) -> None:
         if self._in_this_process:
-            source = {"weights_iterator": ((name, one.detach()) for name, one in weights.items())}
+            source = {"weights_iterator": ((name, weight.detach()) for name, weight in weights.items())}
             self._engine.collective_rpc("reload_weights", kwargs=source)
-        else:  # each of its processes reads its own part
+        else:  # each of vLLM's processes reads its shard
             _save(weights, folder / "model.safetensors")
             self._engine.collective_rpc("reload_weights", kwargs={"weights_path": str(folder)})
 
@@ -122,4 +124,4 @@ class VllmSampler(SteppingSampler):
 
 
 def _save(weights: Mapping[str, Tensor], file: Path) -> None:
-    save_file({name: one.detach().cpu().contiguous() for name, one in weights.items()}, file)
+    save_file({name: weight.detach().cpu().contiguous() for name, weight in weights.items()}, file)

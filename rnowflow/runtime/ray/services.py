@@ -1,14 +1,14 @@
-"""What runs inside the actors: the local runtime's own workers, behind calls that take and give plain data."""
+"""The services that run inside the actors. They wrap the local workers in calls that exchange plain data."""
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import ray
 
@@ -18,8 +18,9 @@ from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.dialogue import Generator, TokenGenerator
 from rnowflow.rollouts.groups import Rollouts
 from rnowflow.rollouts.scorer import RewardResult
-from rnowflow.runtime.ray.calls import Lost, SamplerLost, answer
+from rnowflow.runtime.ray.calls import ActorLost, SamplerLost, await_result
 from rnowflow.runtime.rollouts import start_environment
+from rnowflow.runtime.spec import ModelSpec
 from rnowflow.types import Batch, Completion, Entry, Episode, Group, Request, Segment
 
 if TYPE_CHECKING:
@@ -27,16 +28,19 @@ if TYPE_CHECKING:
     from rnowflow.runtime.learner_worker import LocalLearnerWorker
     from rnowflow.runtime.loading import ModelLoader
 
-_GATHERING_SECONDS = 0.02
+Result = TypeVar("Result")
+
+_BATCHING_SECONDS = 0.02
 _listeners: list[socket.socket] = []
 
 
 def import_libraries() -> None:
-    """While the workers that must load their models first are doing so."""
+    """Import torch and transformers early, while the workers that go first load their models."""
     import_module("rnowflow.runtime.loading")
 
 
-def open_meeting_point() -> tuple[str, int]:
+def open_rendezvous() -> tuple[str, int]:
+    """Listen on this node for the other ranks, and return the address."""
     from rnowflow.modeling.ranks import Ranks
 
     _listeners.append(Ranks.listen(ray.util.get_node_ip_address()))
@@ -50,13 +54,13 @@ async def _compute(function: Callable[..., Any], *arguments: Any, **options: Any
     return await compute(function, *arguments, **options)
 
 
-def _loader(project: Project, now: datetime, **options: Any) -> "ModelLoader":
+def _loader(spec: ModelSpec, **options: Any) -> "ModelLoader":
     from rnowflow.runtime.loading import ModelLoader
 
-    return ModelLoader(project, now, **options)
+    return ModelLoader(spec, **options)
 
 
-async def _share_memory(sharing: Sharing) -> None:
+async def _release_shared_memory(sharing: Sharing) -> None:
     from rnowflow.modeling.device import release_memory
 
     if sharing != "alone":
@@ -64,8 +68,8 @@ async def _share_memory(sharing: Sharing) -> None:
 
 
 @dataclass
-class LearnerHost:
-    """One call at a time, in the order sent, which keeps the ranks in step."""
+class LearnerService:
+    """One rank of the learner. It runs calls one at a time and in order, which keeps the ranks in step."""
 
     learner_worker: "LocalLearnerWorker"
     sharing: Sharing
@@ -78,71 +82,72 @@ class LearnerHost:
     @asynccontextmanager
     async def open(
         cls,
-        project: Project,
-        now: datetime,
+        spec: ModelSpec,
         sharing: Sharing,
         rank: int,
         size: int,
-        meeting: Path | tuple[str, int],
-    ) -> AsyncIterator["LearnerHost"]:
+        rendezvous: Path | tuple[str, int],
+    ) -> AsyncIterator["LearnerService"]:
         from rnowflow.modeling.ranks import ALONE, Ranks
 
-        gpus, listener = project.settings.config.runtime.device == "cuda", next(iter(_listeners), None)
-        ranks = await _compute(Ranks.join, rank, size, meeting, listener, gpus=gpus) if size > 1 else ALONE
-        learner_worker = await _compute(_loader(project, now, ranks=ranks).learner_worker)
-        await _share_memory(sharing)
+        gpus, listener = spec.settings.config.runtime.device == "cuda", next(iter(_listeners), None)
+        ranks = await _compute(Ranks.join, rank, size, rendezvous, listener, gpus=gpus) if size > 1 else ALONE
+        learner_worker = await _compute(_loader(spec, ranks=ranks).learner_worker)
+        await _release_shared_memory(sharing)
         yield cls(learner_worker, sharing)
 
     async def context_limit(self) -> int | None:
         return self.learner_worker.policy.context_limit
 
     async def annotate(self, episodes: Sequence[Episode]) -> list[Episode] | None:
-        return await self._alone(self.learner_worker.annotate(episodes))  # type: ignore[no-any-return]
+        return await self._run_in_order(self.learner_worker.annotate(episodes))
 
-    async def update(self, batch: Batch, pace: float, seed: int) -> dict[str, float] | None:
-        return await self._alone(self.learner_worker.update(batch, pace, seed))  # type: ignore[no-any-return]
+    async def update(self, batch: Batch, lr_scale: float, seed: int) -> dict[str, float] | None:
+        return await self._run_in_order(self.learner_worker.update(batch, lr_scale, seed))
 
     async def logprobs(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]] | None:
-        return await self._alone(self.learner_worker.logprobs(episodes))  # type: ignore[no-any-return]
+        return await self._run_in_order(self.learner_worker.logprobs(episodes))
 
     async def snapshot(self) -> dict[str, Any] | None:
-        """Of `take_snapshot`. They are two calls so that the caller can wait without fetching the weights."""
+        """Return what `take_snapshot` has packed. With two calls, the driver can wait without fetching it."""
         packed, self._packed = self._packed, None
         return packed
 
     async def take_snapshot(self) -> None:
         from rnowflow.runtime.ray.weights import pack
 
-        weights = await self._alone(self.learner_worker.snapshot())
-        self._packed = weights and await _compute(pack, weights)
+        weights = await self._run_in_order(self.learner_worker.snapshot())
+        self._packed = None if weights is None else await _compute(pack, weights)
 
     async def save(self, folder: Path, with_optimizer: bool) -> None:
-        await self._alone(self.learner_worker.save(folder, with_optimizer=with_optimizer))
+        await self._run_in_order(self.learner_worker.save(folder, with_optimizer=with_optimizer))
 
     async def load(self, checkpoint: Path) -> None:
-        await self._alone(self.learner_worker.load(checkpoint))
+        await self._run_in_order(self.learner_worker.load(checkpoint))
 
     async def peak_memory(self) -> int:
         return await self.learner_worker.peak_memory()
 
-    async def _alone(self, work: Any) -> Any:
-        """All ranks get the same result, so only the leader sends it."""
+    async def _run_in_order(self, work: Awaitable[Result]) -> Result | None:
+        """Await `work` after the earlier calls. All ranks get the same result, so only rank 0 returns it."""
         async with self._in_order:
             result = await work
-            await _share_memory(self.sharing)
+            await _release_shared_memory(self.sharing)
         return result if self.learner_worker.policy.ranks.leads else None
 
 
-class SamplerHost:
+class SamplerService:
+    """One sampler replica."""
+
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._in_flight = 0
-        self._gathered: asyncio.Future[None] | None = None
+        self._batch_complete: asyncio.Future[None] | None = None
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, project: Project, now: datetime, sharing: Sharing) -> AsyncIterator["SamplerHost"]:
-        sampler = await _compute(_loader(project, now).sampler, sharing)
+    async def open(cls, spec: ModelSpec, sharing: Sharing) -> AsyncIterator["SamplerService"]:
+        sampler = await _compute(_loader(spec).sampler, sharing)
         try:
             yield cls(sampler)
         finally:
@@ -150,11 +155,11 @@ class SamplerHost:
 
     async def generate(self, request: Request) -> Completion:
         if not self._in_flight:  # a step's requests trickle in, and are best prefilled together
-            self._gathered = asyncio.ensure_future(self._until_quiet())
+            self._batch_complete = asyncio.ensure_future(self._wait_for_more_requests())
         self._in_flight += 1
         try:
-            assert self._gathered is not None
-            await asyncio.shield(self._gathered)
+            assert self._batch_complete is not None
+            await asyncio.shield(self._batch_complete)
             return await self._sampler.generate(request)
         finally:
             self._in_flight -= 1
@@ -167,23 +172,25 @@ class SamplerHost:
     async def sleep(self) -> None:
         await self._sampler.sleep()
 
-    async def _until_quiet(self) -> None:
+    async def _wait_for_more_requests(self) -> None:
         seen = 0
         while seen < self._in_flight:
             seen = self._in_flight
-            await asyncio.sleep(_GATHERING_SECONDS)
+            await asyncio.sleep(_BATCHING_SECONDS)
 
 
 @dataclass
-class TeacherHost:
+class TeacherService:
+    """One teacher replica."""
+
     teacher: "Teacher"
     sharing: Sharing
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, project: Project, now: datetime, sharing: Sharing) -> AsyncIterator["TeacherHost"]:
-        teacher = await _compute(_loader(project, now).teacher, sharing)
-        await _share_memory(sharing)
+    async def open(cls, spec: ModelSpec, sharing: Sharing) -> AsyncIterator["TeacherService"]:
+        teacher = await _compute(_loader(spec).teacher, sharing)
+        await _release_shared_memory(sharing)
         try:
             yield cls(teacher, sharing)
         finally:
@@ -191,51 +198,53 @@ class TeacherHost:
 
     async def annotate(self, episodes: Sequence[Episode]) -> list[list[float] | None]:
         annotated = await self.teacher.annotate(episodes)
-        await _share_memory(self.sharing)
+        await _release_shared_memory(self.sharing)
         return [episode.teacher_logprobs for episode in annotated]
 
 
 @dataclass
-class RolloutHost:
+class RolloutService:
+    """One rollout worker, which runs the project's tools and rewards and calls the samplers directly."""
+
     project: Project
     chat: ChatFormat
-    rollouts_of: Callable[[Generator], Rollouts]
+    make_rollouts: Callable[[Generator], Rollouts]
     context: int = 0
 
     @classmethod
     @asynccontextmanager
-    async def open(cls, project: Project, now: datetime) -> AsyncIterator["RolloutHost"]:
+    async def open(cls, project: Project, now: datetime) -> AsyncIterator["RolloutService"]:
         from rnowflow.project.travel import with_own_python
 
         project = await asyncio.to_thread(with_own_python, project)
-        async with start_environment(project) as rollouts_of:
+        async with start_environment(project) as make_rollouts:
             chat = await asyncio.to_thread(project.load_format, now)
             check_room_to_answer(project.settings.config.rollout, chat)
-            yield cls(project, chat, rollouts_of)
+            yield cls(project, chat, make_rollouts)
 
     async def check_prompts(self, context: int) -> None:
         self.context = context
-        await self._with(None).check_prompts(self.project.train)
+        await self._rollouts(None).check_prompts(self.project.train)
 
     async def group(self, sampler: Any, entry: Entry, size: int, step: int | str, temperature: float) -> Group:
-        """All of a group goes to one sampler, which then computes its prompt once."""
-        return await self._with(sampler).group(entry, size, step, temperature)
+        """Play a group with a single sampler, which therefore computes its prompt once."""
+        return await self._rollouts(sampler).group(entry, size, step, temperature)
 
     async def score_reply(self, entry: Entry, reply: str) -> RewardResult:
-        return await self._with(None).score_reply(entry, reply)
+        return await self._rollouts(None).score_reply(entry, reply)
 
-    def _with(self, sampler: Any) -> Rollouts:
+    def _rollouts(self, sampler: Any) -> Rollouts:
         config = self.project.settings.config.rollout
-        return self.rollouts_of(TokenGenerator(config, self.chat, _SamplerActor(sampler), self.context))
+        return self.make_rollouts(TokenGenerator(config, self.chat, _RemoteSampler(sampler), self.context))
 
 
 @dataclass(frozen=True)
-class _SamplerActor:
+class _RemoteSampler:
     handle: Any
 
     async def generate(self, request: Request) -> Completion:
         try:
-            completion: Completion = await answer(self.handle.call.remote("generate", request))
-        except Lost as lost:
+            completion: Completion = await await_result(self.handle.call.remote("generate", request))
+        except ActorLost as lost:
             raise SamplerLost(str(lost)) from None
         return completion
