@@ -18,9 +18,8 @@ from benchmarks.measuring import ONE_THREAD, Results, held_out, max_gap, train
 from rnowflow.api import ChatRequest, Endpoint, Entry, Message, Reply
 from rnowflow.project.load import Project, load_project
 from rnowflow.rollouts.dialogue import EndpointGenerator
-from rnowflow.rollouts.start import start_environment
-from rnowflow.sandboxing.boxes import start_sandboxes
-from rnowflow.tools.toolbox import Caller, execute_call, start_toolbox
+from rnowflow.runtime.rollouts import start_environment, start_tools
+from rnowflow.tools.toolbox import CallContext, execute_call
 from rnowflow.utils.clock import Clock
 from rnowflow.utils.tasks import for_each, gather
 
@@ -57,10 +56,10 @@ def call(scratch: Path) -> Results:
     project = _project(scratch / "call", 1)
 
     async def milliseconds() -> list[float]:
-        async with start_sandboxes(project) as boxes, start_toolbox(project, boxes) as toolbox:
-            assert boxes is not None
-            async with boxes.lease(entry := project.train[0]) as sandbox:
-                tools, caller, times = await toolbox.offered(entry), Caller(entry, Clock(), sandbox), []
+        async with start_tools(project) as (toolbox, sandboxes):
+            assert sandboxes is not None
+            async with sandboxes.lease(entry := project.train[0]) as sandbox:
+                tools, caller, times = await toolbox.tools_for(entry), CallContext(entry, Clock(), sandbox), []
                 for _ in range(1001):
                     started = time.perf_counter()
                     _, record = await execute_call(_call("pass"), tools, caller, 0)

@@ -1,1 +1,1 @@
-"""From an entry to scored episodes."""
+"""Turns dataset rows into scored episodes."""

@@ -1,14 +1,15 @@
-"""Supervised rows as episodes, so that the loop and the learner treat them like any other."""
+"""Turns supervised rows into episodes, so that the training loop and the learner need no special case."""
 
 import itertools
 from dataclasses import replace
+from pathlib import Path
 
 from rnowflow.errors import Refused
 from rnowflow.interfaces import ChatFormat
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import is_taught
+from rnowflow.project.functions import Functions
 from rnowflow.project.images import with_images
-from rnowflow.project.load import Project
 from rnowflow.rollouts.failures import BAD_PROMPT
 from rnowflow.types import Entry, Episode, Group, Message, Segment, ToolSchema
 
@@ -16,59 +17,64 @@ _PREFLIGHT_ROWS = 4096
 
 
 class Demonstrations:
-    """Turns SFT and midtrain rows into episodes whose sampled tokens are the ones to teach."""
+    """The counterpart of `Rollouts` for SFT and midtrain rows. An episode's "sampled" tokens are its labels.
 
-    def __init__(self, project: Project, chat: ChatFormat, context: int) -> None:
-        self._project, self._chat, self._context = project, chat, context
+    `tools` supplies the schemas of the tools that rows name, and `folder` is where their image paths start from.
+    """
+
+    def __init__(self, chat: ChatFormat, context: int, *, tools: Functions, folder: Path) -> None:
+        self._chat, self._context, self._tools, self._folder = chat, context, tools, folder
         self._blank = Episode(segments=[], messages=[], ended="stop", token_limit=context)
 
     async def check_prompts(self, data: Dataset) -> None:
-        """A row with nothing to learn is left out when its turn comes, but if all are such, refuse now."""
+        """Raise Refused if none of the first rows is usable. A single bad row is skipped when it is drawn."""
         errors = []
         for entry in itertools.islice(data, _PREFLIGHT_ROWS):
             if (error := (await self.group(entry)).episodes[0].error) is None:
                 return
             errors.append(error)
         cause = f"{errors[0]}; none of the first {len(errors):,} rows can be used"
-        raise Refused(
-            cause, "shorten or correct them, or raise rollout.max_context_window", data.file, data[0].line
-        )
+        fix = "shorten or correct the rows, or raise rollout.max_context_window"
+        raise Refused(cause, fix, data.file, data[0].line)
 
     async def group(self, entry: Entry, size: int = 1, step: int | str = 0, temperature: float = 1.0) -> Group:
+        """Tokenize a row. The other parameters exist to match `Rollouts.group`, and are ignored."""
         try:
             if entry.text is not None:
-                return Group(entry, self._chunks(entry.text))
-            messages = await with_images(entry.messages, self._project.folder)
-            tools = entry.tool_schemas or self._project.tools.schemas(entry.tools)
+                return Group(entry, self._document_chunks(entry.text))
+            messages = await with_images(entry.messages, self._folder)
+            tools = entry.tool_schemas or self._tools.schemas(entry.tools)
             return Group(entry, [self._conversation(self._chat.as_turns(messages), tools)])
-        except ValueError as fault:
-            return Group(entry, [replace(self._blank, ended=BAD_PROMPT, error=str(fault))])
+        except ValueError as error:
+            return Group(entry, [replace(self._blank, ended=BAD_PROMPT, error=str(error))])
 
-    def _chunks(self, text: str) -> list[Episode]:
-        """Each starts with the last token of the one before, so every token is predicted exactly once."""
+    def _document_chunks(self, text: str) -> list[Episode]:
+        """Split a document into chunks that overlap by one token, so that every token is predicted once."""
         tokens = self._chat.render_document(text)
-        chunks = (tuple(tokens[at : at + self._context]) for at in range(0, len(tokens) - 1, self._context - 1))
+        starts = range(0, len(tokens) - 1, self._context - 1)
+        chunks = (tuple(tokens[start : start + self._context]) for start in starts)
         return [replace(self._blank, segments=[_segment(chunk, list(range(1, len(chunk))))]) for chunk in chunks]
 
     def _conversation(self, messages: list[Message], tools: list[ToolSchema]) -> Episode:
-        """Each assistant turn has the prompt that a served model would get, in as few segments as that allows."""
+        """Give each assistant turn the prompt that a served model would get, in as few segments as possible."""
         segments: list[Segment] = []
         ended = "stop"
-        for at in (at for at, message in enumerate(messages) if at and is_taught(message)):
-            prompt, reply = self._chat.render_turn(messages[: at + 1], tools)
+        for index, message in enumerate(messages):
+            if index == 0 or not is_taught(message):
+                continue
+            prompt, reply = self._chat.render_turn(messages[: index + 1], tools)
             if len(prompt) + len(reply) > self._context:
                 ended, reply = "context", reply[: max(0, self._context - len(prompt))]
             if not reply:
                 break
-            goes_on = segments and prompt[: len(segments[-1].tokens)] == segments[-1].tokens
-            earlier = segments.pop().sampled if goes_on else []
-            segments.append(_segment((*prompt, *reply), [*earlier, *range(len(prompt), len(prompt) + len(reply))]))
+            extends_last = segments and prompt[: len(segments[-1].tokens)] == segments[-1].tokens
+            labels = segments.pop().sampled if extends_last else []
+            segments.append(_segment((*prompt, *reply), [*labels, *range(len(prompt), len(prompt) + len(reply))]))
         if not segments:
-            raise ValueError(
-                f"the context window of {self._context:,} tokens ends before the first assistant turn"
-            )
+            window = f"the context window of {self._context:,} tokens"
+            raise ValueError(f"{window} ends before the first assistant turn")
         return replace(self._blank, segments=segments, ended=ended)
 
 
-def _segment(tokens: tuple[int, ...], taught: list[int]) -> Segment:
-    return Segment(tokens=tokens, sampled=taught, logprobs=[], versions=[])
+def _segment(tokens: tuple[int, ...], label_positions: list[int]) -> Segment:
+    return Segment(tokens=tokens, sampled=label_positions, logprobs=[], versions=[])

@@ -1,4 +1,4 @@
-"""The model's side of an episode: in exact tokens from a sampler, or in messages from an endpoint."""
+"""Asks the policy for replies: as exact token ids from a sampler, or as messages from an endpoint."""
 
 import re
 from abc import ABC, abstractmethod
@@ -16,65 +16,77 @@ _CHARACTERS_PER_TOKEN = 4
 _TOO_LONG = re.compile(r"context.(?:length|window|size)|too (?:long|many tokens)|max_model_len", re.IGNORECASE)
 
 
-class Rejected(ValueError):
-    """The chat format or the endpoint won't take these messages."""
+class MessagesRejected(ValueError):
+    """The chat format or the endpoint doesn't accept these messages."""
 
 
-class NoRoom(Rejected):
+class ContextFull(MessagesRejected):
     """The context window has no room for another reply."""
 
 
 def split_prefill(messages: Sequence[Message]) -> tuple[list[Message], Message | None]:
-    """A prompt's whole turns, and its last message if that is the start of a reply for the model to continue."""
+    """Split a prompt into its complete turns and its prefill: a final assistant message, for the model to continue."""
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         return list(messages[:-1]), messages[-1]
     return list(messages), None
 
 
 class Dialogue(ABC):
-    """Immutable, so that the episodes of a group can all start from one."""
+    """A conversation as the policy sees it. It is immutable, so a group's episodes can all start from one."""
 
     segments: tuple[Segment, ...] = ()
+    """The token ids that the sampler has seen and drawn so far. An endpoint gives none."""
 
     @abstractmethod
-    async def reply(
-        self, seed: int, temperature: float, clock: Clock, *, last: bool
-    ) -> tuple[Reply, "Dialogue"]: ...
+    async def reply(self, seed: int, temperature: float, clock: Clock, *, last: bool) -> tuple[Reply, "Dialogue"]:
+        """Sample a reply, charge its time to `clock`, and return it with the dialogue that follows.
+
+        `last` says that no turn will follow, so the sampler needn't keep the KV cache.
+        """
 
     @abstractmethod
-    def after(self, history: Sequence[Message], added: Sequence[Message]) -> "Dialogue":
-        """Ready for the next turn. Raises Rejected if the model can't read what is added."""
+    def extend(self, history: Sequence[Message], added: Sequence[Message]) -> "Dialogue":
+        """Return the dialogue for the next turn. `history` ends with the last reply, and `added` follows it.
+
+        Raises MessagesRejected if the model can't read `added`.
+        """
 
 
 class Generator(ABC):
+    """The policy as episodes use it: it opens dialogues, and knows what fits into the model's context."""
+
     context: int
+    """The size of the context window, in tokens."""
 
     @property
     @abstractmethod
     def turn_tokens(self) -> int | None:
-        """The most tokens of one turn, thinking included."""
+        """The most tokens that the model may write in one turn, thinking included."""
 
     @abstractmethod
     def open(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Dialogue:
-        """Raises ValueError if the prompt can't be used."""
+        """Start a dialogue from a prompt. Raises ValueError if the prompt can't be used."""
 
     @abstractmethod
-    def shorten(self, text: str, tokens: int) -> str: ...
+    def truncate(self, text: str, tokens: int) -> str:
+        """Return the start of `text`, at most `tokens` tokens long."""
 
     @abstractmethod
     def check_image(self, url: str) -> None:
-        """Raises ValueError if the model can't read it."""
+        """Raise ValueError if the model can't read the image."""
 
 
-class _Generates(Protocol):
+class _Sampler(Protocol):
     async def generate(self, request: Request) -> Completion: ...
 
 
 @dataclass(frozen=True)
 class TokenGenerator(Generator):
+    """A policy behind a sampler. Its dialogues keep the exact token ids, so they can be trained on."""
+
     config: Rollout
     chat: ChatFormat
-    sampler: _Generates
+    sampler: _Sampler
     context: int
 
     @property
@@ -83,20 +95,15 @@ class TokenGenerator(Generator):
 
     def open(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Dialogue:
         if split_prefill(messages)[1] is None:
-            return _TokenDialogue(self, tools, self.fitting(self.chat.render(messages, tools)))
-        prompt, begun = self.chat.render_prefill(messages, tools)
-        return _TokenDialogue(self, tools, self.fitting((*prompt, *begun)), prefilled=len(begun))
+            return _TokenDialogue(self, tools, self.chat.render(messages, tools))
+        prompt, prefill = self.chat.render_prefill(messages, tools)
+        return _TokenDialogue(self, tools, (*prompt, *prefill), prefill_length=len(prefill))
 
-    def shorten(self, text: str, tokens: int) -> str:
+    def truncate(self, text: str, tokens: int) -> str:
         return self.chat.shorten(text, tokens)
 
     def check_image(self, url: str) -> None:
         self.chat.render([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}])
-
-    def fitting(self, prompt: tuple[int, ...]) -> tuple[int, ...]:
-        if len(prompt) >= self.context:
-            raise NoRoom(f"the prompt's {len(prompt):,} tokens fill the context window of {self.context:,}")
-        return prompt
 
 
 @dataclass(frozen=True)
@@ -105,11 +112,16 @@ class _TokenDialogue(Dialogue):
     tools: Sequence[ToolSchema]
     prompt: tuple[int, ...]
     segments: tuple[Segment, ...] = ()
-    prefilled: int = 0
-    """How many of the prompt's last tokens begin the reply."""
+    prefill_length: int = 0
+    """How many tokens at the end of `prompt` are the start of the reply."""
+
+    def __post_init__(self) -> None:
+        if (length := len(self.prompt)) >= (context := self.generator.context):
+            raise ContextFull(f"the prompt's {length:,} tokens fill the context window of {context:,}")
 
     async def reply(self, seed: int, temperature: float, clock: Clock, *, last: bool) -> tuple[Reply, Dialogue]:
-        config, chat, room = self.generator.config, self.generator.chat, self.generator.context - len(self.prompt)
+        config, chat = self.generator.config, self.generator.chat
+        room = self.generator.context - len(self.prompt)
         completion = await self.generator.sampler.generate(
             Request(
                 prompt=self.prompt,
@@ -119,44 +131,48 @@ class _TokenDialogue(Dialogue):
                 stop_ids=frozenset() if config.ignore_eos else chat.stop_ids,
                 stop_texts=() if config.ignore_eos else chat.stop_texts,
                 continues=not last,
-                time_limit=clock.left,
+                time_limit=clock.remaining,
             )
         )
-        clock.left = 0 if completion.ended == "timeout" else clock.left - completion.seconds
+        clock.remaining = 0 if completion.ended == "timeout" else clock.remaining - completion.seconds
         if completion.ended == "timeout" and not completion.tokens:
             raise EpisodeTimeout
 
-        # A turn lengthens the last segment if it saw exactly that, and otherwise starts another.
-        earlier, own = self.segments, Segment(tokens=(), sampled=[], logprobs=[], versions=[])
-        if earlier and self.prompt[: len(earlier[-1].tokens)] == earlier[-1].tokens:
-            earlier, own = earlier[:-1], earlier[-1]
-        own = Segment(
-            tokens=(*self.prompt, *completion.tokens),
-            sampled=[*own.sampled, *range(len(self.prompt), len(self.prompt) + len(completion.tokens))],
-            logprobs=own.logprobs + completion.logprobs,
-            versions=own.versions + [completion.version] * len(completion.tokens),
-        )
-        start = len(self.prompt) - self.prefilled
-        prompt, turn = own.tokens[:start], list(own.tokens[start:])
+        segments = self._segments_with(completion)
+        tokens, turn_start = segments[-1].tokens, len(self.prompt) - self.prefill_length
+        prompt, turn = tokens[:turn_start], list(tokens[turn_start:])
         reply = Reply(
             message=chat.parse(prompt, turn, self.tools),
             ended="stop" if completion.ended == "stop" else "length",
-            context_tokens=len(own.tokens),
+            context_tokens=len(tokens),
             thinking=chat.written_thinking(prompt, turn) if config.include_thinking else "",
         )
-        return reply, replace(self, segments=(*earlier, own))
+        return reply, replace(self, segments=segments)
 
-    def after(self, history: Sequence[Message], added: Sequence[Message]) -> Dialogue:
+    def extend(self, history: Sequence[Message], added: Sequence[Message]) -> Dialogue:
         try:
             prompt = self.generator.chat.extend(self.segments[-1].tokens, history, added, self.tools)
-        except ValueError as fault:
-            raise Rejected(str(fault)) from fault
-        return replace(self, prompt=self.generator.fitting(prompt), prefilled=0)
+        except ValueError as error:
+            raise MessagesRejected(str(error)) from error
+        return replace(self, prompt=prompt, prefill_length=0)
+
+    def _segments_with(self, completion: Completion) -> tuple[Segment, ...]:
+        """Append a completion to the last segment if its prompt starts with that segment, or else start a new one."""
+        finished, current = self.segments, Segment(tokens=(), sampled=[], logprobs=[], versions=[])
+        if finished and self.prompt[: len(finished[-1].tokens)] == finished[-1].tokens:
+            finished, current = finished[:-1], finished[-1]
+        extended = Segment(
+            tokens=(*self.prompt, *completion.tokens),
+            sampled=[*current.sampled, *range(len(self.prompt), len(self.prompt) + len(completion.tokens))],
+            logprobs=current.logprobs + completion.logprobs,
+            versions=current.versions + [completion.version] * len(completion.tokens),
+        )
+        return (*finished, extended)
 
 
 @dataclass(frozen=True)
 class EndpointGenerator(Generator):
-    """It has no tokenizer, so what the endpoint has not yet counted is estimated from its characters."""
+    """A policy behind a chat endpoint. There is no tokenizer, so new text is measured by its characters."""
 
     config: Rollout
     endpoint: Endpoint
@@ -164,25 +180,26 @@ class EndpointGenerator(Generator):
 
     @property
     def turn_tokens(self) -> int | None:
-        """An endpoint's model is known to think only if it is asked to."""
+        # An endpoint's model is only known to think if it is asked to.
         return self.config.turn_tokens(self.config.reasoning_mode not in (None, "least", "disabled", "none"))
 
     def open(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> Dialogue:
-        return _RemoteDialogue(self, tools, messages)
+        return _EndpointDialogue(self, tools, messages)
 
-    def shorten(self, text: str, tokens: int) -> str:
+    def truncate(self, text: str, tokens: int) -> str:
         return text[: tokens * _CHARACTERS_PER_TOKEN]
 
     def check_image(self, url: str) -> None:
-        """Only the endpoint can tell."""
+        """Accept every image, since only the endpoint knows what it can read."""
 
 
 @dataclass(frozen=True)
-class _RemoteDialogue(Dialogue):
+class _EndpointDialogue(Dialogue):
     generator: EndpointGenerator
     tools: Sequence[ToolSchema]
     messages: Sequence[Message]
     tokens: int = 0
+    """The conversation's length, as the endpoint last reported it."""
 
     async def reply(self, seed: int, temperature: float, clock: Clock, *, last: bool) -> tuple[Reply, Dialogue]:
         config = self.generator.config
@@ -192,21 +209,21 @@ class _RemoteDialogue(Dialogue):
             max_tokens=self.generator.turn_tokens,
             temperature=temperature,
             seed=seed,
-            # No value means "least" to every endpoint, and some refuse the field.
+            # No endpoint has a value that means "least", and some reject the field altogether.
             reasoning_mode=None if config.reasoning_mode == "least" else config.reasoning_mode,
-            time_limit=clock.left,
+            time_limit=clock.remaining,
         )
         try:
             reply = await self.generator.endpoint.respond(request)
         except TimeoutError:
             raise EpisodeTimeout from None
-        except ValueError as fault:
-            raise (NoRoom if _TOO_LONG.search(str(fault)) else Rejected)(str(fault)) from fault
-        clock.left -= reply.seconds
+        except ValueError as error:
+            raise (ContextFull if _TOO_LONG.search(str(error)) else MessagesRejected)(str(error)) from error
+        clock.remaining -= reply.seconds
         return reply, replace(self, tokens=reply.context_tokens)
 
-    def after(self, history: Sequence[Message], added: Sequence[Message]) -> Dialogue:
+    def extend(self, history: Sequence[Message], added: Sequence[Message]) -> Dialogue:
         characters = sum(len(text_of(message.get("content"))) for message in added)
         if self.tokens + characters / _CHARACTERS_PER_TOKEN >= self.generator.context:
-            raise NoRoom
+            raise ContextFull
         return replace(self, messages=[*history, *added])

@@ -1,4 +1,4 @@
-"""How failed episodes are counted and reported."""
+"""Counts and reports failed episodes, and averages scores so that a failure never helps."""
 
 import logging
 from collections import Counter
@@ -11,25 +11,27 @@ from rnowflow.utils.redaction import redact
 log = logging.getLogger(__name__)
 
 BAD_PROMPT = "bad_prompt"
+"""The `Episode.ended` of a row whose prompt can't be used."""
 
 _ROWS_SHOWN = 5
 
 
 def mean_scores(groups: Sequence[Group]) -> dict[str, float]:
-    """Each reward's mean over the episodes that it applies to, whether or not it got to run.
+    """Return each reward's mean over the episodes that it applies to, whether or not it ran in them.
 
-    It counts as 0 behind a failed precondition, and as the lowest of 0 and its other scores after a failure.
+    A reward that didn't run counts as 0 after a failed precondition. After a failure it counts as its lowest
+    score, or 0 if that is lower.
     """
     counted = [(group.entry, episode) for group in groups for episode in group.episodes if episode.error is None]
-    in_rows = {name for entry, _ in counted for name in entry.rewards}
-    broke = {episode.failure.reward for _, episode in counted if episode.failure and episode.failure.reward}
+    row_rewards = {name for entry, _ in counted for name in entry.rewards}
+    failed_rewards = {episode.failure.reward for _, episode in counted if episode.failure and episode.failure.reward}
     means = {}
-    for name in sorted(in_rows.union(broke, *(episode.scores for _, episode in counted))):
+    for name in sorted(row_rewards.union(failed_rewards, *(episode.scores for _, episode in counted))):
         # A reward that no row names comes from the config, and applies to every row.
         episodes = [
             episode
             for entry, episode in counted
-            if name in (*entry.rewards, *episode.scores) or name not in in_rows
+            if name in (*entry.rewards, *episode.scores) or name not in row_rewards
         ]
         lowest = min(0.0, *(episode.scores.get(name, 0.0) for episode in episodes))
         means[name] = fmean(episode.scores.get(name, lowest if episode.failure else 0.0) for episode in episodes)
@@ -37,20 +39,20 @@ def mean_scores(groups: Sequence[Group]) -> dict[str, float]:
 
 
 class FailureTally:
-    """Counts failed and left-out episodes by kind. The first of each kind is shown, and the rest are logged."""
+    """Counts failed and left-out episodes by kind. It warns of the first of each kind, and logs the rest."""
 
     def __init__(self) -> None:
         self.failed: Counter[str] = Counter()
-        """By `Failure.kind`."""
+        """The number of failed episodes, by `Failure.kind`."""
         self.left_out: Counter[str] = Counter()
-        """By `Episode.ended`."""
+        """The number of left-out episodes, by `Episode.ended`."""
         self._shown: set[str] = set()
 
     def add(self, episode: Episode, place: str) -> None:
         """Count the episode if it failed or was left out. `place` names its row, as in "train.jsonl:3"."""
         if episode.error is not None:
             self.left_out[episode.ended] += 1
-            # An unusable prompt is a fault of its row, so the first few rows are named.
+            # An unusable prompt is a mistake in its row, so warn of each of the first few rows.
             kind = place if episode.ended == BAD_PROMPT and len(self._shown) < _ROWS_SHOWN else episode.ended
             self._log(kind, f"Left out: {place}: {episode.error}")
         elif episode.failure:

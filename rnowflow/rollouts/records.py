@@ -1,4 +1,4 @@
-"""Episodes as JSON, for the run's folder and the tracker."""
+"""Converts episodes to the JSON records that the run folder and the tracker store."""
 
 from collections.abc import Sequence
 from hashlib import sha256
@@ -9,11 +9,13 @@ from rnowflow.utils.redaction import redact
 
 
 def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[str, Any]]:
-    """`held_out` marks a prompt that is among the held-out rows too."""
-    records, advantages = [], {id(example.segments): example.advantages for example in batch}
+    """Return a redacted record of each episode. `held_out` marks a prompt that is also in the held-out set."""
+    advantages_by_episode = {id(example.segments): example.advantages for example in batch}
+    records = []
     for sample, episode in enumerate(group.episodes):
-        said = storable(episode.messages)
-        messages = redact(said)
+        unredacted = storable(episode.messages)
+        messages = redact(unredacted)
+        advantages = advantages_by_episode.get(id(episode.segments))
         records.append(
             {
                 "entry": group.entry.index,
@@ -27,29 +29,29 @@ def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[
                 "ended": episode.ended,
                 "calls": redact([vars(call) for call in episode.calls]),
                 **({"teacher_logprobs": episode.teacher_logprobs} if episode.teacher_logprobs else {}),
-                **({"advantages": _compact(own)} if (own := advantages.get(id(episode.segments))) else {}),
+                **({"advantages": _compact(advantages)} if advantages else {}),
                 **({"held_out": True} if held_out else {}),
-                # Token ids would spell out a secret that was taken out of the text.
-                "segments": [vars(segment) for segment in episode.segments] if messages == said else [],
+                # Token ids would spell out a secret that was redacted from the text.
+                "segments": [vars(segment) for segment in episode.segments] if messages == unredacted else [],
             }
         )
     return records
 
 
 def outcome_of(episode: Episode) -> dict[str, Any]:
-    """Whether it `passed`, the kind of its `failure`, and in `errors` the account of a failure or an outage."""
-    trouble = episode.failure or episode.error
+    """Return a record's `passed`, the kind of its `failure`, and in `errors` the message of a failure or outage."""
+    problem = episode.failure or episode.error
     return {
         "passed": episode.passed,
         "failure": redact(episode.failure.kind) if episode.failure else None,
-        "errors": redact([str(trouble)] if trouble else []),
+        "errors": redact([str(problem)] if problem else []),
     }
 
 
 def storable(messages: Sequence[Message]) -> list[Message]:
-    """With each image replaced by a digest, since a run's screenshots would outweigh all else in its folder."""
+    """Replace each image by its digest, since screenshots would take more room than the rest of a run."""
     return [
-        message | {"content": list(map(_without_pixels, content))}
+        message | {"content": list(map(_digest_if_image, content))}
         if isinstance(content := message.get("content"), list)
         else message
         for message in messages
@@ -57,11 +59,11 @@ def storable(messages: Sequence[Message]) -> list[Message]:
 
 
 def _compact(values: list[float]) -> list[float] | float:
-    """One number, if all tokens share it."""
+    """Return one number if all tokens share it, and otherwise each token's, rounded."""
     return values[0] if len(set(values)) == 1 else [float(f"{value:.4g}") for value in values]
 
 
-def _without_pixels(part: dict[str, Any]) -> dict[str, Any]:
+def _digest_if_image(part: dict[str, Any]) -> dict[str, Any]:
     if part["type"] == "text":
         return part
     return {"type": "image_url", "image_url": {"url": f"sha256:{sha256(repr(part).encode()).hexdigest()[:16]}"}}

@@ -1,4 +1,4 @@
-"""How an entry's rewards combine: their order, their weights, and which of them decide a pass."""
+"""Combines a row's rewards: their order, their weights, and which of them decide whether an episode passes."""
 
 import logging
 import math
@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cache
 
-from rnowflow.project.load import Project
+from rnowflow.config import schema
+from rnowflow.project.functions import Functions
 from rnowflow.project.penalties import is_penalty
 from rnowflow.types import Entry
 from rnowflow.usercode.client import FunctionInfo
@@ -15,41 +16,42 @@ from rnowflow.usercode.client import FunctionInfo
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Criterion:
-    """One reward, with what its decorator, its code and the config say of it."""
+    """One reward, with the settings from its decorator, its code and the config."""
 
     name: str
     function: FunctionInfo
+    from_plugin: bool
     weight: float
     decides_pass: bool | None
-    """None if it is unmarked."""
+    """None if neither the decorator nor `reward.pass_on` says."""
     penalty: bool | None
-    """Whether it can only subtract. None if neither its code nor its name shows that."""
+    """Whether the reward can only subtract. None if neither its code nor its name shows that."""
 
     @property
     def only_logged(self) -> bool:
         return not (self.weight or self.decides_pass or self.function.precondition)
 
     def is_penalty(self, scores: Collection[float]) -> bool:
-        """Whether it is a pure penalty, in view of all the scores that it gave."""
+        """Return whether the reward is a pure penalty, given all the scores that it returned."""
         if max(scores) > 0:
             return False
         if self.penalty is not None:
             return self.penalty
-        # -1 is how many graders say "wrong".
+        # Many graders return -1 for "wrong", so that is no evidence of a penalty. -0.0 is.
         return any(score > -1 and math.copysign(1, score) < 0 for score in scores)
 
 
 class Rubric:
-    """The criteria of a project's entries."""
+    """The rules that turn a row's reward scores into a total and a pass or fail."""
 
-    def __init__(self, project: Project) -> None:
-        self._config, self._rewards = project.settings.config.reward, project.rewards
-        self._criterion = cache(self._read_criterion)
+    def __init__(self, config: schema.Reward, rewards: Functions) -> None:
+        self._config, self._rewards = config, rewards
+        self._criterion = cache(self._make_criterion)
 
     def criteria(self, entry: Entry) -> list[Criterion]:
-        """In the order in which they run: preconditions first, and last those that are only logged."""
+        """Return the row's rewards in running order: preconditions first, and those that are only logged last."""
         names = dict.fromkeys([*entry.rewards, *filter(None, [self._config.name])])
         criteria = map(self._criterion, names)
         return sorted(criteria, key=lambda criterion: (not criterion.function.precondition, criterion.only_logged))
@@ -58,24 +60,24 @@ class Rubric:
         return math.fsum(self._criterion(name).weight * score for name, score in scores.items())
 
     def penalties(self, episodes: Iterable[Mapping[str, float]]) -> dict[str, bool]:
-        """Whether each reward is a pure penalty, given the scores of all episodes that are judged together.
+        """Return whether each reward is a pure penalty, given the scores of all episodes that are judged together.
 
-        It lists only the rewards for which that matters: those that are unmarked, and count beside another.
+        The result lists only the rewards for which that matters: unmarked ones that count beside another reward.
         """
-        given, in_question = defaultdict(list), set[str]()
+        observed, ambiguous = defaultdict(list), set[str]()
         for scores in episodes:
             for name, score in scores.items():
-                given[name].append(score)
-            if not self._marked(scores) and len(counted := self._counted(scores)) > 1:
-                in_question.update(counted)
-        return {name: self._criterion(name).is_penalty(given[name]) for name in sorted(in_question)}
+                observed[name].append(score)
+            if not self._marked(scores) and len(unmarked := self._unmarked(scores)) > 1:
+                ambiguous.update(unmarked)
+        return {name: self._criterion(name).is_penalty(observed[name]) for name in sorted(ambiguous)}
 
     def warn_of_guesses(self, penalties: Mapping[str, bool]) -> None:
-        """Name each reward that is taken for a penalty on its scores alone."""
-        for name, taken in penalties.items():
-            if taken and self._criterion(name).penalty is None:
+        """Warn about each reward that was classed as a penalty on the evidence of its scores alone."""
+        for name, penalty in penalties.items():
+            if penalty and self._criterion(name).penalty is None:
                 log.warning(
-                    "The reward %s never scored above 0, so it is taken for a penalty and has no say in a pass. "
+                    "The reward %s never scored above 0, so it is treated as a penalty and doesn't decide a pass. "
                     "If it grades the answer, mark it with decides_pass=True; if not, with decides_pass=False.",
                     name,
                 )
@@ -83,31 +85,41 @@ class Rubric:
     def deciders(
         self, scores: Mapping[str, float], penalties: Mapping[str, bool] | None = None
     ) -> tuple[str, ...]:
-        """The marked rewards, if there are any. Otherwise those that add to the total, penalties aside.
+        """Return the names of the rewards that decide whether an episode passes.
 
-        Without `penalties`, they are told from this episode alone.
+        That is a failed precondition, or else the rewards marked `decides_pass`, or else all that add to the total
+        except penalties. Without `penalties`, those are inferred from this episode alone.
         """
         if unmet := [name for name in scores if scores[name] == 0 and self._criterion(name).function.precondition]:
             return (unmet[0],)
         if marked := self._marked(scores):
             return marked
         penalties = self.penalties([scores]) if penalties is None else penalties
-        counted = self._counted(scores)
-        return tuple(name for name in counted if not penalties.get(name)) or counted
+        unmarked = self._unmarked(scores)
+        return tuple(name for name in unmarked if not penalties.get(name)) or unmarked
 
     def _marked(self, names: Iterable[str]) -> tuple[str, ...]:
         return tuple(name for name in names if self._criterion(name).decides_pass)
 
-    def _counted(self, names: Iterable[str]) -> tuple[str, ...]:
+    def _unmarked(self, names: Iterable[str]) -> tuple[str, ...]:
+        """Return the rewards that have a positive weight and no `decides_pass`."""
         criteria = map(self._criterion, names)
         return tuple(
             criterion.name for criterion in criteria if criterion.weight > 0 and criterion.decides_pass is None
         )
 
-    def _read_criterion(self, name: str) -> Criterion:
+    def _make_criterion(self, name: str) -> Criterion:
         function = self._rewards.defined.get(name, FunctionInfo())
-        marked = function.decides_pass
-        if self._config.pass_on:  # the config's list replaces the decorators' choice
-            marked = True if name in self._config.pass_on else None if marked else marked
-        weight = self._config.weights.get(name, function.weight)
-        return Criterion(name, function, weight, marked, is_penalty(name, self._rewards.sources))
+        decides_pass = function.decides_pass
+        if name in self._config.pass_on:
+            decides_pass = True
+        elif self._config.pass_on and decides_pass:  # the config's list replaces the decorators' choice
+            decides_pass = None
+        return Criterion(
+            name=name,
+            function=function,
+            from_plugin=name not in self._rewards.defined,
+            weight=self._config.weights.get(name, function.weight),
+            decides_pass=decides_pass,
+            penalty=is_penalty(name, self._rewards.sources),
+        )

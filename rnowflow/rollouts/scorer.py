@@ -1,20 +1,16 @@
-"""Scores a conversation with an entry's rewards."""
+"""Scores a conversation with its row's rewards."""
 
 import asyncio
 import logging
 import math
 import random
-import sys
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
-from rnowflow.config.validate import part_settings
 from rnowflow.errors import EpisodeFailed, Unavailable
-from rnowflow.project.load import Project
-from rnowflow.registry import registry
+from rnowflow.rollouts.dialogue import split_prefill
 from rnowflow.rollouts.rubric import Criterion, Rubric
 from rnowflow.sandboxing.pool import Lease
 from rnowflow.types import Entry, Episode, Failure, Message
@@ -26,14 +22,13 @@ from rnowflow.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
 
-_JUDGES_SHARE = 0.03
-_LARGEST_SCORE = 1e38
-"""About the most that float32 holds."""
+_MAX_SCORE = 1e38
+"""About the largest float32."""
 
 
 @dataclass(frozen=True)
 class RewardResult:
-    """What an entry's rewards made of one conversation. The fields mean what they do in `Episode`."""
+    """The outcome of scoring one conversation. `apply_to` shows which field of `Episode` each field becomes."""
 
     scores: dict[str, float] = field(default_factory=dict)
     total: float = 0.0
@@ -41,9 +36,6 @@ class RewardResult:
     failure: Failure | None = None
     second_total: float | None = None
     seconds: float = 0.0
-
-    def on(self, episode: Episode) -> Episode:
-        return self.apply_to(episode)
 
     def apply_to(self, episode: Episode) -> Episode:
         """Return a copy of `episode` with this result filled in."""
@@ -59,23 +51,27 @@ class RewardResult:
 
 
 class Scorer:
-    """Runs rewards in worker processes, or in the episode's sandbox."""
+    """Runs rewards in worker processes, or in the episode's sandbox.
 
-    def __init__(self, project: Project) -> None:
-        config = project.settings.config
-        self._timeout = config.rollout.reward_timeout
-        self._rubric, self._defined = Rubric(project), project.rewards.defined
+    A project's rewards need the project's packages and a plugin's need the trainer's, so each kind has a pool of
+    up to `workers` processes. `timeout` applies to rewards that set none. A random `rescore_share` of the episodes
+    is scored twice, to measure how noisy the rewards are.
+    """
+
+    def __init__(
+        self,
+        rubric: Rubric,
+        *,
+        project_worker: WorkerSpec | None,
+        plugin_worker: WorkerSpec,
+        workers: int,
+        timeout: float,
+        rescore_share: float,
+    ) -> None:
+        self._rubric, self._timeout, self._rescore_share = rubric, timeout, rescore_share
+        self._project_pool = WorkerPool(project_worker or plugin_worker, workers)
+        self._plugin_pool = WorkerPool(plugin_worker, workers)
         self._warned: set[str] = set()
-        self._rescore_share = config.doctor.rescore_share
-        if self._rescore_share is None:
-            self._rescore_share = _JUDGES_SHARE if _has_judge(project) else 0
-
-        # A plugin's rewards need the trainer's packages, and the project's need their own.
-        plugins = WorkerSpec(
-            sys.executable, project.folder, project.secrets, "reward", plugins=_plugin_rewards(project)
-        )
-        self._plugin_pool = WorkerPool(plugins, config.rollout.reward_workers)
-        self._project_pool = WorkerPool(project.rewards.worker or plugins, config.rollout.reward_workers)
 
     async def score(
         self,
@@ -86,18 +82,18 @@ class Scorer:
         sandbox: Lease | None = None,
         backoff: Backoff | None = None,
     ) -> RewardResult:
-        """The weighted sum of the rewards. Preconditions run first, and one that scores 0 makes the total 0.
+        """Run the row's rewards and sum them by weight. A precondition that scores 0 makes the total 0.
 
-        With `backoff`, a reward on this machine that meets an outage is asked again. An outage that lasts, or one
-        in the sandbox, raises Unavailable.
+        With `backoff`, a reward on the host is retried when it reports an outage. An outage that outlasts the
+        retries, or one in the sandbox, raises Unavailable.
         """
         started = time.monotonic()
-        verdict = await self._score(entry, messages, seed, clock or Clock(), sandbox, backoff)
-        if verdict.failure is None and random.Random(seed).random() < (self._rescore_share or 0):
+        result = await self._score(entry, messages, seed, clock or Clock(), sandbox, backoff)
+        if result.failure is None and random.Random(seed).random() < self._rescore_share:
             with suppress(Unavailable, EpisodeFailed):
                 second = await self._score(entry, messages, derive_seed(seed, "again"), Clock(), sandbox, None)
-                verdict = replace(verdict, second_total=None if second.failure else second.total)
-        return replace(verdict, seconds=time.monotonic() - started)
+                result = replace(result, second_total=None if second.failure else second.total)
+        return replace(result, seconds=time.monotonic() - started)
 
     async def close(self) -> None:
         await asyncio.gather(self._project_pool.close(), self._plugin_pool.close())
@@ -113,18 +109,18 @@ class Scorer:
     ) -> RewardResult:
         scores: dict[str, float] = {}
         for criterion in self._rubric.criteria(entry):
-            name, ask = criterion.name, partial(self._ask, criterion, entry, messages, seed, sandbox)
-            if criterion.only_logged:  # nothing depends on it, so nothing that befalls it changes the verdict
+            name, run_reward = criterion.name, partial(self._run_reward, criterion, entry, messages, seed, sandbox)
+            if criterion.only_logged:  # nothing depends on its score, so its errors and its time don't count
                 try:
-                    scores[name] = await ask(Clock())
+                    scores[name] = await run_reward(Clock())
                 except (UserCodeError, Unavailable, EpisodeFailed) as error:
-                    self._warn_of_logged(name, error)
+                    self._warn_once(name, error)
                 continue
             try:
                 if backoff and not criterion.function.sandbox:
-                    scores[name] = await backoff.retry(partial(ask, clock))
+                    scores[name] = await backoff.retry(partial(run_reward, clock))
                 else:
-                    scores[name] = await ask(clock)
+                    scores[name] = await run_reward(clock)
             except UserCodeError as error:
                 message = f"the reward {name} failed: {error}".rstrip()
                 return RewardResult(scores, failure=Failure(f"reward {name}: {error.kind}", message, name))
@@ -132,7 +128,7 @@ class Scorer:
                 return RewardResult(scores, 0.0, self._rubric.deciders(scores))
         return RewardResult(scores, self._rubric.total(scores), self._rubric.deciders(scores))
 
-    async def _ask(
+    async def _run_reward(
         self,
         criterion: Criterion,
         entry: Entry,
@@ -142,46 +138,27 @@ class Scorer:
         clock: Clock,
     ) -> float:
         name, timeout = criterion.name, criterion.function.timeout or self._timeout
-        pool = self._project_pool if name in self._defined else self._plugin_pool
+        pool = self._plugin_pool if criterion.from_plugin else self._project_pool
         runner = sandbox if criterion.function.sandbox else pool
         assert runner is not None
         request = {
             "do": "score",
             "name": name,
             "seed": derive_seed(seed, name),
-            "seconds": min(timeout, clock.left),
+            "seconds": min(timeout, clock.remaining),
+            "metadata": entry.metadata,
+            "variables": entry.variables,
+            "messages": messages,
+            "prompt_length": len(split_prefill(entry.messages)[0]),
         }
-        arguments = {"metadata": entry.metadata, "variables": entry.variables, "messages": messages}
-        score = (await runner.ask(request | arguments, timeout, clock)).get("score")
+        score = (await runner.ask(request, timeout, clock)).get("score")
         if not (isinstance(score, float) and math.isfinite(score)):
             raise UserCodeError("its process answered with something other than a score")
-        if abs(score * criterion.weight) > _LARGEST_SCORE:
+        if abs(score * criterion.weight) > _MAX_SCORE:
             raise UserCodeError(f"its score is too large to train on: {score:g}")
         return score
 
-    def _warn_of_logged(self, name: str, error: Exception) -> None:
+    def _warn_once(self, name: str, error: Exception) -> None:
         level = logging.DEBUG if name in self._warned else logging.WARNING
         self._warned.add(name)
         log.log(level, "The reward %s, which is only logged, gave no score: %s", name, error)
-
-
-def _has_judge(project: Project) -> bool:
-    names = {project.settings.config.reward.name, *project.train.reward_names}
-    return "judge" in names or any("llm_judge(" in source.text for source in project.rewards.sources.values())
-
-
-def _plugin_rewards(project: Project) -> dict[str, Any]:
-    chosen = project.settings.config.reward.name
-    used = {
-        chosen,
-        *(name for data in (project.train, project.held_out) if data for name in data.reward_names),
-    }
-    return {
-        name: [
-            offer.part.__module__,
-            offer.part.__qualname__,
-            part_settings(project.settings.reward) if name == chosen else {},
-        ]
-        for name, offer in registry().offers["reward"].items()
-        if name in used and name not in project.rewards.defined
-    }

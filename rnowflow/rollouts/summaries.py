@@ -1,4 +1,4 @@
-"""A step's groups as metrics."""
+"""Computes a step's metrics from its groups of episodes."""
 
 import math
 from collections import Counter
@@ -10,6 +10,7 @@ from rnowflow.types import Episode, Group
 
 
 def rollout_metrics(groups: Sequence[Group], step: int, *, with_tools: bool) -> dict[str, float]:
+    """Return the metrics of sampled episodes. Means include failed episodes, but not those left out."""
     episodes = [episode for group in groups for episode in group.episodes]
     counted = [episode for episode in episodes if episode.error is None]
     failures = [episode.failure for episode in counted if episode.failure]
@@ -23,13 +24,14 @@ def rollout_metrics(groups: Sequence[Group], step: int, *, with_tools: bool) -> 
         "episodes/retries": sum(episode.retries for episode in episodes),
         "groups/total": len(groups),
         "groups/no_spread": sum(len(set(group.rewards)) < 2 for group in groups),
-        "groups/identical": sum(len(set(map(_tokens, one.episodes))) < 2 <= len(one.rewards) for one in groups),
+        "groups/identical": sum(map(_all_identical, groups)),
         "tokens/sampled": sum(episode.length for episode in episodes),
         "staleness/dropped": sum(episode.length for episode in episodes if episode.ended == "stale"),
         "time/tools": max(episode.tool_seconds for episode in episodes),
         "time/rewards": max(episode.reward_seconds for episode in episodes),
     }
-    metrics |= {f"ended/{why}": count for why, count in sorted(Counter(one.ended for one in episodes).items())}
+    endings = Counter(episode.ended for episode in episodes)
+    metrics |= {f"ended/{ending}": count for ending, count in sorted(endings.items())}
     if with_tools:
         outcomes = Counter(call.outcome for episode in episodes for call in episode.calls)
         metrics |= {
@@ -52,9 +54,8 @@ def rollout_metrics(groups: Sequence[Group], step: int, *, with_tools: bool) -> 
         metrics |= {
             "staleness/mean": step - 1 - fmean(versions),
             "staleness/max": step - 1 - min(versions),
-            "entropy": -fmean(
-                logprob for segment in segments for logprob in segment.logprobs
-            ),  # unbiased, and free
+            # The mean surprisal of the sampled tokens is an unbiased estimate, and needs no forward pass.
+            "entropy": -fmean(logprob for segment in segments for logprob in segment.logprobs),
         }
     if pairs := [pair for group in groups for pair in _scored_twice(group)]:
         differing = sum(not math.isclose(*pair, rel_tol=0.05, abs_tol=0.05) for pair in pairs)
@@ -68,19 +69,24 @@ def _tokens(episode: Episode) -> tuple[tuple[int, ...], ...]:
     return tuple(segment.tokens for segment in episode.segments)
 
 
+def _all_identical(group: Group) -> bool:
+    return len(group.rewards) > 1 and len(set(map(_tokens, group.episodes))) == 1
+
+
 def _scored_twice(group: Group) -> Iterator[tuple[float, float]]:
-    """Those that were scored again, and for free those that a group holds twice."""
-    first: dict[object, float] = {}
+    """Yield two rewards for the same episode: of each that was scored again, and of duplicates in the group."""
+    previous: dict[object, float] = {}
     for episode in (episode for episode in group.episodes if episode.scored and episode.scores):
         if episode.second_reward is not None:
             yield episode.reward, episode.second_reward
-        elif not episode.calls:  # a tool may have left another state behind the same words
-            if (said := _tokens(episode)) in first:
-                yield first[said], episode.reward
-            first[said] = episode.reward
+        elif not episode.calls:  # with tools, the same tokens may have led to a different state
+            if (tokens := _tokens(episode)) in previous:
+                yield previous[tokens], episode.reward
+            previous[tokens] = episode.reward
 
 
 def demonstration_metrics(groups: Sequence[Group]) -> dict[str, float]:
+    """Return the metrics of supervised episodes."""
     episodes = [episode for group in groups for episode in group.episodes]
     return {
         "episodes/total": len(episodes),
@@ -90,5 +96,6 @@ def demonstration_metrics(groups: Sequence[Group]) -> dict[str, float]:
 
 
 def reverse_kl(episode: Episode) -> list[float]:
-    """Each sampled token's estimate of KL(student, teacher). Empty without a teacher."""
-    return [own - teacher for own, teacher in zip(episode.logprobs, episode.teacher_logprobs or (), strict=False)]
+    """Return each sampled token's estimate of KL(student || teacher), or nothing without a teacher."""
+    pairs = zip(episode.logprobs, episode.teacher_logprobs or (), strict=False)
+    return [student - teacher for student, teacher in pairs]

@@ -1,43 +1,153 @@
-"""Builds the rollout layer's objects from a project. The layers below take only the settings they need."""
+"""Builds a project's sandboxes, tools and rewards. The layers below take only the settings that they need."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+import sys
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
+from functools import partial
 
+from rnowflow.config.validate import part_settings
 from rnowflow.interfaces import ChatFormat
+from rnowflow.project.access import granted_secrets
+from rnowflow.project.agents import offers_tools, sandbox_images
 from rnowflow.project.load import Project
+from rnowflow.registry import registry
 from rnowflow.rollouts.demonstrations import Demonstrations
-from rnowflow.rollouts.rescoring import can_rescore, start_rescoring
+from rnowflow.rollouts.dialogue import Generator
+from rnowflow.rollouts.groups import Rollouts
+from rnowflow.rollouts.rescoring import Rescorer, is_fully_stored
 from rnowflow.rollouts.rubric import Rubric
 from rnowflow.rollouts.scorer import Scorer
-from rnowflow.rollouts.start import start_environment
-from rnowflow.sandboxing.boxes import SandboxManager, start_sandboxes
-from rnowflow.tools.toolbox import Toolbox, start_toolbox
+from rnowflow.sandboxing.manager import SandboxManager, start_sandboxes
+from rnowflow.sandboxing.settings import SandboxSettings
+from rnowflow.tools.toolbox import Toolbox, ToolSettings, start_toolbox
+from rnowflow.types import Entry, Message
+from rnowflow.usercode.host import WorkerSpec
 
-__all__ = [
-    "can_rescore",
-    "make_demonstrations",
-    "make_rubric",
-    "make_scorer",
-    "start_environment",
-    "start_rescoring",
-    "start_tools",
-]
+_STOCHASTIC_RESCORE_SHARE = 0.03
+"""The default of `doctor.rescore_share` when a reward is stochastic. Otherwise the default is 0."""
+
+
+@asynccontextmanager
+async def start_environment(project: Project) -> AsyncIterator[Callable[[Generator], Rollouts]]:
+    """Start the sandboxes, tools and rewards, and yield a function that joins them to a generator.
+
+    Call this before loading the model, so that a mistake in the project is reported without that wait.
+    """
+    config = project.settings.config
+    async with start_tools(project) as (toolbox, sandboxes), _start_scorer(project) as scorer:
+        yield partial(
+            Rollouts,
+            config=config.rollout,
+            toolbox=toolbox,
+            sandboxes=sandboxes,
+            scorer=scorer,
+            seed=config.seed,
+            folder=project.folder,
+        )
 
 
 @asynccontextmanager
 async def start_tools(project: Project) -> AsyncIterator[tuple[Toolbox, SandboxManager | None]]:
     """Start the project's tools, and its sandboxes if any row needs one."""
-    async with start_sandboxes(project) as sandboxes, start_toolbox(project, sandboxes) as toolbox:
+    config = project.settings.config
+    settings = ToolSettings(
+        rollout=config.rollout,
+        functions=project.tools,
+        enabled=offers_tools(config),
+        folder=project.folder,
+        secrets=project.secrets,
+    )
+    async with _start_sandboxes(project) as sandboxes, start_toolbox(settings, sandboxes) as toolbox:
+        await toolbox.check_names(project.data)
         yield toolbox, sandboxes
 
 
+@asynccontextmanager
+async def start_rescoring(project: Project) -> AsyncIterator[Rescorer]:
+    """Start the project's rewards, to score stored conversations. No model is loaded."""
+    async with (
+        _start_sandboxes(project) if project.rewards.sandboxed else nullcontext() as sandboxes,
+        _start_scorer(project) as scorer,
+    ):
+        yield Rescorer(project.settings.config.rollout, scorer, sandboxes, project.folder)
+
+
+def can_rescore(project: Project, entry: Entry, messages: Sequence[Message]) -> bool:
+    """Return whether a stored conversation holds everything that the project's rewards need."""
+    return is_fully_stored(
+        entry,
+        messages,
+        sandboxed_rewards=project.rewards.sandboxed,
+        include_thinking=project.settings.config.rollout.include_thinking,
+    )
+
+
 def make_demonstrations(project: Project, chat: ChatFormat, context: int) -> Demonstrations:
-    return Demonstrations(project, chat, context)
+    return Demonstrations(chat, context, tools=project.tools, folder=project.folder)
 
 
 def make_rubric(project: Project) -> Rubric:
-    return Rubric(project)
+    return Rubric(project.settings.config.reward, project.rewards)
 
 
 def make_scorer(project: Project) -> Scorer:
-    return Scorer(project)
+    config = project.settings.config
+    rescore_share = config.doctor.rescore_share
+    if rescore_share is None:
+        rescore_share = _STOCHASTIC_RESCORE_SHARE if _has_stochastic_reward(project) else 0
+    return Scorer(
+        make_rubric(project),
+        project_worker=project.rewards.worker,
+        plugin_worker=_plugin_worker(project),
+        workers=config.rollout.reward_workers,
+        timeout=config.rollout.reward_timeout,
+        rescore_share=rescore_share,
+    )
+
+
+@asynccontextmanager
+async def _start_scorer(project: Project) -> AsyncIterator[Scorer]:
+    scorer = make_scorer(project)
+    try:
+        yield scorer
+    finally:
+        await scorer.close()
+
+
+def _start_sandboxes(project: Project) -> AbstractAsyncContextManager[SandboxManager | None]:
+    if not sandbox_images(project.data):
+        return nullcontext()
+    config = project.settings.config
+    settings = SandboxSettings(
+        sandbox=config.sandbox,
+        rollout=config.rollout,
+        tools=project.tools,
+        rewards=project.rewards,
+        folder=project.folder,
+        secrets=granted_secrets(config, project.secrets),
+    )
+    return start_sandboxes(project.settings.sandbox, settings, project.data)
+
+
+def _has_stochastic_reward(project: Project) -> bool:
+    """Return whether training uses a plugin that declares itself stochastic, or code that calls `llm_judge`."""
+    used = {project.settings.config.reward.name, *project.train.reward_names}
+    if any(offer.part.stochastic for name, offer in registry().offers["reward"].items() if name in used):
+        return True
+    return any("llm_judge(" in source.text for source in project.rewards.sources.values())
+
+
+def _plugin_worker(project: Project) -> WorkerSpec:
+    """Describe a worker for the plugin rewards in use. It runs the trainer's Python, which has the plugins."""
+    chosen = project.settings.config.reward.name
+    used = {chosen, *(name for dataset in project.data for name in dataset.reward_names)}
+    plugins = {
+        name: [
+            offer.part.__module__,
+            offer.part.__qualname__,
+            part_settings(project.settings.reward) if name == chosen else {},
+        ]
+        for name, offer in registry().offers["reward"].items()
+        if name in used and name not in project.rewards.defined
+    }
+    return WorkerSpec(sys.executable, project.folder, project.secrets, "reward", plugins=plugins)

@@ -1,1 +1,1 @@
-"""Gives each episode a box of its own, from whichever provider the config names."""
+"""Gives each episode a fresh sandbox (a "box"), from the backend that the config names."""

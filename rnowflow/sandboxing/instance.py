@@ -1,4 +1,4 @@
-"""One box, with the workers and the MCP connections that an episode has in it."""
+"""One running sandbox, with an episode's workers and MCP connections in it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rnowflow.errors import EpisodeFailed, Unavailable
 from rnowflow.interfaces import Box
 from rnowflow.project.functions import Functions
-from rnowflow.project.load import Project
+from rnowflow.sandboxing.settings import SandboxSettings
 from rnowflow.types import ToolResult
 from rnowflow.usercode.client import ARGUMENTS, UserCodeError, Worker
 from rnowflow.utils.clock import Clock
@@ -20,41 +20,40 @@ if TYPE_CHECKING:
     from rnowflow.mcp.servers import McpServer
 
 PROJECT_ROOT = Path("/project")
-"""Where tracebacks in a box place the project's files. They are never written there."""
+"""The folder that tracebacks in a sandbox show for the project's files. Nothing is written there."""
 
 
-class Instance:
-    """A box in use. It also decides whether the loss of the box counts against the episode or is an outage.
+class SandboxInstance:
+    """A running sandbox. If it is lost, this class decides whether that is the episode's failure or an outage.
 
-    Tools and rewards get a worker each, so the rewards' code arrives only when the first is called.
+    Tools and rewards get a worker each, so the rewards' code enters the sandbox only after the model is done.
     """
 
-    def __init__(
-        self, box: Box, project: Project, secrets: dict[str, str], new_box: Callable[[], Awaitable[Box]]
-    ) -> None:
-        self._box, self._project, self._secrets, self._new_box = box, project, secrets, new_box
+    def __init__(self, box: Box, settings: SandboxSettings, create_box: Callable[[], Awaitable[Box]]) -> None:
+        self._box, self._settings, self._create_box = box, settings, create_box
         self._workers: dict[str, Worker] = {}
         self._servers: dict[str, McpServer] = {}
-        self._last_user: str | None = None
-        """The kind of function that last ran. It is None while nothing of the model's has reached the box."""
+        self._last_kind: str | None = None
+        """The kind of function that ran last, or None until anything from the model has reached the sandbox."""
 
     @property
     def is_stale(self) -> bool:
-        """Whether something happened to the box while it waited for an episode."""
+        """Whether the sandbox was interrupted or lost a worker while it waited for an episode."""
         return bool(self._box.interruption) or any(worker.has_exited for worker in self._workers.values())
 
     async def load(self, functions: Functions) -> dict[str, Any]:
-        """Start the worker for these functions, and return what it says of them."""
+        """Start the worker for these functions, and return its description of them."""
         self._workers[functions.kind] = worker = Worker(await self._box.python(ARGUMENTS))
         sources = functions.shipped(PROJECT_ROOT)
-        return await worker.load(sources, folder=None, secrets=self._secrets, kind=functions.kind)
+        return await worker.load(sources, folder=None, secrets=self._settings.secrets, kind=functions.kind)
 
     async def ask(self, request: dict[str, Any], timeout: float, clock: Clock) -> dict[str, Any]:
-        functions = self._project.tools if request["do"] == "call" else self._project.rewards
+        """Send a request to the tool or reward worker, which is started first if it isn't running."""
+        functions = self._settings.tools if request["do"] == "call" else self._settings.rewards
         try:
             if not self._is_loaded(functions):
                 await self.load(functions)
-            self._last_user = functions.kind
+            self._last_kind = functions.kind
             async with clock.running():
                 reply = await self._workers[functions.kind].ask(request, timeout)
         except (UserCodeError, Unavailable):
@@ -68,37 +67,39 @@ class Instance:
     async def call_server(
         self, address: str, name: str, arguments: dict[str, Any], timeout: float, clock: Clock
     ) -> ToolResult:
+        """Call a tool of an MCP server that runs in the sandbox."""
         from rnowflow.mcp.servers import ServerLost
 
         server = await self.server(address)
-        self._last_user = "tool"
+        self._last_kind = "tool"
         try:
             async with clock.running():
                 result = await server.call(name, arguments, timeout)
         except ServerLost as loss:
             await self._raise_if_lost()
-            # The server is this episode's alone, and its box is in order.
+            # The sandbox is healthy and only this episode uses the server, so the episode is the cause.
             raise EpisodeFailed("the sandbox's MCP server died", str(loss)) from None
         await self._raise_if_full()
         return result
 
     async def finish(self) -> None:
-        """Fail the episode if the box didn't survive its last tool call, which may have returned first."""
-        with suppress(Unavailable):  # the episode has no further need of the box
-            if self._last_user == "tool":
+        """Raise EpisodeFailed if the last tool call destroyed the sandbox, which it can do after it has returned."""
+        with suppress(Unavailable):  # the episode has no further need of the sandbox
+            if self._last_kind == "tool":
                 await self._raise_if_lost()
 
     async def server(self, address: str) -> McpServer:
+        """Return the client of an MCP server in the sandbox, connecting on first use."""
         from rnowflow.mcp.servers import McpServer
 
         if address not in self._servers:
             self._servers[address] = await McpServer.open(
                 address,
-                folder=self._project.folder,
+                folder=self._settings.folder,
                 python="python",
-                secrets=self._secrets,
+                secrets=self._settings.secrets,
                 connect=self._box.connect,
-                timeout=max(60, self._project.settings.config.rollout.tool_timeout),
+                timeout=max(60, self._settings.rollout.tool_timeout),
             )
         return self._servers[address]
 
@@ -113,29 +114,29 @@ class Instance:
 
     async def _raise_if_full(self) -> None:
         if overflow := await self._box.overflow():
-            if not self._last_user:
-                raise Unavailable(f"its sandbox was full before it was used: {overflow}")
+            if not self._last_kind:
+                raise Unavailable(f"the episode's sandbox was full before it was used: {overflow}")
             raise EpisodeFailed("the sandbox's disk was filled", overflow)
 
     async def _raise_if_lost(self) -> None:
-        """Raise EpisodeFailed if the model's code can have destroyed the box, and Unavailable for an outage."""
+        """Raise EpisodeFailed if the model's code may have destroyed the sandbox, and Unavailable for an outage."""
         alive = await self._box.alive()
         await self._raise_if_full()
         if not (alive or self._box.interruption):
-            await self._prove_that_boxes_work()
+            await self._check_backend()
         if interruption := self._box.interruption:
-            raise Unavailable(f"its sandbox was lost: {interruption}") from None
-        if not (alive or self._last_user):
-            raise Unavailable("its sandbox was lost before it was used") from None
+            raise Unavailable(f"the episode's sandbox was lost: {interruption}") from None
+        if not (alive or self._last_kind):
+            raise Unavailable("the episode's sandbox was lost before it was used") from None
         if not alive:
             detail = "the code in it ended its main process, or left it unable to start another"
             raise EpisodeFailed("the sandbox was destroyed", detail) from None
 
-    async def _prove_that_boxes_work(self) -> None:
-        """Start a new box as a control. If that fails too, the fault lies with the engine or its machine."""
-        control = await self._new_box()
+    async def _check_backend(self) -> None:
+        """Start a new sandbox as a control. If that fails too, the backend or its machine is the cause."""
+        control = await self._create_box()
         try:
             if not await control.alive():
-                raise Unavailable("its sandbox was lost, and a new one doesn't work either")
+                raise Unavailable("the episode's sandbox was lost, and a new one doesn't work either")
         finally:
             await control.close()

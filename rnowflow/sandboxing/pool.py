@@ -1,4 +1,4 @@
-"""Starts boxes ahead of the episodes that will need them. None is ever handed out twice."""
+"""Starts sandboxes ahead of the episodes that will need them. No sandbox is ever used twice."""
 
 import asyncio
 from collections import Counter
@@ -6,50 +6,53 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager, suppress
 from typing import Any, NamedTuple
 
-from rnowflow.sandboxing.instance import Instance
+from rnowflow.sandboxing.instance import SandboxInstance
 from rnowflow.utils.clock import Clock
 
 
-class Recipe(NamedTuple):
-    """Boxes of one recipe are interchangeable until they are used."""
+class BoxSpec(NamedTuple):
+    """What a sandbox is started with. Unused sandboxes of the same spec are interchangeable."""
 
     image: str
     environment: tuple[tuple[str, str], ...] = ()
     has_tools: bool = False
+    """Whether tools.py is imported when the sandbox starts."""
     servers: tuple[str, ...] = ()
+    """The addresses of the MCP servers to connect to."""
     needs_python: bool = False
 
 
 class BoxPool:
-    """At most `most` boxes are in use, and at most `warm` more are ready or starting."""
+    """A pool in which at most `max_boxes` sandboxes are in use, and at most `warm` more are ready or starting."""
 
-    def __init__(self, start: Callable[[Recipe], Awaitable[Instance]], warm: int, most: int) -> None:
-        self._start, self._most_warm = start, warm
-        self._places = asyncio.Semaphore(most)
-        self._warm: list[tuple[Recipe, asyncio.Future[Instance]]] = []
-        self._expected: Counter[Recipe] = Counter()
-        """How many running episodes have yet to take a box."""
-        self._last_recipe: Recipe | None = None
+    def __init__(self, start: Callable[[BoxSpec], Awaitable[SandboxInstance]], warm: int, max_boxes: int) -> None:
+        self._start, self._max_warm = start, warm
+        self._slots = asyncio.Semaphore(max_boxes)
+        self._warm: list[tuple[BoxSpec, asyncio.Future[SandboxInstance]]] = []
+        self._expected: Counter[BoxSpec] = Counter()
+        """How many running episodes have yet to take a sandbox, by spec."""
+        self._last_spec: BoxSpec | None = None
         self._uniform = True
+        """Whether every lease so far had the same spec."""
         self._removals: set[asyncio.Task[None]] = set()
 
     @asynccontextmanager
-    async def lease(self, recipe: Recipe) -> AsyncIterator["Lease"]:
-        """A box starts now, while the model writes, and is taken at its first use.
+    async def lease(self, spec: BoxSpec) -> AsyncIterator["Lease"]:
+        """Start a sandbox while the model is generating. The episode takes it at its first use.
 
-        Leaving the block raises EpisodeFailed if the episode has destroyed or filled its box.
+        Leaving the block raises EpisodeFailed if the episode has destroyed its sandbox or filled its disk.
         """
-        taken: list[asyncio.Future[Instance]] = []
+        taken: list[asyncio.Future[SandboxInstance]] = []
 
-        async def instance() -> Instance:
+        async def instance() -> SandboxInstance:
             if not taken:
-                await self._places.acquire()
-                taken.append(self._take(recipe))
+                await self._slots.acquire()
+                taken.append(self._take(spec))
             return await asyncio.shield(taken[0])
 
-        self._uniform &= self._last_recipe in (None, recipe)
-        self._last_recipe = recipe
-        self._expected[recipe] += 1
+        self._uniform &= self._last_spec in (None, spec)
+        self._last_spec = spec
+        self._expected[spec] += 1
         self._top_up()
         try:
             yield Lease(instance)
@@ -57,51 +60,51 @@ class BoxPool:
                 await taken[0].result().finish()
         finally:
             if taken:
-                self._remove(taken[0]).add_done_callback(lambda _: self._places.release())
+                self._remove(taken[0]).add_done_callback(lambda _: self._slots.release())
             else:
-                self._expected -= Counter([recipe])
+                self._expected -= Counter([spec])
 
     async def close(self) -> None:
         while self._warm:
             self._remove(self._warm.pop()[1])
         await asyncio.gather(*self._removals)
 
-    def _take(self, recipe: Recipe) -> asyncio.Future[Instance]:
+    def _take(self, spec: BoxSpec) -> asyncio.Future[SandboxInstance]:
         self._drop_broken()
-        starting = self._pop_warm([recipe]) or asyncio.ensure_future(self._start(recipe))
-        self._expected -= Counter([recipe])
+        starting = self._pop_warm([spec]) or asyncio.ensure_future(self._start(spec))
+        self._expected -= Counter([spec])
         self._top_up()
-        if self._uniform and len(self._warm) < self._most_warm:  # the next step is sure to want the same
-            self._warm_up(recipe)
+        if self._uniform and len(self._warm) < self._max_warm:  # the next step will want the same spec
+            self._warm_up(spec)
         return starting
 
     def _drop_broken(self) -> None:
-        """An outage leaves the warm boxes dead or cut off, and each would cost an episode a retry."""
-        for recipe, starting in list(self._warm):
+        """Remove the warm sandboxes that an outage has broken, since each would cost an episode a retry."""
+        for spec, starting in list(self._warm):
             if starting.done() and (not _has_started(starting) or starting.result().is_stale):
-                self._warm.remove((recipe, starting))
+                self._warm.remove((spec, starting))
                 self._remove(starting)
 
     def _top_up(self) -> None:
-        """Warm a box for each episode that lacks one, making room by dropping those that none awaits."""
-        warm = Counter(recipe for recipe, _ in self._warm)
-        for recipe in (self._expected - warm).elements():
-            if len(self._warm) >= self._most_warm:
-                spare = self._pop_warm(Counter(own for own, _ in self._warm) - self._expected)
+        """Warm a sandbox for each episode that lacks one. Make room by removing those that no episode needs."""
+        warm = Counter(spec for spec, _ in self._warm)
+        for spec in (self._expected - warm).elements():
+            if len(self._warm) >= self._max_warm:
+                spare = self._pop_warm(Counter(warm_spec for warm_spec, _ in self._warm) - self._expected)
                 if spare is None:
                     return
                 self._remove(spare)
-            self._warm_up(recipe)
+            self._warm_up(spec)
 
-    def _warm_up(self, recipe: Recipe) -> None:
-        self._warm.append((recipe, asyncio.ensure_future(self._start(recipe))))
+    def _warm_up(self, spec: BoxSpec) -> None:
+        self._warm.append((spec, asyncio.ensure_future(self._start(spec))))
 
-    def _pop_warm(self, recipes: Container[Recipe]) -> asyncio.Future[Instance] | None:
-        at = next((at for at, (recipe, _) in enumerate(self._warm) if recipe in recipes), None)
-        return None if at is None else self._warm.pop(at)[1]
+    def _pop_warm(self, specs: Container[BoxSpec]) -> asyncio.Future[SandboxInstance] | None:
+        index = next((index for index, (spec, _) in enumerate(self._warm) if spec in specs), None)
+        return None if index is None else self._warm.pop(index)[1]
 
-    def _remove(self, starting: asyncio.Future[Instance]) -> asyncio.Task[None]:
-        """In the background: no episode waits for a box to go."""
+    def _remove(self, starting: asyncio.Future[SandboxInstance]) -> asyncio.Task[None]:
+        """Remove a sandbox in the background, so that no episode waits for that."""
 
         async def remove() -> None:
             starting.cancel()
@@ -113,14 +116,14 @@ class BoxPool:
         return removal
 
 
-def _has_started(starting: asyncio.Future[Instance]) -> bool:
+def _has_started(starting: asyncio.Future[SandboxInstance]) -> bool:
     return starting.done() and not starting.cancelled() and starting.exception() is None
 
 
 class Lease:
-    """One episode's claim on a box."""
+    """One episode's claim on a sandbox. `await lease.instance()` takes the sandbox, and always returns the same."""
 
-    def __init__(self, instance: Callable[[], Awaitable[Instance]]) -> None:
+    def __init__(self, instance: Callable[[], Awaitable[SandboxInstance]]) -> None:
         self.instance = instance
 
     async def ask(self, request: dict[str, Any], timeout: float, clock: Clock) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""What a model can call: the tools of tools.py, on this machine or in a sandbox, and those of MCP servers."""
+"""The tools that a model can call: those of tools.py, on the host or in a sandbox, and those of MCP servers."""

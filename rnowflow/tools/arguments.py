@@ -1,4 +1,4 @@
-"""Fits the arguments that a model wrote to a tool's schema, converting them where that is unambiguous."""
+"""Checks a tool call's arguments against the tool's schema, and converts them where that is unambiguous."""
 
 import json
 from contextlib import suppress
@@ -20,12 +20,13 @@ _TYPES: dict[str, tuple[type, ...]] = {
 
 
 class BadArguments(Exception):
-    """Its text is for the model."""
+    """A tool call is invalid. The model reads the message, so rewording one changes what is trained on."""
 
 
-def parse_arguments(written: Any) -> dict[str, Any]:
+def parse_arguments(arguments: Any) -> dict[str, Any]:
+    """Return a call's arguments, values as JSON text or as an object. Raises BadArguments for anything else."""
     try:
-        value = written
+        value = arguments
         for _ in range(2):  # models often encode the object twice
             value = _loads(value.strip() or "{}") if isinstance(value, str) else value
     except ValueError as error:
@@ -36,54 +37,57 @@ def parse_arguments(written: Any) -> dict[str, Any]:
 
 
 def coerce(value: Any, schema: Any, name: str = "") -> Any:
-    """It knows the keywords that type hints give, and lets pass whatever else an MCP server's schema says."""
+    """Convert `value` to fit a JSON schema, or raise BadArguments. `name` is its path, for error messages.
+
+    Only the keywords that type hints produce are checked. Any additional in an MCP server's schema are ignored.
+    """
     if not isinstance(schema, dict):
         return value
     if isinstance(kinds := schema.get("type"), list):
-        return _one_of(value, [schema | {"type": kind} for kind in kinds], name)
+        return _coerce_union(value, [schema | {"type": kind} for kind in kinds], name)
     if isinstance(options := schema.get("anyOf"), list):
-        return _one_of(value, options, name)
+        return _coerce_union(value, options, name)
     if isinstance(kinds, str) and kinds in _TYPES:
-        value = _as_type(value, kinds, name)
+        value = _coerce_type(value, kinds, name)
     if isinstance(choices := schema.get("enum"), list):
-        return _among(value, choices, name)
+        return _coerce_enum(value, choices, name)
     if isinstance(value, list):
-        return _items(value, schema, name)
+        return _coerce_array(value, schema, name)
     if isinstance(value, dict) and kinds == "object":
-        return _fields(value, schema, name)
+        return _coerce_object(value, schema, name)
     return value
 
 
-def _items(given: list[Any], schema: dict[str, Any], name: str) -> list[Any]:
-    if isinstance(count := schema.get("minItems"), int) and count == schema.get("maxItems") != len(given):
-        raise BadArguments(f"{name} must have {count} items, not {len(given)}")
-    leading = schema["prefixItems"] if isinstance(schema.get("prefixItems"), list) else []
+def _coerce_array(values: list[Any], schema: dict[str, Any], name: str) -> list[Any]:
+    if isinstance(count := schema.get("minItems"), int) and count == schema.get("maxItems") != len(values):
+        raise BadArguments(f"{name} must have {count} items, not {len(values)}")
+    prefix = schema["prefixItems"] if isinstance(schema.get("prefixItems"), list) else []
     return [
-        coerce(item, leading[index] if index < len(leading) else schema.get("items"), f"{name}[{index}]")
-        for index, item in enumerate(given)
+        coerce(item, prefix[index] if index < len(prefix) else schema.get("items"), f"{name}[{index}]")
+        for index, item in enumerate(values)
     ]
 
 
-def _fields(given: dict[str, Any], schema: dict[str, Any], name: str) -> dict[str, Any]:
-    known, required = schema.get("properties") or {}, schema.get("required") or ()
-    others = schema.get("additionalProperties", True)
-    fitted = {}
-    for key, value in given.items():
-        if key not in known and others is False:
-            near = closest(key, known)
-            advice = f"did you mean {near}?" if near else f"it takes {', '.join(known) or 'none'}"
+def _coerce_object(values: dict[str, Any], schema: dict[str, Any], name: str) -> dict[str, Any]:
+    properties, required = schema.get("properties") or {}, schema.get("required") or ()
+    additional = schema.get("additionalProperties", True)
+    coerced = {}
+    for key, value in values.items():
+        if key not in properties and additional is False:
+            suggestion = closest(key, properties)
+            advice = f"did you mean {suggestion}?" if suggestion else f"it takes {', '.join(properties) or 'none'}"
             raise BadArguments(f"there is no argument {key}; {advice}")
         try:
-            fitted[key] = coerce(value, known.get(key, others), f"{name}.{key}".lstrip("."))
+            coerced[key] = coerce(value, properties.get(key, additional), f"{name}.{key}".lstrip("."))
         except BadArguments:
-            if value is not None or key in required or key not in known:  # null for an optional one omits it
+            if value is not None or key in required or key not in properties:  # a null omits an optional argument
                 raise
-    if missing := [key for key in required if key not in given]:
+    if missing := [key for key in required if key not in values]:
         raise BadArguments(f"the argument {missing[0]} is missing")
-    return fitted
+    return coerced
 
 
-def _as_type(value: Any, kind: str, name: str) -> Any:
+def _coerce_type(value: Any, kind: str, name: str) -> Any:
     converted = value
     if isinstance(value, str) and kind != "string":
         with suppress(ValueError):
@@ -99,31 +103,32 @@ def _as_type(value: Any, kind: str, name: str) -> Any:
     return converted
 
 
-def _one_of(value: Any, options: list[Any], name: str) -> Any:
-    """An option that takes the value as it is wins over one that would convert it."""
-    fitting, faults = [], []
+def _coerce_union(value: Any, options: list[Any], name: str) -> Any:
+    """Fit `value` to one of several schemas. One that accepts it unchanged wins over one that converts it."""
+    matches, errors = [], []
     for option in options:
         try:
-            fitting.append(coerce(value, option, name))
-        except BadArguments as fault:
-            faults.append(fault)
-    if faults and not fitting:
-        raise faults[0]
-    unchanged = (one for one in fitting if json.dumps(one) == json.dumps(value))
-    equal = (one for one in fitting if one == value)
-    return next(unchanged, next(equal, fitting[0] if fitting else value))
+            matches.append(coerce(value, option, name))
+        except BadArguments as error:
+            errors.append(error)
+    if errors and not matches:
+        raise errors[0]
+    unchanged = (match for match in matches if json.dumps(match) == json.dumps(value))
+    equal = (match for match in matches if match == value)
+    return next(unchanged, next(equal, matches[0] if matches else value))
 
 
-def _among(value: Any, choices: list[Any], name: str) -> Any:
+def _coerce_enum(value: Any, choices: list[Any], name: str) -> Any:
+    """Return the enum value that equals `value`, or else the only one that matches it but for case or type."""
     exact = [choice for choice in choices if type(choice) is type(value) and choice == value]
-    alike = [choice for choice in choices if choice == value or str(choice).casefold() == str(value).casefold()]
-    if not exact and len(alike) != 1:
+    similar = [choice for choice in choices if choice == value or str(choice).casefold() == str(value).casefold()]
+    if not exact and len(similar) != 1:
         raise BadArguments(f"{name} must be one of {json.dumps(choices)[:400]}, not {json.dumps(value)[:80]}")
-    return (exact or alike)[0]
+    return (exact or similar)[0]
 
 
 def _loads(text: str) -> Any:
-    """Strict JSON, except that strings may hold line breaks, as code often does."""
+    """Parse strict JSON, except that strings may hold line breaks, as code often does."""
     try:
         value = json.loads(text, strict=False)
         if UNDECODABLE.search(json.dumps(value, allow_nan=False, ensure_ascii=False)):

@@ -1,4 +1,4 @@
-"""An episode's time limit, and how long it waits for infrastructure that is down."""
+"""An episode's time limit, and its retries while infrastructure is down."""
 
 import asyncio
 import logging
@@ -14,8 +14,8 @@ log = logging.getLogger(__name__)
 
 Result = TypeVar("Result")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 8.0
-_FEWEST_RETRIES = 2
+_FIRST_PAUSE, _MAX_PAUSE = 0.5, 8.0
+_MIN_RETRIES = 2
 _SECONDS_BETWEEN_WARNINGS = 60
 
 
@@ -24,14 +24,16 @@ class EpisodeTimeout(Exception):
 
 
 class Clock:
-    """It runs only while the episode is being worked on, so a queue or an outage never times one out."""
+    """An episode's time budget. It runs only during the episode's own work, not in a queue or an outage."""
 
     def __init__(self, seconds: float = math.inf) -> None:
-        self.left = seconds
+        self.remaining = seconds
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        started, limit = time.monotonic(), asyncio.timeout(self.left if self.left < math.inf else None)
+        """Charge the block's time to the episode, and raise EpisodeTimeout if the budget runs out in it."""
+        started = time.monotonic()
+        limit = asyncio.timeout(self.remaining if self.remaining < math.inf else None)
         try:
             async with limit:
                 yield
@@ -40,20 +42,20 @@ class Clock:
                 raise EpisodeTimeout from None
             raise
         except Unavailable:
-            started = time.monotonic()
+            started = time.monotonic()  # time that was lost to an outage is not charged
             raise
         finally:
-            self.left -= time.monotonic() - started
+            self.remaining -= time.monotonic() - started
 
 
 class Backoff:
-    """Repeats work that meets an outage, for `seconds` from the first one and at least twice.
+    """Retries work that raises Unavailable: for `seconds` from the first failure, and at least twice.
 
-    One instance serves a whole episode, so work that is nested in other work doesn't multiply the wait.
+    One instance serves a whole episode, so nested retries don't multiply the wait.
     """
 
     _warned_at: ClassVar[float] = -math.inf
-    """Shared, since one outage meets all the episodes in flight."""
+    """All instances share this, since one outage hits every episode in flight."""
 
     def __init__(self, seconds: float, max_retries: int | None = None) -> None:
         self.retries = 0
@@ -61,7 +63,7 @@ class Backoff:
         self._deadline: float | None = None
 
     async def retry(self, work: Callable[[], Awaitable[Result]]) -> Result:
-        """Raises the last Unavailable if the outage outlasts the wait."""
+        """Return the result of `work`, or raise its last Unavailable if the outage outlasts the retries."""
         while True:
             try:
                 return await work()
@@ -70,19 +72,19 @@ class Backoff:
                     raise
 
     async def pause(self, outage: str) -> bool:
-        """Wait until the next try is due. Returns False, at once, if there is to be none."""
+        """Wait until the next try is due. Return False immediately if the retries are used up."""
         now = time.monotonic()
         self._deadline = self._deadline or now + self._seconds
-        left = max(self._deadline - now, 0)
-        if self.retries == self._max_retries or (not left and self.retries >= _FEWEST_RETRIES):
+        remaining = max(self._deadline - now, 0)
+        if self.retries == self._max_retries or (not remaining and self.retries >= _MIN_RETRIES):
             return False
-        if left and self.retries and now - Backoff._warned_at > _SECONDS_BETWEEN_WARNINGS:
+        if remaining and self.retries and now - Backoff._warned_at > _SECONDS_BETWEEN_WARNINGS:
             Backoff._warned_at = now
             log.warning(
-                "Waiting up to %.0f s more (rollout.outage_timeout) for an outage to end: %s", left, outage
+                "Waiting up to %.0f s more (rollout.outage_timeout) for an outage to end: %s", remaining, outage
             )
         else:
             log.debug("Trying again after an outage: %s", outage)
-        await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(self.retries, 16), _LONGEST_PAUSE, left))
+        await asyncio.sleep(min(_FIRST_PAUSE * 2 ** min(self.retries, 16), _MAX_PAUSE, remaining))
         self.retries += 1
         return True

@@ -1,4 +1,4 @@
-"""Running coroutines side by side."""
+"""Helpers for running and cancelling asyncio tasks."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
@@ -9,7 +9,10 @@ Result = TypeVar("Result")
 
 
 async def gather(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Result]:
-    """Results in order. The first failure cancels the rest and is raised as itself."""
+    """Run coroutines concurrently, and return their results in order.
+
+    The first exception cancels the rest, unlike in `asyncio.gather`, and is raised without an ExceptionGroup.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(coroutine) for coroutine in coroutines]
@@ -18,20 +21,23 @@ async def gather(coroutines: Iterable[Coroutine[Any, Any, Result]]) -> list[Resu
     return [task.result() for task in tasks]
 
 
-async def for_each(items: Iterable[Item], work: Callable[[Item], Awaitable[None]], at_once: int) -> None:
-    """Items are taken as they are needed, so there may be any number."""
+async def for_each(items: Iterable[Item], work: Callable[[Item], Awaitable[None]], concurrency: int) -> None:
+    """Run `work` on every item, `concurrency` at a time. `items` is read lazily, so it may be very long."""
     remaining = iter(items)
 
-    async def work_through() -> None:
+    async def worker() -> None:
         for item in remaining:
             await work(item)
 
-    await gather(work_through() for _ in range(at_once))
+    await gather(worker() for _ in range(concurrency))
 
 
 async def finishing(coroutine: Coroutine[Any, Any, Result], unless: Callable[[], bool] = lambda: False) -> Result:
-    """Work that must not be left half done. A cancellation waits for it, and comes at the caller's next await."""
-    task, caller, postponed = asyncio.create_task(coroutine), asyncio.current_task(), False
+    """Run a coroutine that must not be left half done, and defer a cancellation to the caller's next await.
+
+    If `unless()` is true when the cancellation arrives, the coroutine is cancelled immediately.
+    """
+    task, caller, deferred = asyncio.create_task(coroutine), asyncio.current_task(), False
     while not task.done():
         try:
             await asyncio.wait([task])
@@ -39,16 +45,16 @@ async def finishing(coroutine: Coroutine[Any, Any, Result], unless: Callable[[],
             if unless():
                 task.cancel()
                 raise
-            postponed = True
+            deferred = True
     result = task.result()
-    if postponed and caller:
+    if deferred and caller:
         caller.uncancel()
         caller.cancel()
     return result
 
 
 async def cancel_all(tasks: Iterable["asyncio.Future[Any]"]) -> None:
-    """Returns once they have ended, however they did."""
+    """Cancel the tasks and wait until they have ended. Their exceptions are dropped."""
     tasks = list(tasks)
     for task in tasks:
         task.cancel()

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from rnowflow.api import Unavailable
-from rnowflow.rollouts.turns import for_rewards
+from rnowflow.rollouts.tool_loop import message_for_rewards
 from rnowflow_plugins.engines.openai.messages import from_wire
 from rnowflow_plugins.engines.torch.sampler import TorchSampler
 from rnowflow_plugins.models.chat import TemplateFormat
@@ -102,7 +102,7 @@ def test_rewards_see_every_turn_and_its_thinking_only_if_asked(included, play):
 )
 def test_an_endpoints_thinking_is_kept_as_it_was_written(reply, seen):
     read = from_wire(reply)
-    assert for_rewards(read.message, read.thinking) == {"role": "assistant", "content": seen}
+    assert message_for_rewards(read.message, read.thinking) == {"role": "assistant", "content": seen}
 
 
 def test_an_endpoint_continues_a_row_that_ends_with_the_assistant_or_is_refused(play, rnowflow):

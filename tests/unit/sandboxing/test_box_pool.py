@@ -6,18 +6,18 @@ import random
 import pytest
 
 from rnowflow.api import Unavailable
-from rnowflow.sandboxing.pool import BoxPool, Recipe
+from rnowflow.sandboxing.pool import BoxPool, BoxSpec
 
 
 class Boxes:
     def __init__(self, rng=None):
         self.rng, self.open, self.most_open = rng, set(), 0
 
-    async def start(self, recipe):
+    async def start(self, spec):
         await asyncio.sleep(self.rng.random() / 500 if self.rng else 0)
         if self.rng and self.rng.random() < 0.1:
             raise Unavailable("no box")
-        self.open.add(box := Box(self, recipe))
+        self.open.add(box := Box(self, spec))
         self.most_open = max(self.most_open, len(self.open))
         return box
 
@@ -25,8 +25,8 @@ class Boxes:
 class Box:
     is_stale = False
 
-    def __init__(self, boxes, recipe):
-        self.boxes, self.recipe, self.users = boxes, recipe, 0
+    def __init__(self, boxes, spec):
+        self.boxes, self.spec, self.users = boxes, spec, 0
 
     async def finish(self):
         pass
@@ -38,20 +38,20 @@ class Box:
 @pytest.mark.parametrize("seed", range(8))
 def test_boxes_are_bounded_never_reused_and_all_removed(seed):
     rng = random.Random(seed)
-    boxes, recipes, warm = Boxes(rng), [Recipe(str(n)) for n in range(rng.choice([1, 3, 50]))], rng.choice([0, 3])
+    boxes, specs, warm = Boxes(rng), [BoxSpec(str(n)) for n in range(rng.choice([1, 3, 50]))], rng.choice([0, 3])
 
     async def episode(pool):
-        recipe = rng.choice(recipes)
-        async with pool.lease(recipe) as lease:
+        spec = rng.choice(specs)
+        async with pool.lease(spec) as lease:
             await asyncio.sleep(rng.random() / 50)
             if rng.random() < 0.8:
                 box = await lease.instance()
                 box.users += 1
                 await asyncio.sleep(rng.random() / 500)
-                assert (box.recipe, box.users, await lease.instance()) == (recipe, 1, box)
+                assert (box.spec, box.users, await lease.instance()) == (spec, 1, box)
 
     async def run():
-        pool = BoxPool(boxes.start, warm, most=5)
+        pool = BoxPool(boxes.start, warm, max_boxes=5)
         tasks = [asyncio.create_task(episode(pool)) for _ in range(60)]
         for task in tasks[::4]:
             asyncio.get_running_loop().call_later(rng.random() / 40, task.cancel)
@@ -70,9 +70,9 @@ def test_a_box_is_ready_before_the_first_call_and_for_the_next_step():
     boxes = Boxes()
 
     async def run():
-        pool = BoxPool(boxes.start, warm=4, most=4)
+        pool = BoxPool(boxes.start, warm=4, max_boxes=4)
         for _ in range(2):
-            async with pool.lease(Recipe("a")) as lease:
+            async with pool.lease(BoxSpec("a")) as lease:
                 await asyncio.sleep(0.01)
                 (ready,) = boxes.open
                 assert await lease.instance() is ready
@@ -86,14 +86,14 @@ def test_a_box_is_ready_before_the_first_call_and_for_the_next_step():
 def test_a_box_that_failed_while_it_was_warming_is_not_handed_out():
     boxes, faults = Boxes(), [Unavailable("the engine was restarting")]
 
-    async def start(recipe):
+    async def start(spec):
         if faults:
             raise faults.pop()
-        return await boxes.start(recipe)
+        return await boxes.start(spec)
 
     async def run():
-        pool = BoxPool(start, warm=1, most=1)
-        async with pool.lease(Recipe("a")) as lease:
+        pool = BoxPool(start, warm=1, max_boxes=1)
+        async with pool.lease(BoxSpec("a")) as lease:
             await asyncio.sleep(0.01)
             assert await lease.instance() in boxes.open
         await pool.close()
@@ -105,8 +105,8 @@ def test_a_warm_box_that_an_outage_spoiled_is_removed_and_not_handed_out():
     boxes = Boxes()
 
     async def run():
-        pool = BoxPool(boxes.start, warm=1, most=1)
-        async with pool.lease(Recipe("a")) as lease:
+        pool = BoxPool(boxes.start, warm=1, max_boxes=1)
+        async with pool.lease(BoxSpec("a")) as lease:
             await asyncio.sleep(0.01)
             (spoiled,) = boxes.open
             spoiled.is_stale = True
