@@ -1,4 +1,4 @@
-"""Tools in Docker sandboxes. RNOWFLOW_TEST_IMAGE names an image with Python to use in place of the default."""
+"""Benchmarks of tools in Docker sandboxes. RNOWFLOW_TEST_IMAGE may name another base image with Python."""
 
 import asyncio
 import json
@@ -43,16 +43,16 @@ _FAULTS = {
 
 
 def learning(scratch: Path) -> Results:
-    """A short warm start teaches the syntax of a call, on bare arithmetic. GRPO teaches the task."""
-    lessons = "algo=sft", "data.train_file=warm_start.jsonl", "data.eval_file=false", "trainer.learning_rate=1e-3"
+    """Train the calculator example: a short SFT run teaches the syntax of a call, and GRPO teaches the task."""
+    sft = "algo=sft", "data.train_file=warm_start.jsonl", "data.eval_file=false", "trainer.learning_rate=1e-3"
     warm, run = scratch / "warm", scratch / "calculator"
-    train(_EXAMPLE, *lessons, ONE_THREAD, run=warm)
+    train(_EXAMPLE, *sft, ONE_THREAD, run=warm)
     measured, steps = train(_EXAMPLE, f"model.path={warm}", *_BASE_IMAGE, ONE_THREAD, run=run)
     yield held_out(run) | {"steps": len(steps), "cpu_seconds": measured.cpu_seconds} | max_gap(steps)
 
 
 def call(scratch: Path) -> Results:
-    """From a parsed call to its result, for a tool that does nothing."""
+    """Measure the time from a parsed call to its result, for a tool that does nothing."""
     project = _project(scratch / "call", 1)
 
     async def milliseconds() -> list[float]:
@@ -72,7 +72,10 @@ def call(scratch: Path) -> Results:
 
 
 def overlap(scratch: Path) -> Results:
-    """64 episodes of 3 turns on SmolLM2, each 24 sampled tokens and a call. Decode time is with instant calls."""
+    """Measure how well decoding and tool calls overlap, in 64 episodes of 3 turns on SmolLM2.
+
+    Each turn is 24 sampled tokens and a call. The decode time is measured with calls that return at once.
+    """
     from rnowflow.runtime.local import start_here
 
     limits = "rollout.max_turns=3", "rollout.max_tokens=24", "rollout.ignore_eos=true", "sandbox.warm=64"
@@ -86,26 +89,24 @@ def overlap(scratch: Path) -> Results:
                 def as_call(*_: Any, pause: float = pause) -> Message:
                     return {"role": "assistant", "content": "", "tool_calls": [_call(f"time.sleep({pause})")]}
 
-                vars(workers.loader.chat)["parse"] = (
-                    as_call  # whatever the model sampled, so that all do equal work
-                )
+                # Every reply is parsed as the same call, so that all episodes do equal work.
+                vars(workers.loader.chat)["parse"] = as_call
                 started = time.perf_counter()
                 groups = await gather(workers.episodes.group(entry, 8, step, 1.0) for entry in project.train)
                 times[pause] += [time.perf_counter() - started] if step else []
-                assert [call.outcome for one in groups for each in one.episodes for call in each.calls] == [
-                    "ok"
-                ] * 192
+                episodes = [episode for group in groups for episode in group.episodes]
+                assert [call.outcome for episode in episodes for call in episode.calls] == ["ok"] * 192
                 assert workers.sampler is not None
                 await workers.sampler.update({}, step)
-                await asyncio.sleep(15)  # as during an update, used boxes go and fresh ones come
+                await asyncio.sleep(15)  # the pool replaces used sandboxes, as it does during an update
         return times
 
     decode, both = map(median, asyncio.run(seconds()).values())
     yield {"decode": decode, "tools": 3.0, "both": both, "ratio": both / max(decode, 3.0)}
 
 
-class _Unruly(Endpoint):
-    """Two calls and a reply. A tenth of the calls misbehave."""
+class _FaultyModel(Endpoint):
+    """A scripted model that makes two calls and then replies. A tenth of the calls hang, crash or flood."""
 
     def __init__(self) -> None:
         self.written: Counter[str] = Counter()
@@ -125,7 +126,8 @@ class _Unruly(Endpoint):
 
 
 def soak(scratch: Path) -> Results:
-    project, model = _project(scratch / "soak", 1000, "rollout.max_turns=3"), _Unruly()
+    """Play 1,000 episodes with faulty calls, and report the memory, containers and processes left over."""
+    project, model = _project(scratch / "soak", 1000, "rollout.max_turns=3"), _FaultyModel()
     config, engine = project.settings.config.rollout, import_module("docker").from_env()
     tally: Counter[str] = Counter()
     memory: list[int] = []

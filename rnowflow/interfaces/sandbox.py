@@ -77,7 +77,7 @@ class Box(ABC):
         return None
 
     async def overflow(self) -> str | None:
-        """Describe how the box exceeded its disk limit, or return None. This runs after every call and never raises."""
+        """Describe how the box exceeded its disk limit, if it did. This runs after every call and never raises."""
         return None
 
     @abstractmethod

@@ -1,4 +1,7 @@
-"""An MCP server behind HTTP, on the network or inside a sandbox."""
+"""Connects to an MCP server over HTTP, on the network or inside a sandbox.
+
+The transports are the SDK's. This module gives them an HTTP client that bounds responses and can reach a sandbox.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -15,10 +18,11 @@ from mcp.client.sse import sse_client
 from mcp.client.streamable_http import streamable_http_client
 
 from rnowflow.errors import Unavailable
-from rnowflow.mcp.session import MAX_BYTES, Session, client_on, root_cause
+from rnowflow.mcp.session import MAX_BYTES, Session, make_client, root_cause
 from rnowflow.utils.machine import is_loopback
 
 Connect = Callable[[int], Awaitable[tuple[asyncio.StreamReader, asyncio.StreamWriter]]]
+"""Opens a connection to a port inside a sandbox. See `Box.connect`."""
 
 _KEEP_ALIVE = 2.0  # servers commonly hang up after 5 s, and a request sent just then would be lost
 _tls_context = cache(httpx2.create_ssl_context)
@@ -26,23 +30,24 @@ _tls_context = cache(httpx2.create_ssl_context)
 
 @asynccontextmanager
 async def connect_http(url: str, connect: Connect | None, session: Session) -> AsyncIterator[Client]:
+    """Connect to the server at `url`. With `connect` it is in a sandbox, and is retried until it listens."""
     async with AsyncExitStack() as stack:
         pause = 0.02
         while True:
             try:
-                client = await _first_route(url, connect, session, stack)
+                client = await _negotiate(url, connect, session, stack)
                 break
             except (httpx2.NetworkError, httpx2.RemoteProtocolError) as error:
                 if connect is None:
                     raise
-                session.fault = str(error) or type(error).__name__  # a sandbox's server may still be starting
+                session.failure = str(error) or type(error).__name__  # a sandbox's server may still be starting
                 await asyncio.sleep(pause := min(1.5 * pause, 0.25))
-                session.fault = None
+                session.failure = None
         yield client
 
 
-async def _first_route(url: str, connect: Connect | None, session: Session, stack: AsyncExitStack) -> Client:
-    """Streamable HTTP and then SSE, at the usual paths if the address has none."""
+async def _negotiate(url: str, connect: Connect | None, session: Session, stack: AsyncExitStack) -> Client:
+    """Try streamable HTTP and SSE, at the usual paths if the URL has none, and return the first that works."""
     parts = urlsplit(url)
     routes = [(parts.path, False), (parts.path, True)]
     if parts.path.rstrip("/").endswith("/sse"):
@@ -50,50 +55,52 @@ async def _first_route(url: str, connect: Connect | None, session: Session, stac
     elif not parts.path.strip("/"):
         routes = [("/mcp", False), ("/", False), ("/sse", True), ("/", True)]
 
-    faults = []
+    failures = []
     for path, sse in routes:
-        http = _Http(url, connect, session, sse)
+        http = _HttpClient(url, connect, session, sse)
         try:
-            return await stack.enter_async_context(http.speaking_mcp(parts._replace(path=path).geturl()))
+            return await stack.enter_async_context(http.mcp_client(parts._replace(path=path).geturl()))
         except Exception as group:
             error = root_cause(group)
             if not isinstance(error, MCPError | httpx2.HTTPStatusError | httpx2.SSEError | ValueError):
                 raise error from None
-            faults.append(f"{'SSE' if sse else 'streamable HTTP'} {http.rejection or f'failed: {error}'}")
-    raise Unavailable("; ".join(dict.fromkeys(faults)))
+            failures.append(f"{'SSE' if sse else 'streamable HTTP'} {http.rejection or f'failed: {error}'}")
+    raise Unavailable("; ".join(dict.fromkeys(failures)))
 
 
-def is_passing(error: Exception) -> bool:
-    """Whether the session is still good, so that a new one would only lose its state and add to the load."""
+def is_transient(error: Exception) -> bool:
+    """Return whether the server is only busy. Reconnecting would then lose the session's state and add load."""
     cause = root_cause(error)
-    return isinstance(cause, _Rejected) and (cause.status == 429 or cause.status >= 500)
+    return isinstance(cause, _OutageStatus) and (cause.status == 429 or cause.status >= 500)
 
 
-class _Rejected(httpx2.TransportError):
+class _OutageStatus(httpx2.TransportError):
+    """An HTTP status that means an outage, raised as a transport error so that the SDK passes it on."""
+
     def __init__(self, status: int) -> None:
         super().__init__(f"it answered HTTP {status}")
         self.status = status
 
 
-class _Http(httpx2.AsyncClient):
-    """Bounds what a server sends, and tells its outages from its tools' errors, which the SDK doesn't."""
+class _HttpClient(httpx2.AsyncClient):
+    """An HTTP client that bounds responses and tells outages from tool errors. The SDK's does neither."""
 
     def __init__(self, url: str, connect: Connect | None, session: Session, sse: bool) -> None:
         parts = urlsplit(url)
         super().__init__(
-            transport=connect and _IntoBox(connect, parts.port or 80),
+            transport=connect and _BoxTransport(connect, parts.port or 80),
             verify=_tls_context() if connect is None else True,
             trust_env=not is_loopback(parts.hostname or ""),
             headers={"Accept-Encoding": "identity"},
             limits=httpx2.Limits(max_connections=None, keepalive_expiry=_KEEP_ALIVE),
             timeout=httpx2.Timeout(None, connect=30),
         )
-        self._session, self._sse, self._in_box = session, sse, connect is not None
+        self._session, self._sse, self._in_sandbox = session, sse, connect is not None
         self.rejection: str | None = None
-        session.fragile = sse and not self._in_box
+        session.crashable = sse and not self._in_sandbox
 
     @asynccontextmanager
-    async def speaking_mcp(self, url: str) -> AsyncIterator[Client]:
+    async def mcp_client(self, url: str) -> AsyncIterator[Client]:
         async with AsyncExitStack() as stack:
             if self._sse:
                 transport = sse_client(
@@ -103,11 +110,11 @@ class _Http(httpx2.AsyncClient):
                 transport = streamable_http_client(
                     url,
                     http_client=await stack.enter_async_context(self),
-                    terminate_on_close=not self._in_box,
+                    terminate_on_close=not self._in_sandbox,
                     max_sse_event_size=MAX_BYTES,
                     keep_open_on_network_error=True,
                 )
-            yield await stack.enter_async_context(client_on(transport, "legacy" if self._sse else "auto"))
+            yield await stack.enter_async_context(make_client(transport, "legacy" if self._sse else "auto"))
 
     async def send(self, request: httpx2.Request, **options: Any) -> httpx2.Response:
         try:
@@ -116,32 +123,34 @@ class _Http(httpx2.AsyncClient):
                 self.rejection = f"got HTTP {response.status_code}"
             if request.method == "POST" and self._is_outage(response):
                 await response.aclose()
-                raise _Rejected(response.status_code)
+                raise _OutageStatus(response.status_code)
         except httpx2.TransportError as error:
             if self._sse and request.method == "POST":  # the SDK would go on waiting for the answer
-                self._session.fragile = False
+                self._session.crashable = False
                 self._session.end(str(error) or type(error).__name__)
             raise
         response.headers.pop("Content-Encoding", None)  # a few compressed bytes could fill the memory
-        if not (request.method == "GET" and response.is_success):  # such streams last, and are bounded by event
-            response.stream = _Bounded(response)
+        if not (request.method == "GET" and response.is_success):  # the SDK bounds these streams by event
+            response.stream = _BoundedStream(response)
         return response
 
     def _is_outage(self, response: httpx2.Response) -> bool:
         status = response.status_code
         if status < 400 or self._sse:
             return status >= 400
-        if self._session.tools is None:  # a handshake probes, and expects to be turned down
+        if self._session.tools is None:  # the handshake probes for features, and expects some rejections
             return False
         from_mcp = "json" in response.headers.get("Content-Type", "") or status == 413
         return not from_mcp or status in (401, 403, 408, 429, 502, 503, 504)
 
 
-class _Bounded(httpx2.AsyncByteStream):
+class _BoundedStream(httpx2.AsyncByteStream):
+    """A response body that raises once it exceeds MAX_BYTES."""
+
     def __init__(self, response: httpx2.Response) -> None:
         assert isinstance(response.stream, httpx2.AsyncByteStream)
         self._stream, self._chunks = response.stream, aiter(response.stream)
-        # These are the errors that the SDK pins on the one request.
+        # With these errors the SDK fails only this request, and keeps the session.
         events = response.headers.get("Content-Type", "").lower().startswith("text/event-stream")
         self._error = httpx2.SSEError if events else httpx2.StreamError
 
@@ -153,7 +162,7 @@ class _Bounded(httpx2.AsyncByteStream):
             yield chunk
 
     async def aclose(self) -> None:
-        """The SDK stops reading just short of the end, which would cost a new connection for every call."""
+        """Drain the body. The SDK stops just short of its end, which would cost each call a new connection."""
         try:
             with anyio.move_on_after(0.1), suppress(httpx2.HTTPError):
                 async for _ in self._chunks:
@@ -162,8 +171,8 @@ class _Bounded(httpx2.AsyncByteStream):
             await self._stream.aclose()
 
 
-class _IntoBox(httpx2.AsyncHTTPTransport):
-    """Every connection goes to one port of the sandbox, whatever host a URL names."""
+class _BoxTransport(httpx2.AsyncHTTPTransport):
+    """A transport that sends every connection to one port of a sandbox, whatever host the URL names."""
 
     def __init__(self, connect: Connect, port: int) -> None:
         # The base class takes no network backend, and would spend milliseconds on a TLS context.
@@ -177,7 +186,7 @@ class _BoxNetwork(httpcore2.AsyncNetworkBackend):
     def __init__(self, connect: Connect, port: int) -> None:
         self._connect, self._port = connect, port
 
-    async def connect_tcp(self, *ignored: Any, **also_ignored: Any) -> httpcore2.AsyncNetworkStream:
+    async def connect_tcp(self, *args: Any, **kwargs: Any) -> httpcore2.AsyncNetworkStream:
         try:
             return _BoxStream(*await self._connect(self._port))
         except OSError as error:
@@ -206,5 +215,5 @@ class _BoxStream(httpcore2.AsyncNetworkStream):
             self._writer.transport.abort()  # close() would wait for a server that has stopped reading
 
     def get_extra_info(self, info: str) -> Any:
-        """The pool drops an idle connection that is readable, since the server has closed it."""
+        """Report a closed connection as readable, which makes the pool drop it."""
         return self._reader.at_eof() or self._writer.is_closing() if info == "is_readable" else None

@@ -1,7 +1,7 @@
-"""One connection to an MCP server, held by a task of its own.
+"""One connection to an MCP server, held open by a dedicated task.
 
-The SDK's contexts must be left by the task that entered them, last in first out, and a failing transport cancels
-that task. In a task of their own, they put no such demands on episodes.
+The SDK's context managers must be exited by the task that entered them, in reverse order, and a failing transport
+cancels that task. Holding them in a dedicated task keeps those constraints away from episodes.
 """
 
 import asyncio
@@ -19,70 +19,78 @@ from rnowflow import __version__
 from rnowflow.errors import Refused, Unavailable
 
 MAX_BYTES = 16 * 2**20
-"""Of one message from a server, and of its whole list of tools."""
+"""The size limit for one message from a server, and for its whole list of tools."""
 
-Reach = Callable[["Session"], AbstractAsyncContextManager[Client]]
+Connector = Callable[["Session"], AbstractAsyncContextManager[Client]]
+"""Connects to a server over one transport, and reports that transport's errors to the session."""
 
 
 class Session:
-    def __init__(self, reach: Reach, timeout: float) -> None:
-        self.settled = asyncio.Event()
-        """Set once it has `tools`, or has failed to connect."""
-        self.tools: list[types.Tool] | None = None
-        self.fault: str | None = None
-        """The transport's own account of what is wrong, which says more than the SDK's "Connection closed"."""
-        self.refusal: Refused | None = None
-        """From a sandbox that offers no way in."""
-        self.fragile = False
-        """Whether one call may have ended it, by crashing its process or with a result too large to stream."""
-        self.retired = False
-        self._client: Client | None = None
-        self._calls = 0
-        self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeout)
-        self._task = asyncio.create_task(self._hold(reach, timeout))
+    """One connection to a server. It starts connecting when it is created, and has `timeout` seconds for that."""
 
-    async def _hold(self, reach: Reach, timeout: float) -> None:
+    def __init__(self, connector: Connector, timeout: float) -> None:
+        self.ready = asyncio.Event()
+        """Set once the session has its `tools`, or has failed to connect."""
+        self.tools: list[types.Tool] | None = None
+        self.failure: str | None = None
+        """The transport's description of what went wrong, which says more than the SDK's "Connection closed"."""
+        self.refusal: Refused | None = None
+        """Set if the server is in a sandbox that can't be connected to at all."""
+        self.crashable = False
+        """Whether a single call can end the session, by crashing the server or with an oversized result."""
+        self.retired = False
+        """Whether the session takes no new calls."""
+        self._client: Client | None = None
+        self._calls_in_flight = 0
+        self._scope = anyio.CancelScope(deadline=anyio.current_time() + timeout)
+        self._task = asyncio.create_task(self._run(connector, timeout))
+
+    async def _run(self, connector: Connector, timeout: float) -> None:
         try:
             with self._scope:
-                async with reach(self) as self._client:
-                    self.tools, self.fault = await _list_tools(self._client), None
+                async with connector(self) as self._client:
+                    self.tools, self.failure = await _list_tools(self._client), None
                     self._scope.deadline = math.inf
-                    self.settled.set()
+                    self.ready.set()
                     await anyio.sleep_forever()
             if not self.retired:
-                self.fault = f"it was not ready within {timeout:g} s" + (f"; {self.fault}" if self.fault else "")
+                self.failure = f"it was not ready within {timeout:g} s" + (
+                    f"; {self.failure}" if self.failure else ""
+                )
         except Exception as error:
-            self.fault = self.explain(error)
+            self.failure = self.explain(error)
             self.refusal = error if isinstance(error, Refused) else None
         finally:
             self.retired = True
-            self.settled.set()
+            self.ready.set()
 
     @contextmanager
-    def in_use(self) -> Iterator[Client]:
+    def use(self) -> Iterator[Client]:
+        """Lend the client to one call. A retired session stays open until its last call has ended."""
         if self._client is None or self._scope.cancel_called or self.ended:
             raise ConnectionClosedError(types.CONNECTION_CLOSED, "Connection closed")
-        self._calls += 1
+        self._calls_in_flight += 1
         try:
             yield self._client
         finally:
-            self._calls -= 1
+            self._calls_in_flight -= 1
             if self.retired:
                 self.retire()
 
     def explain(self, error: BaseException) -> str:
+        """Return the most specific description available of why the session failed with `error`."""
         error = root_cause(error)
-        return self.fault or str(error) or type(error).__name__
+        return self.failure or str(error) or type(error).__name__
 
     def retire(self) -> None:
-        """Take no new call, and end after those in flight."""
+        """Take no new calls, and end after those in flight."""
         self.retired = True
-        if not self._calls:
+        if not self._calls_in_flight:
             self._scope.cancel()
 
-    def end(self, fault: str | None = None) -> None:
-        """Fail the calls in flight."""
-        self.retired, self.fault = True, self.fault or fault
+    def end(self, failure: str | None = None) -> None:
+        """End the session immediately, which fails the calls in flight."""
+        self.retired, self.failure = True, self.failure or failure
         self._scope.cancel()
 
     @property
@@ -94,25 +102,26 @@ class Session:
         await asyncio.wait([self._task])
 
 
-def client_on(transport: Any, mode: Literal["auto", "legacy"] = "auto") -> Client:
-    # An output schema is the server's to write, and checking one can take any time.
-    ourselves = types.Implementation(name="rnowflow", version=__version__)
-    return Client(transport, mode=mode, client_info=ourselves, cache=None, validate_tool_results=False)
+def make_client(transport: Any, mode: Literal["auto", "legacy"] = "auto") -> Client:
+    """Return an SDK client. It validates no results, since a server's output schema can take any time to check."""
+    client_info = types.Implementation(name="rnowflow", version=__version__)
+    return Client(transport, mode=mode, client_info=client_info, cache=None, validate_tool_results=False)
 
 
 def root_cause(error: BaseException) -> BaseException:
+    """Unwrap exception groups and the SDK's ConnectionClosedError."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return (error.__cause__ or error) if isinstance(error, ConnectionClosedError) else error
 
 
-def is_loss(error: Exception) -> bool:
-    """Whether the connection failed, rather than the tool."""
+def is_connection_loss(error: Exception) -> bool:
+    """Return whether the connection failed, rather than the tool."""
     if isinstance(error, ConnectionClosedError | SessionNotFoundError):
         return True
-    # How servers say that they are shutting down, or have forgotten us since a restart.
-    farewell = isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED
-    return farewell and re.search(r"^Connection closed$|session ID|not initialized", str(error)) is not None
+    # Servers send these messages when they shut down, or when a restart has made them forget the session.
+    is_closed = isinstance(error, MCPError) and error.code == types.CONNECTION_CLOSED
+    return is_closed and re.search(r"^Connection closed$|session ID|not initialized", str(error)) is not None
 
 
 async def _list_tools(client: Client) -> list[types.Tool]:

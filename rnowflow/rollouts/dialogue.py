@@ -25,7 +25,7 @@ class ContextFull(MessagesRejected):
 
 
 def split_prefill(messages: Sequence[Message]) -> tuple[list[Message], Message | None]:
-    """Split a prompt into its complete turns and its prefill: a final assistant message, for the model to continue."""
+    """Split a prompt into complete turns and a prefill: a final assistant message for the model to continue."""
     if messages and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls"):
         return list(messages[:-1]), messages[-1]
     return list(messages), None
@@ -157,7 +157,7 @@ class _TokenDialogue(Dialogue):
         return replace(self, prompt=prompt, prefill_length=0)
 
     def _segments_with(self, completion: Completion) -> tuple[Segment, ...]:
-        """Append a completion to the last segment if its prompt starts with that segment, or else start a new one."""
+        """Append a completion to the last segment if its prompt starts with that segment, or start a new one."""
         finished, current = self.segments, Segment(tokens=(), sampled=[], logprobs=[], versions=[])
         if finished and self.prompt[: len(finished[-1].tokens)] == finished[-1].tokens:
             finished, current = finished[:-1], finished[-1]

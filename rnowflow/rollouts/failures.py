@@ -24,7 +24,9 @@ def mean_scores(groups: Sequence[Group]) -> dict[str, float]:
     """
     counted = [(group.entry, episode) for group in groups for episode in group.episodes if episode.error is None]
     row_rewards = {name for entry, _ in counted for name in entry.rewards}
-    failed_rewards = {episode.failure.reward for _, episode in counted if episode.failure and episode.failure.reward}
+    failed_rewards = {
+        episode.failure.reward for _, episode in counted if episode.failure and episode.failure.reward
+    }
     means = {}
     for name in sorted(row_rewards.union(failed_rewards, *(episode.scores for _, episode in counted))):
         # A reward that no row names comes from the config, and applies to every row.

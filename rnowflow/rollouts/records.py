@@ -39,7 +39,7 @@ def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[
 
 
 def outcome_of(episode: Episode) -> dict[str, Any]:
-    """Return a record's `passed`, the kind of its `failure`, and in `errors` the message of a failure or outage."""
+    """Return a record's `passed`, the kind of its `failure`, and in `errors` the text of a failure or outage."""
     problem = episode.failure or episode.error
     return {
         "passed": episode.passed,

@@ -47,7 +47,7 @@ class Rescorer:
 def is_fully_stored(
     entry: Entry, messages: Sequence[Message], *, sandboxed_rewards: Collection[str], include_thinking: bool
 ) -> bool:
-    """Return False if rewards would need what is never stored: a sandbox's files, a tool's image or raw thinking."""
+    """Return False if rewards need what isn't stored: a sandbox's files, a tool's image or raw thinking."""
     turns = messages[len(split_prefill(entry.messages)[0]) :]
     tool_results = [message["content"] for message in turns if message["role"] == "tool"]
     if tool_results and any(name in sandboxed_rewards for name in entry.rewards):

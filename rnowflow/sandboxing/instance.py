@@ -17,7 +17,7 @@ from rnowflow.usercode.client import ARGUMENTS, UserCodeError, Worker
 from rnowflow.utils.clock import Clock
 
 if TYPE_CHECKING:
-    from rnowflow.mcp.servers import McpServer
+    from rnowflow.mcp.client import McpServer
 
 PROJECT_ROOT = Path("/project")
 """The folder that tracebacks in a sandbox show for the project's files. Nothing is written there."""
@@ -68,7 +68,7 @@ class SandboxInstance:
         self, address: str, name: str, arguments: dict[str, Any], timeout: float, clock: Clock
     ) -> ToolResult:
         """Call a tool of an MCP server that runs in the sandbox."""
-        from rnowflow.mcp.servers import ServerLost
+        from rnowflow.mcp.client import ServerLost
 
         server = await self.server(address)
         self._last_kind = "tool"
@@ -83,14 +83,14 @@ class SandboxInstance:
         return result
 
     async def finish(self) -> None:
-        """Raise EpisodeFailed if the last tool call destroyed the sandbox, which it can do after it has returned."""
+        """Raise EpisodeFailed if the last tool call destroyed the sandbox, even after it returned."""
         with suppress(Unavailable):  # the episode has no further need of the sandbox
             if self._last_kind == "tool":
                 await self._raise_if_lost()
 
     async def server(self, address: str) -> McpServer:
         """Return the client of an MCP server in the sandbox, connecting on first use."""
-        from rnowflow.mcp.servers import McpServer
+        from rnowflow.mcp.client import McpServer
 
         if address not in self._servers:
             self._servers[address] = await McpServer.open(
@@ -119,7 +119,7 @@ class SandboxInstance:
             raise EpisodeFailed("the sandbox's disk was filled", overflow)
 
     async def _raise_if_lost(self) -> None:
-        """Raise EpisodeFailed if the model's code may have destroyed the sandbox, and Unavailable for an outage."""
+        """Raise EpisodeFailed if the model's code may have destroyed the sandbox, or Unavailable for an outage."""
         alive = await self._box.alive()
         await self._raise_if_full()
         if not (alive or self._box.interruption):

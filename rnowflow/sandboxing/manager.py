@@ -175,7 +175,7 @@ def _any_sandboxed(functions: Functions, names: Iterable[str] | None) -> bool:
 
 
 async def _check_import(instance: SandboxInstance, functions: Functions, image: str) -> None:
-    """Import tools.py or rewards.py in a sandbox. If the host never imported it, take its signatures from there."""
+    """Import tools.py or rewards.py in a sandbox. If the host never imported it, take its signatures there."""
     try:
         described = (await instance.load(functions))["functions"]
     except UserCodeError as error:

@@ -121,7 +121,7 @@ def _has_started(starting: asyncio.Future[SandboxInstance]) -> bool:
 
 
 class Lease:
-    """One episode's claim on a sandbox. `await lease.instance()` takes the sandbox, and always returns the same."""
+    """One episode's claim on a sandbox. `await lease.instance()` returns it, once it has started."""
 
     def __init__(self, instance: Callable[[], Awaitable[SandboxInstance]]) -> None:
         self.instance = instance

@@ -30,7 +30,7 @@ from rnowflow.utils.clock import Clock
 from rnowflow.utils.redaction import conceal, redact, without_cut_secret
 
 if TYPE_CHECKING:
-    from rnowflow.mcp.servers import McpServer
+    from rnowflow.mcp.client import McpServer
 
 log = logging.getLogger(__name__)
 
@@ -105,7 +105,11 @@ class Toolbox:
     """All of a project's tools: those of tools.py, and those of its MCP servers."""
 
     def __init__(
-        self, settings: ToolSettings, pool: WorkerPool | None, servers: Sequence[McpServer], sandboxes: SandboxManager | None
+        self,
+        settings: ToolSettings,
+        pool: WorkerPool | None,
+        servers: Sequence[McpServer],
+        sandboxes: SandboxManager | None,
     ) -> None:
         self._settings, self._pool, self._sandboxes = settings, pool, sandboxes
         self._timeout = settings.rollout.tool_timeout
@@ -144,7 +148,9 @@ class Toolbox:
             _add_server_tools(tools, schemas, label_of(address), partial(self._call_server_in_sandbox, address))
         return tools
 
-    async def _run_function(self, name: str, context: CallContext, arguments: dict[str, Any], seed: int) -> ToolResult:
+    async def _run_function(
+        self, name: str, context: CallContext, arguments: dict[str, Any], seed: int
+    ) -> ToolResult:
         function = self._settings.functions.defined[name]
         runner = context.sandbox if function.sandbox else self._pool
         assert runner is not None
@@ -197,7 +203,9 @@ async def execute_call(
     return ToolResult(text, result.images, True), Call(name=name, outcome="failed", error=text[:500])
 
 
-def _add_server_tools(tools: dict[str, Tool], schemas: Mapping[str, ToolSchema], origin: str, run: Callable[..., Any]) -> None:
+def _add_server_tools(
+    tools: dict[str, Tool], schemas: Mapping[str, ToolSchema], origin: str, run: Callable[..., Any]
+) -> None:
     if clashes := [name for name in schemas if name in tools]:
         cause = f"{origin} and {tools[clashes[0]].origin} both have a tool named {', '.join(clashes)}"
         raise Refused(cause, "rename the tool in one of them, or remove a server from rollout.mcp_url")
@@ -218,7 +226,7 @@ def _parse_result(reply: dict[str, Any]) -> ToolResult:
 
 
 async def _open_server(settings: ToolSettings, address: str) -> McpServer:
-    from rnowflow.mcp.servers import McpServer
+    from rnowflow.mcp.client import McpServer
 
     is_stdio = address.startswith("stdio:")
     python = await asyncio.to_thread(project_python, settings.folder) if is_stdio else sys.executable

@@ -17,7 +17,7 @@ from starlette.responses import RedirectResponse, Response
 from rnowflow.config.addresses import address_fault, label_of, sandbox_port
 from rnowflow.errors import Refused, Unavailable
 from rnowflow.mcp import http as mcp_http
-from rnowflow.mcp.servers import McpServer, _result
+from rnowflow.mcp.client import McpServer, _tool_result
 from rnowflow.types import ToolResult
 from tests.support.endpoints import FakeEndpoint
 from tests.support.mcp_servers import Served
@@ -157,7 +157,7 @@ async def test_a_call_that_crashes_its_server_fails_and_the_calls_beside_it_meet
 )
 def test_structured_content_is_kept_unless_the_text_holds_it(texts, structured, added):
     blocks = [types.TextContent(type="text", text=text) for text in texts]
-    result = _result(types.CallToolResult(content=blocks, structured_content=structured))
+    result = _tool_result(types.CallToolResult(content=blocks, structured_content=structured))
     assert result.text == "\n".join(texts + [json.dumps(structured)] * added)
 
 
@@ -172,7 +172,7 @@ async def test_a_command_that_fails_says_why():
 def test_a_stdio_server_dies_with_a_killed_trainer(tmp_path):
     script = f"""
 import asyncio, pathlib
-from rnowflow.mcp.servers import McpServer
+from rnowflow.mcp.client import McpServer
 address = "stdio:sh -c 'sleep 600 & echo $$ $! > pids.tmp; mv pids.tmp pids; wait'"
 asyncio.run(McpServer.open(address, folder=pathlib.Path(), python={sys.executable!r}, secrets={{}}))
 """

@@ -1,4 +1,4 @@
-"""The tools of one MCP server. Importing the SDK is slow, so import this module only when there is a server."""
+"""The client of one MCP server. The SDK is slow to import, so import this module only when there is a server."""
 
 import asyncio
 import base64
@@ -17,8 +17,8 @@ from mcp import InputRequiredRoundsExceededError, MCPError, types
 
 from rnowflow.config import addresses
 from rnowflow.errors import Refused, Unavailable
-from rnowflow.mcp.http import Connect, connect_http, is_passing
-from rnowflow.mcp.session import Reach, Session, is_loss
+from rnowflow.mcp.http import Connect, connect_http, is_transient
+from rnowflow.mcp.session import Connector, Session, is_connection_loss
 from rnowflow.mcp.stdio import connect_stdio
 from rnowflow.types import MAX_IMAGES, ToolResult, ToolSchema
 from rnowflow.utils.credentials import is_secret
@@ -26,13 +26,13 @@ from rnowflow.utils.redaction import conceal, redact, register
 
 _MAX_ERROR = 4000
 
-# They log whole URLs and messages, to handlers that don't redact. What matters of it is in our errors.
+# These libraries log whole URLs and messages, to handlers that don't redact. Our errors carry what matters.
 for _library in ("mcp", "client", "httpx2", "httpcore2"):
     logging.getLogger(_library).setLevel(logging.CRITICAL + 1)
 
 
 class ServerLost(Unavailable):
-    """The connection to a server ended or can't be made, as opposed to a server that asks for patience."""
+    """The connection to a server ended or can't be made. A server that is only busy raises plain Unavailable."""
 
 
 class McpServer:
@@ -40,12 +40,12 @@ class McpServer:
 
     tools: dict[str, ToolSchema]
 
-    def __init__(self, label: str, start: Callable[[], Session], keys: list[str]) -> None:
+    def __init__(self, label: str, new_session: Callable[[], Session], keys: list[str]) -> None:
         self.label = label
-        self._start, self._keys = start, keys
-        self._trying_alone = asyncio.Semaphore(4)
-        self._sessions = [start()]
-        """The last is the one in use. Those before it were lost, and end with their last call."""
+        self._new_session, self._keys = new_session, keys
+        self._isolated_retries = asyncio.Semaphore(4)
+        self._sessions = [new_session()]
+        """The last session is the current one. Earlier ones are retired, and end with their last call."""
         self._closed = False
 
     @classmethod
@@ -59,78 +59,79 @@ class McpServer:
         connect: Connect | None = None,
         timeout: float = 60,
     ) -> Self:
-        """With `connect`, the server is in a sandbox, and has `timeout` seconds to start listening."""
-        if fault := addresses.address_fault(address, secrets):
-            raise Refused(*fault)
+        """Connect to a server and list its tools, within `timeout` seconds. With `connect`, it is in a sandbox."""
+        if problem := addresses.address_fault(address, secrets):
+            raise Refused(*problem)
         register(secrets)
         label = redact(addresses.label_of(address))
         keys: list[str] = []
         if address.strip().startswith(addresses.STDIO):
             command, variables = addresses.command_of(address, secrets)
             register(variables)
-            reach: Reach = partial(connect_stdio, command, folder, python, variables)
+            connector: Connector = partial(connect_stdio, command, folder, python, variables)
         else:
             url = addresses.url_of(address, secrets)
             if connect is None and urlsplit(url).hostname == "localhost":
-                cause = f"the MCP server {label} is inside a sandbox, and there is none"
-                raise Refused(cause, "give the entry a `docker` image, or write 127.0.0.1 for this machine")
-            reach = partial(connect_http, url, connect)
+                cause = f"the MCP server {label} is on localhost, which means a sandbox, but there is none"
+                raise Refused(cause, "give the row a `docker` image, or write 127.0.0.1 for this machine")
+            connector = partial(connect_http, url, connect)
             keys = [value for name, value in parse_qsl(urlsplit(url).query) if is_secret(name, value)]
 
-        server = cls(label, partial(Session, reach, timeout), keys)
+        server = cls(label, partial(Session, connector, timeout), keys)
         try:
-            server.tools = {tool.name: _schema(tool) for tool in (await server._ready(server._sessions[0]))}
+            tools = await server._wait_until_ready(server._sessions[0])
+            server.tools = {tool.name: _schema(tool) for tool in tools}
         except BaseException:
             await server.close()
             raise
         return server
 
     async def call(self, name: str, arguments: dict[str, Any], timeout: float) -> ToolResult:
-        """Raises Unavailable if the server is lost, and the next call connects again."""
+        """Call a tool. Raises Unavailable if the server is busy or lost. The call after a loss reconnects."""
         try:
-            # What the transport can't encode would end the session, with the calls of other episodes.
+            # Arguments that the transport can't encode would end the session, and other episodes' calls with it.
             json.dumps(arguments, allow_nan=False, ensure_ascii=False).encode()
         except (ValueError, RecursionError) as error:
             return ToolResult(f"The arguments are not valid JSON: {error}", failed=True)
 
-        session = self._session()
-        await self._ready(session)
+        session = self._current_session()
+        await self._wait_until_ready(session)
         try:
             return await self._call(session, name, arguments, timeout)
         except ServerLost:
-            if session.fragile and (fault := await self._fault_when_alone(name, arguments, timeout)):
-                return ToolResult(f"The tool {name} failed: {fault}", failed=True)
+            if session.crashable and (failure := await self._retry_in_isolation(name, arguments, timeout)):
+                return ToolResult(f"The tool {name} failed: {failure}", failed=True)
             raise
 
     async def _call(self, session: Session, name: str, arguments: dict[str, Any], timeout: float) -> ToolResult:
         try:
-            with session.in_use() as client, anyio.fail_after(timeout):
-                result = _result(await client.call_tool(name, arguments))
+            with session.use() as client, anyio.fail_after(timeout):
+                result = _tool_result(await client.call_tool(name, arguments))
         except TimeoutError:
             return ToolResult(f"The tool {name} timed out after {timeout:g} s.", failed=True)
         except (MCPError, InputRequiredRoundsExceededError, ValueError, RuntimeError) as error:
-            if not is_loss(error):
+            if not is_connection_loss(error):
                 cause = self._scrubbed(str(error))[:_MAX_ERROR]
                 return ToolResult(f"The tool {name} failed: {cause}", failed=True)
-            if is_passing(error):
+            if is_transient(error):
                 raise Unavailable(self._describe("is unavailable", session.explain(error))) from None
             session.retire()
             raise ServerLost(self._describe("was lost", session.explain(error))) from None
         return replace(result, text=self._scrubbed(result.text))
 
-    async def _fault_when_alone(self, name: str, arguments: dict[str, Any], timeout: float) -> str | None:
-        """Repeat a call in a session that no other call uses, and say how that was lost if it was.
+    async def _retry_in_isolation(self, name: str, arguments: dict[str, Any], timeout: float) -> str | None:
+        """Repeat a call in a session of its own. If the call ends that session too, return how.
 
-        A call that crashes its server is no outage, or a model could have its episode left out at will.
+        A call that crashes its server must not count as an outage, or a model could get its episode left out.
         """
-        async with self._trying_alone:
-            session = self._start()
+        async with self._isolated_retries:
+            session = self._new_session()
             try:
-                await session.settled.wait()
+                await session.ready.wait()
                 if session.tools is not None:
                     await self._call(session, name, arguments, timeout)
             except ServerLost as loss:
-                return str(loss) if session.fragile else None
+                return str(loss) if session.crashable else None
             finally:
                 await session.close()
         return None
@@ -139,18 +140,18 @@ class McpServer:
         self._closed = True
         await asyncio.gather(*(session.close() for session in self._sessions))
 
-    def _session(self) -> Session:
+    def _current_session(self) -> Session:
         if self._closed:
             raise Unavailable(f"the MCP server {self.label} is closed")
         if self._sessions[-1].retired:
-            self._sessions = [*(session for session in self._sessions if not session.ended), self._start()]
+            self._sessions = [*(session for session in self._sessions if not session.ended), self._new_session()]
         return self._sessions[-1]
 
-    async def _ready(self, session: Session) -> list[types.Tool]:
-        await session.settled.wait()
+    async def _wait_until_ready(self, session: Session) -> list[types.Tool]:
+        await session.ready.wait()
         if session.tools is None:
-            fault = self._describe("can't be reached", session.fault or "it was closed")
-            raise session.refusal or ServerLost(fault)
+            failure = self._describe("can't be reached", session.failure or "it was closed")
+            raise session.refusal or ServerLost(failure)
         return session.tools
 
     def _describe(self, state: str, cause: str) -> str:
@@ -170,7 +171,8 @@ def _schema(tool: types.Tool) -> ToolSchema:
     return {"type": "function", "function": function}
 
 
-def _result(result: types.CallToolResult) -> ToolResult:
+def _tool_result(result: types.CallToolResult) -> ToolResult:
+    """Convert an MCP result to text and images."""
     texts: list[str] = []
     images: list[str] = []
     for block in result.content:
@@ -180,30 +182,31 @@ def _result(result: types.CallToolResult) -> ToolResult:
             case types.ResourceLink(name=name, uri=uri):
                 texts.append(f"{name}: {uri}")
             case (
-                types.ImageContent(data=data, mime_type=kind)
-                | types.AudioContent(data=data, mime_type=kind)
-                | types.BlobResourceContents(blob=data, mime_type=kind)
+                types.ImageContent(data=data, mime_type=mime_type)
+                | types.AudioContent(data=data, mime_type=mime_type)
+                | types.BlobResourceContents(blob=data, mime_type=mime_type)
             ):
-                if len(images) < MAX_IMAGES and (image := _data_url(data, kind or "")):
+                if len(images) < MAX_IMAGES and (image := _data_url(data, mime_type or "")):
                     images.append(image)
                 else:
-                    texts.append(f"[{kind or 'binary'} content that can't be shown]")
-    if result.structured_content is not None and not _already_holds(texts, result.structured_content):
+                    texts.append(f"[{mime_type or 'binary'} content that can't be shown]")
+    if result.structured_content is not None and not _text_repeats(texts, result.structured_content):
         texts.append(json.dumps(result.structured_content, ensure_ascii=False))
     return ToolResult("\n".join(texts), tuple(images), result.is_error)
 
 
-def _already_holds(texts: list[str], structured: Any) -> bool:
-    """Whether the text blocks repeat the structured content, as the protocol advises for older clients."""
+def _text_repeats(texts: list[str], structured: Any) -> bool:
+    """Return whether the text blocks repeat the structured content, as the protocol advises for older clients."""
     values = [_json_or_text(text) for text in texts]
-    readings = [*values, *texts, values, texts] if texts else []
-    # SDKs wrap a result that is no object as {"result": ...}, and send a list as one block for each item.
+    interpretations = [*values, *texts, values, texts] if texts else []
+    # SDKs wrap a result that isn't an object as {"result": ...}, and send a list as one block for each item.
     if isinstance(structured, dict) and len(structured) == 1:
         ((key, wrapped),) = structured.items()
-        if (key == "result" or isinstance(wrapped, str)) and wrapped in readings:
+        if (key == "result" or isinstance(wrapped, str)) and wrapped in interpretations:
             return True
     without_spaces = "".join("".join(texts).split())
-    return structured in readings or "".join(json.dumps(structured, ensure_ascii=False).split()) in without_spaces
+    compact_json = "".join(json.dumps(structured, ensure_ascii=False).split())
+    return structured in interpretations or compact_json in without_spaces
 
 
 def _json_or_text(text: str) -> Any:
@@ -213,10 +216,11 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def _data_url(data: str, kind: str) -> str | None:
+def _data_url(data: str, mime_type: str) -> str | None:
+    """Return a data URL for base64 `data`, or None if it isn't a raster image in valid base64."""
     data = "".join(data.split())
     try:
-        is_image = re.fullmatch(r"image/(?!svg)[\w.+-]+", kind) and base64.b64decode(data, validate=True)
+        is_image = re.fullmatch(r"image/(?!svg)[\w.+-]+", mime_type) and base64.b64decode(data, validate=True)
     except ValueError:
         return None
-    return f"data:{kind};base64,{data}" if is_image else None
+    return f"data:{mime_type};base64,{data}" if is_image else None
