@@ -1,4 +1,4 @@
-"""Translates between our messages and those that chat endpoints accept and return."""
+"""Converts between rnowflow's messages and the Chat Completions wire format."""
 
 import json
 from collections.abc import Sequence
@@ -11,41 +11,44 @@ _FIELDS = ("role", "content", "name", "tool_calls", "tool_call_id", "reasoning_c
 
 
 def to_wire(messages: Sequence[Message], with_reasoning: bool) -> list[Message]:
-    """Endpoints take no image from a tool, so images follow a turn's last result, in a user message."""
+    """Return the messages as endpoints accept them.
+
+    Endpoints take no image in a tool message, so a turn's images follow its last result, in a user message.
+    """
     wire: list[Message] = []
-    for are_results, run in groupby(messages, key=lambda message: message["role"] == "tool"):
-        moved: list[dict[str, Any]] = []
-        for message in run:
+    for are_results, consecutive in groupby(messages, key=lambda message: message["role"] == "tool"):
+        images: list[dict[str, Any]] = []
+        for message in consecutive:
             sent = {name: message[name] for name in _FIELDS if message.get(name)}
             sent.setdefault("content", "")
             if are_results:
                 sent.pop("name", None)
-                moved += _take_images(sent)
+                images += _take_images(sent)
             if "tool_calls" in sent:
-                sent["tool_calls"] = [_sendable(call) for call in sent["tool_calls"]]
-            # Some models need the thinking that led to a call, to go on from its result. None needs the rest.
+                sent["tool_calls"] = [_call_to_wire(call) for call in sent["tool_calls"]]
+            # Some models need the thinking that led to a call to continue from its result. None needs the rest.
             if not (with_reasoning and "tool_calls" in sent):
                 sent.pop("reasoning_content", None)
             wire.append(sent)
-        if moved:
-            wire.append({"role": "user", "content": moved})
+        if images:
+            wire.append({"role": "user", "content": images})
     return wire
 
 
 def _take_images(result: Message) -> list[dict[str, Any]]:
+    """Remove the images from a tool message, and return them as the content parts of a user message."""
     parts = result["content"]
     if isinstance(parts, str):
         return []
     images = [part for part in parts if part["type"] == "image_url"]
     result["content"] = _text(parts) or ("(see the image below)" if images else "")
-    return (
-        [{"type": "text", "text": f"From the tool call {result.get('tool_call_id')}:"}, *images] if images else []
-    )
+    caption = {"type": "text", "text": f"From the tool call {result.get('tool_call_id')}:"}
+    return [caption, *images] if images else []
 
 
-def _sendable(call: dict[str, Any]) -> dict[str, Any]:
-    """Servers parse the calls in a history, and reject all of it for one that the model wrote badly."""
-    arguments = _as_text(call["function"].get("arguments"))
+def _call_to_wire(call: dict[str, Any]) -> dict[str, Any]:
+    """Make a tool call valid, since servers reject a whole conversation for one malformed call in it."""
+    arguments = _arguments_text(call["function"].get("arguments"))
     try:
         valid = isinstance(json.loads(arguments), dict)
     except (ValueError, RecursionError):
@@ -58,47 +61,53 @@ def _sendable(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def prefill_of(messages: Sequence[Message]) -> str | None:
-    """The start of the reply, if the last message is one that the model is to continue."""
+    """Return the start of the reply, if the last message is one that the model is to continue."""
     last = messages[-1]
     return _text(last.get("content")) if last["role"] == "assistant" and not last.get("tool_calls") else None
 
 
-def from_wire(answer: Any, prefill: str | None = None) -> Reply:
-    """Raises LookupError, TypeError or AttributeError if it is no chat completion."""
-    choice = answer["choices"][0]
-    given, finish = choice["message"], choice.get("finish_reason")
+def from_wire(completion: Any, prefill: str | None = None) -> Reply:
+    """Parse a chat completion. Raises LookupError, TypeError or AttributeError if `completion` isn't one."""
+    choice = completion["choices"][0]
+    received, finish = choice["message"], choice.get("finish_reason")
     if finish in ("error", "abort"):
         raise LookupError(finish)
-    text = (prefill or "") + _text(given.get("content") or given.get("refusal"))
-    content, thinking, written = text, "", ""
-    if text.lstrip().startswith("<think>") or ("</think>" in text and "<think>" not in text):
-        thinking, _, content = text.lstrip().removeprefix("<think>").partition("</think>")
-        content = content.lstrip()
-        written = text[: len(text) - len(content)]
-        written = written if "<think>" in written else f"<think>{written}"  # the server's template opened it
+    text = (prefill or "") + _text(received.get("content") or received.get("refusal"))
+    content, thinking, raw_thinking = _split_thinking(text)
 
     message: Message = {"role": "assistant", "content": content}
-    if thinking := _text(given.get("reasoning_content") or given.get("reasoning")) or thinking.strip():
+    if thinking := _text(received.get("reasoning_content") or received.get("reasoning")) or thinking.strip():
         message["reasoning_content"] = thinking
-        cut_off = finish == "length" and not (content or given.get("tool_calls"))
-        written = written or f"<think>{thinking}" + ("" if cut_off else "</think>\n\n")
-    if calls := given.get("tool_calls"):
-        message["tool_calls"] = [_call(call) for call in calls]
-    usage = answer.get("usage") or {}
+        cut_off = finish == "length" and not (content or received.get("tool_calls"))
+        raw_thinking = raw_thinking or f"<think>{thinking}" + ("" if cut_off else "</think>\n\n")
+    if calls := received.get("tool_calls"):
+        message["tool_calls"] = [_call_from_wire(call) for call in calls]
+    usage = completion.get("usage") or {}
     tokens = usage.get("total_tokens") or (usage.get("prompt_tokens") or 0) + (usage.get("completion_tokens") or 0)
     ended: Literal["length", "stop"] = "length" if finish == "length" else "stop"
-    return Reply(message=message, ended=ended, context_tokens=tokens, thinking=written)
+    return Reply(message=message, ended=ended, context_tokens=tokens, thinking=raw_thinking)
 
 
-def _call(given: dict[str, Any]) -> dict[str, Any]:
-    """Fields that we don't know stay, since some services sign their calls and want the signature back."""
-    function = given.get("function") or {}
-    kept = {name: value for name, value in given.items() if value and name != "index"}
-    read = {"name": function.get("name") or "", "arguments": _as_text(function.get("arguments"))}
-    return {**kept, "type": "function", "function": read}
+def _split_thinking(text: str) -> tuple[str, str, str]:
+    """Return a reply's content, its inline thinking, and that thinking as it was written, with its tags."""
+    if not (text.lstrip().startswith("<think>") or ("</think>" in text and "<think>" not in text)):
+        return text, "", ""
+    thinking, _, content = text.lstrip().removeprefix("<think>").partition("</think>")
+    content = content.lstrip()
+    raw_thinking = text[: len(text) - len(content)]
+    # The opening tag is missing if the server's chat template put it in the prompt.
+    return content, thinking, raw_thinking if "<think>" in raw_thinking else f"<think>{raw_thinking}"
 
 
-def _as_text(arguments: Any) -> str:
+def _call_from_wire(call: dict[str, Any]) -> dict[str, Any]:
+    """Normalize a tool call. Unknown fields stay, since some services sign their calls and need that back."""
+    function = call.get("function") or {}
+    kept = {name: value for name, value in call.items() if value and name != "index"}
+    normalized = {"name": function.get("name") or "", "arguments": _arguments_text(function.get("arguments"))}
+    return {**kept, "type": "function", "function": normalized}
+
+
+def _arguments_text(arguments: Any) -> str:
     return arguments or "{}" if arguments is None or isinstance(arguments, str) else json.dumps(arguments)
 
 

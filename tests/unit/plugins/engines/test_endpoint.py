@@ -156,6 +156,30 @@ def test_each_failure_has_its_kind(answer, kind, text, requests):
     assert [sent.headers["Authorization"] for sent in api.requests] == [f"Bearer {KEY}"] * requests
 
 
+@pytest.mark.parametrize("key_name", [None, "MY_KEY"])
+def test_nothing_from_the_environment_or_about_this_machine_is_sent(key_name, monkeypatch):
+    for name in ("API_KEY", "ADMIN_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "ambient")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer ambient\nX-Team: ambient")
+    with FakeEndpoint(chat("hi")) as api, FakeEndpoint(chat("wrong host")) as other_api:
+        monkeypatch.setenv("OPENAI_BASE_URL", other_api.url)
+        assert ask(api, {"api_key_name": key_name}).message["content"] == "hi"
+    headers = {name.lower(): value for name, value in api.requests[0].headers.items()}
+    assert headers.pop("authorization", None) == (key_name and f"Bearer {KEY}")
+    standard = {"host", "accept", "accept-encoding", "connection", "content-length", "content-type", "user-agent"}
+    assert headers.keys() == standard
+    assert not other_api.requests
+
+
+def test_the_query_and_the_messages_are_sent_unchanged():
+    messages = [{"role": "user", "content": "half of a pair: \ud800"}]
+    with FakeEndpoint(chat("hi")) as api:
+        api.url += "?api-version=1&tag=a&tag=b%2Fc"
+        ask(api, messages=messages)
+    (sent,) = api.requests
+    assert (sent.path, sent.body["messages"]) == ("/v1/chat/completions?api-version=1&tag=a&tag=b%2Fc", messages)
+
+
 def test_a_silent_endpoint_times_out():
     with FakeEndpoint(Answer(delay=30)) as api, pytest.raises(Unavailable, match=r"request_timeout, 0.05 s"):
         ask(api, {"request_timeout": 0.05})
