@@ -1,4 +1,4 @@
-"""The parts that load a model, and turn its conversations into tokens and back."""
+"""The interfaces that load a model, and convert its conversations to tokens and back."""
 
 from __future__ import annotations
 
@@ -18,13 +18,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ChatOptions:
+    """The settings that a chat format is loaded with."""
+
     reasoning_mode: str | None = None
     tool_format: str | None = None
-    """How the model writes tool calls. None finds that out from its chat template."""
+    """The model's tool-call syntax. With None, it is detected from the chat template."""
     now: datetime
     """The date for templates that print one. It is the run's start, so a resumed run sees the same prompts."""
     base: str | None = None
-    """Where the model's config and processor are, if the tokenizer is loaded from an adapter's folder."""
+    """The base model, which holds the config and processor, if the tokenizer is loaded from an adapter."""
     uses_tools: bool = False
     """Whether the project offers tools or its rows hold calls. A saved template then has to print them."""
     teaches_reasoning: bool = False
@@ -32,9 +34,9 @@ class ChatOptions:
 
 
 class ChatFormat(ABC):
-    """Turns messages into token ids, and sampled ids into a message.
+    """Converts messages to token ids, and sampled ids to a message.
 
-    Messages are OpenAI's. An image is the part `{"type": "image_url", "image_url": {"url": DATA_URL}}`.
+    Messages are in OpenAI's format. An image is the part `{"type": "image_url", "image_url": {"url": DATA_URL}}`.
     """
 
     stop_ids: frozenset[int]
@@ -46,7 +48,7 @@ class ChatFormat(ABC):
 
     @abstractmethod
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> tuple[int, ...]:
-        """The prompt for the next assistant turn. Raises ValueError if the format can't hold the messages."""
+        """Return the prompt for the next assistant turn. Raise ValueError if the messages can't be rendered."""
 
     def extend(
         self,
@@ -55,30 +57,32 @@ class ChatFormat(ABC):
         added: Sequence[Message],
         tools: Sequence[ToolSchema] = (),
     ) -> tuple[int, ...]:
-        """The prompt after `added`, the tool results or user messages that follow the model's last turn.
+        """Return the prompt after `added`, the tool results or user messages that follow the model's last turn.
 
-        `tokens` is that turn's prompt and its sampled ids, and `history` the same as messages. The result starts
-        with `tokens`, unless the format rewrites history; then the episode goes on in a new segment.
+        `tokens` is that turn's prompt and sampled ids, and `history` is the same conversation as messages. The
+        result starts with `tokens`, unless the format rewrites history. In that case the episode continues in a
+        new segment.
         """
         return self.render([*history, *added], tools)
 
     def render_prefill(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> tuple[tuple[int, ...], list[int]]:
-        """For messages that end with an unfinished assistant turn: its prompt, and the reply so far."""
+        """Return the prompt and the partial reply, for messages that end with an unfinished assistant turn."""
         prompt, reply = self.render_turn(messages, tools)
         return prompt, reply[:-1]
 
     @abstractmethod
     def parse(self, prompt: Sequence[int], sampled: Sequence[int], tools: Sequence[ToolSchema] = ()) -> Message:
-        """The assistant's message: `content`, `reasoning_content` if it thought, `tool_calls` if it made any.
+        """Return the sampled turn as a message, with `reasoning_content` and `tool_calls` if it has them.
 
-        Without `tools`, all is content. A call that is cut off or malformed is a call too: its `arguments` is
-        the text as written, and its name "" if none can be read. The core gives an id to calls that have none.
+        Without `tools`, the whole reply is content. A truncated or malformed call still counts as a call: its
+        `arguments` is the text as written, and its name is "" if none can be read. The core gives an id to calls
+        that have none.
         """
 
     def written_thinking(self, prompt: Sequence[int], sampled: Sequence[int]) -> str:
-        """The text before the reply's content: the thinking as the model wrote it, in `<think>` tags.
+        """Return the thinking that precedes the reply's content, as the model wrote it, in `<think>` tags.
 
         The tags are closed only if the model ended its thought. The text is empty if it didn't think.
         """
@@ -90,25 +94,25 @@ class ChatFormat(ABC):
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
-        """The ids of text that follows other text."""
+        """Return the token ids of text that continues other text."""
 
     @abstractmethod
     def render_document(self, text: str) -> list[int]:
-        """Raw text as pretraining would have shown it, from a start token to an end token."""
+        """Return the ids of a pretraining document: the text between the model's BOS and EOS tokens."""
 
     def as_turns(self, messages: Sequence[Message]) -> list[Message]:
-        """The same conversation in turns that this model can take. Some make only one call in a turn."""
+        """Rewrite a conversation in turns that this model supports. Some models make only one call per turn."""
         return list(messages)
 
     @abstractmethod
     def render_turn(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> tuple[tuple[int, ...], list[int]]:
-        """For messages that end with the assistant's: its prompt, and its reply up to the stop token."""
+        """Return the prompt and the reply up to its stop token, for messages that end with an assistant turn."""
 
     @abstractmethod
     def shorten(self, text: str, tokens: int) -> str:
-        """The start of `text` that fits in this many tokens. Its cost doesn't grow with the part cut off."""
+        """Return the longest prefix of `text` that fits in `tokens`, without tokenizing the rest."""
 
     @abstractmethod
     def save(self, folder: Path) -> None:
@@ -129,24 +133,24 @@ class ModelFamily(ABC):
 
     @abstractmethod
     def count_parameters(self, path: str) -> int:
-        """The model's size, found without downloading its weights."""
+        """Return the model's parameter count, without downloading its weights."""
 
     @abstractmethod
     def load_model(
         self, path: str, device: torch.device, dtype: torch.dtype, *, quantized: bool = False
     ) -> PreTrainedModel:
-        """`quantized` asks for linear layers of 4 bits, as QLoRA trains on."""
+        """Load the model. With `quantized`, its linear layers are stored in 4 bits, for QLoRA."""
 
     def load_skeleton(self, path: str, dtype: torch.dtype) -> PreTrainedModel:
-        """The same model on the meta device, which holds no weights."""
+        """Build the model on the meta device, without its weights."""
         import torch
 
         return self.load_model(path, torch.device("meta"), dtype)
 
     def stream_model(self, path: str, dtype: torch.dtype) -> tuple[PreTrainedModel, ReadWeight]:
-        """A model whose buffers are on the CPU, and a function that reads the values of its parameters.
+        """Return the model with its buffers on the CPU, and a function that reads its parameters' values.
 
-        Each rank reads only its own rows of them. This default saves no memory: it loads the whole model.
+        Each rank reads only the rows of its shard. This default saves no memory, since it loads the whole model.
         """
         import torch
 
@@ -155,20 +159,21 @@ class ModelFamily(ABC):
         return model, lambda name, rows=_ALL: weights[name] if rows == _ALL else weights[name][rows]
 
     def quantization(self, path: str) -> str | None:
-        """The format of a checkpoint that is stored quantised, such as "MXFP4", "FP8" or "INT4"."""
+        """Return the checkpoint's quantisation format, such as "MXFP4", "FP8" or "INT4", or None."""
         return None
 
     def stored_bytes(self, path: str, dtype: torch.dtype) -> int:
-        """The size of the weights in an engine that keeps a quantised checkpoint quantised, as vLLM does."""
+        """Return the size of the weights in an engine that keeps them quantised, as vLLM does."""
         return self.count_parameters(path) * dtype.itemsize
 
     @abstractmethod
-    def load_format(self, path: str, options: ChatOptions) -> ChatFormat: ...
+    def load_format(self, path: str, options: ChatOptions) -> ChatFormat:
+        """Load the chat format of a model or an adapter."""
 
     def image_inputs(
         self, model: PreTrainedModel, tokens: Sequence[int], positions: Sequence[int]
     ) -> dict[str, Any]:
-        """The model's arguments, in place of `input_ids` and `position_ids`, for a row that holds a `Patch`.
+        """Return the arguments that replace `input_ids` and `position_ids` for a row that holds a `Patch`.
 
         The row may hold several sequences, and any part of an image.
         """

@@ -1,0 +1,1 @@
+"""The built-in model family: loading weights and tokenizers, and chat formats."""

@@ -1,7 +1,7 @@
-"""How model families write tool calls.
+"""Parses tool calls in each model family's syntax.
 
-transformers' response parser finds the calls in a reply. Their bodies are read here, because it raises on one that
-is cut off or malformed, and a model in training must be told of such a call.
+transformers' response parser finds the calls in a reply. Their bodies are parsed here, because that parser raises
+an error for a truncated or malformed call, and a model in training must get feedback on such a call.
 """
 
 # ruff: noqa: RUF001 (DeepSeek's tokens hold full-width bars)
@@ -23,21 +23,23 @@ _NAME = re.compile(r'"name"\s*:\s*"([^"\\]*)"')
 
 @dataclass(frozen=True, kw_only=True)
 class Syntax(ABC):
+    """The way in which a model family writes tool calls."""
+
     example: str = ""
-    """Shown to the model if its template doesn't describe the tools."""
+    """An example call, which is shown to the model if its template doesn't describe the tools."""
     stops: tuple[str, ...] = ()
-    """Tokens that end a turn that made a call."""
+    """The stop tokens that end a turn with a tool call."""
     after_text: str = ""
-    """What stands between a turn's text and its calls, for a template that would print only the calls."""
+    """The separator between a turn's text and its calls, for a template that would print only the calls."""
 
     @abstractmethod
     def read(self, tokenizer: Any, reply: str, tools: Sequence[ToolSchema]) -> Message:
-        """The `content` and `tool_calls` of a reply."""
+        """Return the `content` and `tool_calls` of a reply."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Delimited(Syntax):
-    """Each call stands between two patterns."""
+    """A syntax in which each call is enclosed by an opening and a closing pattern."""
 
     opens: str
     closes: str
@@ -53,14 +55,14 @@ class Delimited(Syntax):
                 "repeats": True,
             },
         }
-        found = tokenizer.parse_response(reply, {"start_anchor": "\0", "fields": fields}, prefix="")
-        calls = [self.read_call(body) for body in found.get("calls", [])]
-        return {"content": "".join(found.get("texts", [])), "tool_calls": calls}
+        response = tokenizer.parse_response(reply, {"start_anchor": "\0", "fields": fields}, prefix="")
+        calls = [self.read_call(body) for body in response.get("calls", [])]
+        return {"content": "".join(response.get("texts", [])), "tool_calls": calls}
 
 
 @dataclass(frozen=True, kw_only=True)
 class BareJson(Syntax):
-    """A reply is either text or JSON objects, with nothing to mark which."""
+    """A syntax in which a reply is either text or bare JSON objects, with no marker to tell which."""
 
     def read(self, tokenizer: Any, reply: str, tools: Sequence[ToolSchema]) -> Message:
         text, tagged, rest = reply.partition("<|python_tag|>")
@@ -80,18 +82,18 @@ class BareJson(Syntax):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Declared(Syntax):
-    """Whatever the tokenizer's own `response_template` describes."""
+class ResponseTemplate(Syntax):
+    """The syntax that the tokenizer's `response_template` describes."""
 
     def read(self, tokenizer: Any, reply: str, tools: Sequence[ToolSchema]) -> Message:
         try:
-            found = tokenizer.parse_response(reply, prefix="", tools=list(tools))
-            functions = [one.get("function", one) for one in found.get("tool_calls", [])]
-            calls = [call(one["name"], _as_text(one.get("arguments"))) for one in functions]
+            response = tokenizer.parse_response(reply, prefix="", tools=list(tools))
+            functions = [item.get("function", item) for item in response.get("tool_calls", [])]
+            calls = [call(function["name"], _as_text(function.get("arguments"))) for function in functions]
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             return {"content": "", "tool_calls": [call("", reply)]}
-        message = {"content": found.get("content", ""), "tool_calls": calls}
-        thinking = found.get("reasoning_content") or found.get("thinking")
+        message = {"content": response.get("content", ""), "tool_calls": calls}
+        thinking = response.get("reasoning_content") or response.get("thinking")
         return message | ({"reasoning_content": thinking} if thinking else {})
 
 
@@ -121,7 +123,7 @@ def _is_json_answer(reply: str) -> bool:
 def _json_call(body: str) -> Call:
     value = json_object(body)
     if value is None:
-        # All of the body, since its arguments alone may be valid JSON and would then be run.
+        # The whole body is kept, since the arguments alone may be valid JSON, and the call would then run.
         name = _NAME.search(body)
         return call(name[1] if name else "", body)
     if not isinstance(value.get("name"), str):
@@ -135,12 +137,12 @@ def _deepseek_call(body: str) -> Call:
 
 
 def _fenced_deepseek_call(body: str) -> Call:
-    found = re.fullmatch(r"function<｜tool▁sep｜>(.*)\n\s*(?:```(?:json)?)?([\s\S]*?)(?:```)?", body)
-    return call(found[1], found[2]) if found else call("", body)
+    match = re.fullmatch(r"function<｜tool▁sep｜>(.*)\n\s*(?:```(?:json)?)?([\s\S]*?)(?:```)?", body)
+    return call(match[1], match[2]) if match else call("", body)
 
 
 def _kimi_call(body: str) -> Call:
-    """The model writes an id, `functions.NAME:INDEX`, and expects it back with the result."""
+    """Parse a Kimi call. The model writes an id, `functions.NAME:INDEX`, and expects it back with the result."""
     identifier, separator, arguments = body.partition("<|tool_call_argument_begin|>")
     if not separator:
         return call("", body)
@@ -154,14 +156,14 @@ def _harmony_call(body: str) -> Call:
     return call(name[1], arguments) if name and separator else call("", body)
 
 
-def _sectioned(marks: Sequence[str], read_call: Callable[[str], Call], body: str) -> Delimited:
-    """The calls stand in a section. One that opens and holds none counts as a malformed call."""
-    section, opens, closes, section_end = map(re.escape, marks)
+def _sectioned(delimiters: Sequence[str], read_call: Callable[[str], Call], body: str) -> Delimited:
+    """Build a syntax whose calls are enclosed in a section. An empty section counts as a malformed call."""
+    section, opens, closes, section_end = map(re.escape, delimiters)
     return Delimited(
         opens=rf"(?:{section}\s*)?{opens}|{section}",
         closes=rf"{closes}\s*(?:{section_end})?|{section_end}",
         read_call=read_call,
-        example=marks[0] + marks[1] + body + marks[2] + marks[3],
+        example=delimiters[0] + delimiters[1] + body + delimiters[2] + delimiters[3],
     )
 
 
@@ -180,7 +182,7 @@ SYNTAXES: dict[str, Syntax] = {
     ),
     "deepseek_v3": _sectioned(_DEEPSEEK, _fenced_deepseek_call, "function<｜tool▁sep｜>NAME\n```json\n{...}\n```"),
     "deepseek_v3.1": _sectioned(_DEEPSEEK, _deepseek_call, "NAME<｜tool▁sep｜>{...}"),
-    # Of the reply's messages, `split_thinking` leaves a header only on those that have a recipient.
+    # `read_thought` leaves a header only on the Harmony messages that have a recipient, which are the calls.
     "gpt_oss": Delimited(
         opens=r"<\|channel\|>",
         closes=r"<\|(?:call|end)\|>",
@@ -189,5 +191,5 @@ SYNTAXES: dict[str, Syntax] = {
         stops=("<|call|>",),
     ),
     "kimi": _sectioned(_KIMI, _kimi_call, "functions.NAME:0<|tool_call_argument_begin|>{...}"),
-    "response_template": Declared(),
+    "response_template": ResponseTemplate(),
 }

@@ -1,4 +1,4 @@
-"""`model.family=causal_lm`: any decoder that transformers loads, of text alone or of images and text."""
+"""`model.family=causal_lm`: any text or vision-language decoder that transformers can load."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from rnowflow_plugins.models.configs import (
     quantization_settings,
     read_config,
 )
-from rnowflow_plugins.models.hub import has_tower, loading
+from rnowflow_plugins.models.hub import has_vision_tower, loading
 from rnowflow_plugins.models.tokenizer import load_format
 from rnowflow_plugins.models.vision.architectures import ARCHITECTURES
 
@@ -30,18 +30,18 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 _MIN_IMAGE_PIXELS = 64 * 64
-_NOTABLE_SHARE = 0.25
+_EXPERT_SHARE_TO_WARN = 0.25
 _WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
 
 
 @dataclass(frozen=True, kw_only=True)
 class CausalLM(ModelFamily):
-    """Code from a model's repository is never run."""
+    """Loads decoder-only models with transformers. Code from a model's repository is never run."""
 
     max_image_pixels: int | None = None
-    """Larger images are scaled down to this width times height. Unset, the model's own limit holds."""
+    """Larger images are scaled down to this many pixels. The default is the model's limit."""
     split_images: bool = False
-    """Show SmolVLM and Idefics3 an image's tiles too, and not just its thumbnail."""
+    """Whether SmolVLM and Idefics3 see an image's tiles as well as its thumbnail."""
 
     def __post_init__(self) -> None:
         if self.max_image_pixels is not None and self.max_image_pixels < _MIN_IMAGE_PIXELS:
@@ -61,8 +61,8 @@ class CausalLM(ModelFamily):
 
         if not (settings := quantization_settings(planning_config(path))):
             return None
-        known = quantization_of(settings)
-        return known.name if known else str(settings.get("quant_method", "bitsandbytes"))
+        quantization = quantization_of(settings)
+        return quantization.name if quantization else str(settings.get("quant_method", "bitsandbytes"))
 
     def stored_bytes(self, path: str, dtype: torch.dtype) -> int:
         from rnowflow_plugins.models.quantization import stored_bytes
@@ -78,11 +78,11 @@ class CausalLM(ModelFamily):
         config = read_config(path)
         settings = quantization_settings(config)
         if quantized and settings:
-            raise Refused(f"{path} is saved in a quantised form already", "use model.tuning=lora")
+            raise Refused(f"{path} is already quantised, so QLoRA can't quantise it", "use model.tuning=lora")
         if quantization_of(settings):
-            return _filled(*self.stream_model(path, dtype), device)
+            return _load_parameters(*self.stream_model(path, dtype), device)
         if quantized:
-            _warn_of_plain_experts(build_skeleton(path, config, dtype))
+            _warn_of_unquantized_experts(build_skeleton(path, config, dtype))
         with loading(path):
             _announce_download(path)
             model, report = auto_class(path, config).from_pretrained(
@@ -93,10 +93,10 @@ class CausalLM(ModelFamily):
                 trust_remote_code=False,
                 use_kernels=False,  # on a GPU it would fetch kernels from the Hub, some without a backward pass
                 output_loading_info=True,
-                **(_four_bits(config, dtype) if quantized else {}),
+                **(_nf4_options(config, dtype) if quantized else {}),
             )
         if missing := sorted(report["missing_keys"]):
-            raise _incomplete(path, missing[0])
+            raise _missing_weight_error(path, missing[0])
         return _with_tower(model)
 
     def stream_model(self, path: str, dtype: torch.dtype) -> tuple[PreTrainedModel, ReadWeight]:
@@ -119,10 +119,10 @@ class CausalLM(ModelFamily):
             read = open_weights(path, model, quantization.dequantized(stored) if quantization else stored, dtype)
         except MissingWeight as missing:
             if quantization:
-                raise _incomplete(path, str(missing)) from None
+                raise _missing_weight_error(path, str(missing)) from None
             return super().stream_model(path, dtype)  # transformers knows more layouts, such as .bin files
         if quantization:
-            log.info("Its %s weights are dequantised as they are read.", quantization.name)
+            log.info("The model's %s weights are dequantised as they are read.", quantization.name)
         with suppress(OSError):
             model.generation_config = GenerationConfig.from_pretrained(path)
         return _with_tower(model), read
@@ -146,27 +146,27 @@ def _with_tower(model: PreTrainedModel) -> PreTrainedModel:
     return model
 
 
-def _filled(model: PreTrainedModel, read: ReadWeight, device: torch.device) -> PreTrainedModel:
-    """Give a streamed model its parameters, with one at a time in host memory."""
+def _load_parameters(model: PreTrainedModel, read: ReadWeight, device: torch.device) -> PreTrainedModel:
+    """Load a streamed model's parameters onto `device`, holding one at a time in host memory."""
     import torch
 
     for name, weight in model.named_parameters():
         torch.utils.swap_tensors(
             weight, torch.nn.Parameter(read(name).to(device, copy=True), weight.requires_grad)
         )
-    torch.nn.Module.to(model, device)  # the buffers
+    torch.nn.Module.to(model, device)  # moves the buffers
     return model
 
 
-def _incomplete(path: str, weight: str) -> Refused:
+def _missing_weight_error(path: str, weight: str) -> Refused:
     cause = f"{path} has no weights for {weight}, which would be left random"
     return Refused(cause, "name a complete causal language model")
 
 
-def _warn_of_plain_experts(skeleton: PreTrainedModel) -> None:
-    """bitsandbytes quantises linear layers, and a mixture's experts are stacked in plain parameters."""
+def _warn_of_unquantized_experts(skeleton: PreTrainedModel) -> None:
+    """Warn if QLoRA saves little. bitsandbytes quantises linear layers, and MoE experts are plain parameters."""
     experts = sum(weight.numel() for weight in skeleton.parameters() if weight.ndim == 3)
-    if (share := experts / skeleton.num_parameters()) > _NOTABLE_SHARE:
+    if (share := experts / skeleton.num_parameters()) > _EXPERT_SHARE_TO_WARN:
         log.warning(
             "QLoRA can't quantise this model's experts, which are %.0f%% of its weights, so it saves little "
             "memory. model.tuning=lora is faster and exact, and shards the model over several GPUs.",
@@ -174,26 +174,26 @@ def _warn_of_plain_experts(skeleton: PreTrainedModel) -> None:
         )
 
 
-def _four_bits(config: Any, dtype: torch.dtype) -> dict[str, Any]:
-    """QLoRA's NF4, with its scales quantised too. The head and a vision tower keep their precision."""
+def _nf4_options(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    """Return the options for NF4 with double quantisation. The LM head and the vision tower are skipped."""
     from transformers import BitsAndBytesConfig
 
-    spared = ["lm_head", "model.visual", "model.vision_model", "model.connector"] if has_tower(config) else None
+    skipped = (
+        ["lm_head", "model.visual", "model.vision_model", "model.connector"] if has_vision_tower(config) else None
+    )
     settings = {"quant_type": "nf4", "use_double_quant": True, "compute_dtype": dtype}
-    four_bits: dict[str, Any] = {f"bnb_4bit_{key}": value for key, value in settings.items()}
-    return {
-        "quantization_config": BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=spared, **four_bits)
-    }
+    options: dict[str, Any] = {f"bnb_4bit_{key}": value for key, value in settings.items()}
+    return {"quantization_config": BitsAndBytesConfig(load_in_4bit=True, llm_int8_skip_modules=skipped, **options)}
 
 
 def _announce_download(path: str) -> None:
-    """The Hub's progress bars only appear in a terminal."""
+    """Log that a download starts, since the Hub's progress bars appear only in a terminal."""
     from huggingface_hub import constants, try_to_load_from_cache
 
     if Path(path).is_dir() or constants.HF_HUB_OFFLINE:
         return
     if not any(isinstance(try_to_load_from_cache(path, file), str) for file in _WEIGHT_FILES):
-        log.info("Downloading its weights to %s. That happens only once.", constants.HF_HUB_CACHE)
+        log.info("Downloading the model's weights to %s. That happens only once.", constants.HF_HUB_CACHE)
 
 
 def rnowflow_models() -> dict[str, type[ModelFamily]]:

@@ -1,4 +1,4 @@
-"""A model's own chat template as a chat format, or a plain one for base models that have none."""
+"""Builds a chat format from a model's chat template, or from a plain one if the model has none."""
 
 import copy
 import json
@@ -13,26 +13,27 @@ from transformers import GenerationConfig
 from rnowflow.api import ChatFormat, ChatOptions, Message, Refused, ToolSchema
 from rnowflow_plugins.models.calls import Syntax, json_object
 from rnowflow_plugins.models.fallback import FALLBACK
-from rnowflow_plugins.models.layout import Layout
-from rnowflow_plugins.models.messages import Dialect, image_urls, one_call_at_a_time
+from rnowflow_plugins.models.layout import TurnLayout
+from rnowflow_plugins.models.messages import MessageAdapter, image_urls, one_call_at_a_time
 from rnowflow_plugins.models.modes import ReasoningModes, with_defaults, without_defaults
 from rnowflow_plugins.models.template import PLAIN, PLAIN_STOP, Template, rewritten
 from rnowflow_plugins.models.thinking import Thought, read_thought
-from rnowflow_plugins.models.tool_format import settle_tool_format
+from rnowflow_plugins.models.tool_format import resolve_tool_format
 from rnowflow_plugins.models.turns import TurnWriter
 from rnowflow_plugins.models.untrained import UntrainedTokens, Weights
 from rnowflow_plugins.models.vocabulary import IMAGE, Vocabulary
 
 log = logging.getLogger(__name__)
 
-_THOUGHT, _LAST_WORD = "rnowflow_thought", "rnowflow_last_word"
+# These texts are put in a probe turn, and then searched for in the template's output.
+_THOUGHT_MARKER, _END_MARKER = "rnowflow_thought", "rnowflow_last_word"
 
 
 class TemplateFormat(ChatFormat):
     """The chat format that a tokenizer's Jinja template defines.
 
-    `images` gives all of the tokens for an image's data URL. If it has a `placeholder`, that is the text which the
-    template prints for an image part.
+    `images` maps an image's data URL to its tokens. If it has a `placeholder`, that is the text which the template
+    prints for an image part.
     """
 
     def __init__(
@@ -54,43 +55,44 @@ class TemplateFormat(ChatFormat):
         self._template = template = Template(tokenizer, options.now)
         saved_variables = without_defaults(template.source)[0]
         template.rewrite(lambda source: without_defaults(source)[1])
-        self._layout = layout = Layout(template, vocabulary.controls)
+        self._layout = layout = TurnLayout(template, vocabulary.controls)
         modes = ReasoningModes(template, layout.tags)
         template.variables = modes.variables(options, saved_variables)
         self.thinks, self.can_disable_thinking = modes.thinks(template.variables), modes.can_disable
-        self._knows_thinking = bool(re.search(r"</think>|reasoning_content|\.thinking", template.source))
+        self._handles_thinking = bool(re.search(r"</think>|reasoning_content|\.thinking", template.source))
 
-        self._untrained, own_ending = UntrainedTokens(template, vocabulary, weights), self._find_end_of_turn()
+        self._untrained = UntrainedTokens(template, vocabulary, weights)
+        template_ending = self._find_end_of_turn()
         other_endings = (*stop_ids, tokenizer.eos_token_id, tokenizer.pad_token_id, tokenizer.unk_token_id)
-        self._end_of_turn = self._untrained.settle_ending(own_ending, other_endings, layout.header)
-        self._is_declared = self._end_of_turn in (None, tokenizer.eos_token_id, *stop_ids)
-        self._without_tools = tokenizer.chat_template
+        self._end_of_turn = self._untrained.choose_ending(template_ending, other_endings, layout.header)
+        self._ending_is_declared = self._end_of_turn in (None, tokenizer.eos_token_id, *stop_ids)
+        self._template_without_tools = tokenizer.chat_template
         self._uses_tools = options.uses_tools or options.tool_format is not None
-        self.tool_format = settle_tool_format(template, tokenizer, options.tool_format)
-        self._dialect = Dialect(template, self.tool_format, vocabulary, self._placeholder)
+        self.tool_format = resolve_tool_format(template, tokenizer, options.tool_format)
+        self._message_adapter = MessageAdapter(template, self.tool_format, vocabulary, self._placeholder)
 
         call_stops = self.tool_format.syntax.stops if self.tool_format.syntax else ()
-        self._ends_of_call = {vocabulary.controls[stop] for stop in call_stops if stop in vocabulary.controls}
-        stops = (*stop_ids, *self._ends_of_call, tokenizer.eos_token_id, own_ending, self._end_of_turn)
+        self._call_stop_ids = {vocabulary.controls[stop] for stop in call_stops if stop in vocabulary.controls}
+        stops = (*stop_ids, *self._call_stop_ids, tokenizer.eos_token_id, template_ending, self._end_of_turn)
         self.stop_ids = frozenset(stop for stop in stops if stop is not None)
         self.stop_texts = (PLAIN_STOP,) if template.source.endswith(PLAIN) else ()
         spellings = [re.escape(text) for text, token in vocabulary.controls.items() if token in self.stop_ids]
         self._any_stop = re.compile("|".join(spellings) or "(?!)")
         may_think = not (modes.can_disable and options.reasoning_mode in ("disabled", "none"))
         self._writer = TurnWriter(
-            template, layout, self._dialect, self.tool_format.syntax, self._any_stop, may_think
+            template, layout, self._message_adapter, self.tool_format.syntax, self._any_stop, may_think
         )
 
     def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()) -> tuple[int, ...]:
-        return tuple(self._encode(self._print(messages, tools), messages))
+        return tuple(self._encode(self._render_text(messages, tools), messages))
 
     def render_prefill(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = ()
     ) -> tuple[tuple[int, ...], list[int]]:
         if tools:
             self._syntax()
-        prompt, begun = self._write_turn(messages, tools, finished=False)
-        return prompt, self._vocabulary.encode(begun, continues=True)
+        prompt, partial_reply = self._write_turn(messages, tools, finished=False)
+        return prompt, self._vocabulary.encode(partial_reply, continues=True)
 
     def extend(
         self,
@@ -99,19 +101,19 @@ class TemplateFormat(ChatFormat):
         added: Sequence[Message],
         tools: Sequence[ToolSchema] = (),
     ) -> tuple[int, ...]:
-        sequel = self._sequel(history, added, tools)
-        if sequel is None:
+        continuation = self._continuation(history, added, tools)
+        if continuation is None:
             return self.render([*history, *added], tools)
-        return (*tokens, *self._encode(self._unwritten(tokens, sequel), added, continues=True))
+        return (*tokens, *self._encode(self._skip_sampled_prefix(tokens, continuation), added, continues=True))
 
     def parse(self, prompt: Sequence[int], sampled: Sequence[int], tools: Sequence[ToolSchema] = ()) -> Message:
-        thought, reply = self._read(prompt, sampled)
+        thought, reply = self._split_reply(prompt, sampled)
         message = {"role": "assistant", "content": reply}
         if thought:
             message["reasoning_content"] = thought.text.strip()
         if tools:
             message |= self._syntax().read(self._tokenizer, reply, tools)
-        for lead in self._layout.leads:
+        for lead in self._layout.content_headers:
             message["content"] = message["content"].removeprefix(lead)
         for token in {token for token in sampled if token in self._vocabulary.special or token in self.stop_ids}:
             message["content"] = message["content"].replace(self.decode([token]), "")
@@ -122,7 +124,7 @@ class TemplateFormat(ChatFormat):
         return message
 
     def written_thinking(self, prompt: Sequence[int], sampled: Sequence[int]) -> str:
-        thought, _ = self._read(prompt, sampled)
+        thought, _ = self._split_reply(prompt, sampled)
         return thought.written if thought else ""
 
     def as_turns(self, messages: Sequence[Message]) -> list[Message]:
@@ -138,11 +140,11 @@ class TemplateFormat(ChatFormat):
         prompt, reply = self._write_turn(messages, tools, finished=True)
         if self._any_stop.search(reply):
             return prompt, self._vocabulary.encode(reply, continues=True)
-        return prompt, self._vocabulary.encode(reply.rstrip(), continues=True) + self._end_of_text()
+        return prompt, self._vocabulary.encode(reply.rstrip(), continues=True) + self._eos()
 
     def render_document(self, text: str) -> list[int]:
         start = [token for token in self._tokenizer.encode("a")[:1] if token == self._tokenizer.bos_token_id]
-        return start + self._vocabulary.encode(self._vocabulary.escape(text)) + self._end_of_text()
+        return start + self._vocabulary.encode(self._vocabulary.escape(text)) + self._eos()
 
     def encode(self, text: str) -> list[int]:
         return self._vocabulary.encode(text, continues=True)
@@ -154,11 +156,13 @@ class TemplateFormat(ChatFormat):
         return self._vocabulary.shorten(text, tokens)
 
     def save(self, folder: Path) -> None:
-        served = copy.copy(self._tokenizer)
-        sources = served.chat_template if self._uses_tools else self._without_tools
-        served.chat_template = rewritten(sources, lambda source: with_defaults(source, self._template.variables))
-        served.save_pretrained(folder)
-        if self._end_of_turn is not None and not self._is_declared and "eos_token" not in str(sources):
+        tokenizer = copy.copy(self._tokenizer)
+        sources = tokenizer.chat_template if self._uses_tools else self._template_without_tools
+        tokenizer.chat_template = rewritten(
+            sources, lambda source: with_defaults(source, self._template.variables)
+        )
+        tokenizer.save_pretrained(folder)
+        if self._end_of_turn is not None and not self._ending_is_declared and "eos_token" not in str(sources):
             # Converters to GGUF, and some servers, know only the tokenizer's end token.
             file = folder / "tokenizer_config.json"
             settings = json.loads(file.read_bytes()) | {"eos_token": self.decode([self._end_of_turn])}
@@ -167,7 +171,7 @@ class TemplateFormat(ChatFormat):
         texts = {"stop_texts": list(self.stop_texts)} if self.stop_texts else {}
         GenerationConfig(eos_token_id=sorted(self.stop_ids), **texts).save_pretrained(folder)
 
-    def _read(self, prompt: Sequence[int], sampled: Sequence[int]) -> tuple[Thought | None, str]:
+    def _split_reply(self, prompt: Sequence[int], sampled: Sequence[int]) -> tuple[Thought | None, str]:
         text = self.decode(sampled[:-1] if sampled and sampled[-1] in self.stop_ids else sampled)
         prompt_end = self.decode(prompt[-32:])
         for stop in self.stop_texts:
@@ -180,18 +184,18 @@ class TemplateFormat(ChatFormat):
         self, messages: Sequence[Message], tools: Sequence[ToolSchema], *, finished: bool
     ) -> tuple[tuple[int, ...], str]:
         if image_urls(messages[-1:]):
-            raise ValueError("an assistant's turn holds an image, which no model can be taught to write")
-        self._note_tools(messages, tools)
-        printable, start = self._dialect.messages(messages), len(self.as_turns(messages[:-1]))
+            raise ValueError("an assistant's turn holds an image, which no model can be trained to write")
+        self._record_tool_use(messages, tools)
+        printable, start = self._message_adapter.messages(messages), len(self.as_turns(messages[:-1]))
         prompt, reply = self._writer.write(
-            printable[:start], printable[start:], self._dialect.tools(tools), finished=finished
+            printable[:start], printable[start:], self._message_adapter.tools(tools), finished=finished
         )
-        return tuple(self._encode(prompt, messages)), self._untrained.spelt(reply, self.stop_ids)
+        return tuple(self._encode(prompt, messages)), self._untrained.escape_untrained(reply, self.stop_ids)
 
-    def _note_tools(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> None:
+    def _record_tool_use(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> None:
         self._uses_tools = self._uses_tools or bool(tools) or any(turn.get("tool_calls") for turn in messages)
 
-    def _end_of_text(self) -> list[int]:
+    def _eos(self) -> list[int]:
         return [token for token in [self._tokenizer.eos_token_id] if token is not None]
 
     def _syntax(self) -> Syntax:
@@ -200,14 +204,14 @@ class TemplateFormat(ChatFormat):
             raise Refused(cause, "set rollout.tool_format=fallback, or give its tokenizer a response template")
         return self.tool_format.syntax
 
-    def _print(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str:
+    def _render_text(self, messages: Sequence[Message], tools: Sequence[ToolSchema]) -> str:
         if tools:
             self._syntax()
-        self._note_tools(messages, tools)
-        return self._template.print(self._dialect.messages(messages), self._dialect.tools(tools))
+        self._record_tool_use(messages, tools)
+        return self._template.render(self._message_adapter.messages(messages), self._message_adapter.tools(tools))
 
     def _encode(self, text: str, messages: Sequence[Message], *, continues: bool = False) -> list[int]:
-        """`text` was printed from `messages`, whose images are spliced in."""
+        """Encode `text`, which was rendered from `messages`, and insert the tokens of their images."""
         urls = image_urls(messages)
         first, *rest = (text.replace(self._placeholder, IMAGE) if self._placeholder else text).split(IMAGE)
         tokens = self._vocabulary.encode(first, continues=continues)
@@ -221,71 +225,75 @@ class TemplateFormat(ChatFormat):
             tokens += [*self._images(url), *self._vocabulary.encode(following, continues=True)]
         return tokens
 
-    def _sequel(
+    def _continuation(
         self, history: Sequence[Message], added: Sequence[Message], tools: Sequence[ToolSchema]
     ) -> str | None:
-        """What the template prints from the end of the last turn on, or None if it rewrites what came before.
+        """Return what the template prints after the last turn, or None if it rewrites the history.
 
-        The turn is printed as a stand-in, so that how the model spelt it never counts as a rewrite.
+        A probe replaces that turn, so that the model's exact spelling of it never counts as a rewrite.
         """
         *earlier, turn = history
         if all(message["role"] == "tool" for message in added) and self.tool_format.name != "response_template":
-            earlier = _abridged(earlier)
-        stand_in = self._stand_in(turn)
-        before, after = self._print(earlier, tools), self._print([*earlier, stand_in, *added], tools)
-        printed_turn, found, sequel = after[len(before) :].partition(_LAST_WORD)
-        drops_thinking = self._knows_thinking and "reasoning_content" in stand_in and _THOUGHT not in printed_turn
+            earlier = _without_middle_turns(earlier)
+        probe = self._probe_turn(turn)
+        before, after = self._render_text(earlier, tools), self._render_text([*earlier, probe, *added], tools)
+        printed_turn, found, continuation = after[len(before) :].partition(_END_MARKER)
+        drops_thinking = (
+            self._handles_thinking and "reasoning_content" in probe and _THOUGHT_MARKER not in printed_turn
+        )
         if drops_thinking or not found or not after.startswith(before):
             return None
-        if "tool_calls" in stand_in:
-            stop = self._any_stop.search(sequel)
-            return sequel[stop.start() :] if stop else None
-        # gpt-oss ends a reply with one token, and an earlier reply with another.
-        ends_differently = self._end_of_turn is not None and not self._any_stop.match(sequel.lstrip())
-        return None if ends_differently else sequel
+        if "tool_calls" in probe:
+            stop = self._any_stop.search(continuation)
+            return continuation[stop.start() :] if stop else None
+        # gpt-oss ends the last reply with one token, and earlier replies with another.
+        ends_differently = self._end_of_turn is not None and not self._any_stop.match(continuation.lstrip())
+        return None if ends_differently else continuation
 
-    def _stand_in(self, turn: Message) -> Message:
-        """A turn of the same shape, whose thinking and end can be found in the template's output."""
-        stand_in: Message = {"role": "assistant", "content": _LAST_WORD}
+    def _probe_turn(self, turn: Message) -> Message:
+        """Return a turn of the same shape, whose thinking and end can be found in the template's output."""
+        probe: Message = {"role": "assistant", "content": _END_MARKER}
         if turn.get("reasoning_content") is not None:
-            stand_in["reasoning_content"] = _THOUGHT
+            probe["reasoning_content"] = _THOUGHT_MARKER
         if turn.get("tool_calls") and self.tool_format.name != FALLBACK:
-            *others, last = (
+            *earlier_calls, last = (
                 call | {"function": {"name": call["function"]["name"], "arguments": "{}"}}
                 for call in turn["tool_calls"]
             )
-            last["function"]["arguments"] = f'{{"key": "{_LAST_WORD}"}}'
-            stand_in |= {
+            last["function"]["arguments"] = f'{{"key": "{_END_MARKER}"}}'
+            probe |= {
                 "content": "",
-                "tool_calls": [*others, last] if self.tool_format.several_calls else [last],
+                "tool_calls": [*earlier_calls, last] if self.tool_format.several_calls else [last],
             }
-        return stand_in
+        return probe
 
-    def _unwritten(self, tokens: Sequence[int], sequel: str) -> str:
-        """`sequel` without the start that the model wrote itself. A turn that ended otherwise is closed by it."""
+    def _skip_sampled_prefix(self, tokens: Sequence[int], continuation: str) -> str:
+        """Drop the start of `continuation` that the model sampled. If it stopped early, the rest ends its turn."""
         for stop in self.stop_texts:
             ending = tokens[-len(stop) - 1 :]
             if self.decode(ending).count(stop) > self.decode(ending[:-1]).count(stop):
-                return sequel.partition(stop)[2]
-        closing = self._any_stop.search(sequel)
-        if closing and (tokens[-1] == self._vocabulary.controls[closing[0]] or tokens[-1] in self._ends_of_call):
-            return sequel if sequel[: closing.start()].strip() else sequel[closing.end() :]
-        return sequel
+                return continuation.partition(stop)[2]
+        closing = self._any_stop.search(continuation)
+        if closing and (tokens[-1] == self._vocabulary.controls[closing[0]] or tokens[-1] in self._call_stop_ids):
+            return continuation if continuation[: closing.start()].strip() else continuation[closing.end() :]
+        return continuation
 
     def _find_end_of_turn(self) -> int | None:
-        """The control token that the template puts after a reply. Base models often leave it out of their EOS."""
-        turns = [self._template.message("user", "hello"), self._template.message("assistant", _LAST_WORD)]
-        ending = self._template.attempt(turns, prompt=False).partition(_LAST_WORD)[2]
+        """Return the control token that the template puts after a reply. Base models often lack it as an EOS."""
+        turns = [self._template.message("user", "hello"), self._template.message("assistant", _END_MARKER)]
+        ending = self._template.try_render(turns, prompt=False).partition(_END_MARKER)[2]
         # A token that also ends a thought doesn't end the turn.
-        inner = self._vocabulary.encode(self._layout.between)
+        thought_endings = self._vocabulary.encode(self._layout.between)
         tokens = self._vocabulary.encode(ending)[:2]
-        return next((token for token in tokens if token in self._vocabulary.special and token not in inner), None)
+        return next(
+            (token for token in tokens if token in self._vocabulary.special and token not in thought_endings), None
+        )
 
 
-def _abridged(messages: list[Message]) -> list[Message]:
-    """Without the rounds between the first and the last, so that a turn's cost doesn't grow with their number.
+def _without_middle_turns(messages: list[Message]) -> list[Message]:
+    """Drop the turns between the first and the last, so that rendering cost doesn't grow with the episode.
 
-    In the formats known here they have no bearing on how results are printed, or on what results rewrite.
+    In the supported formats, those turns don't affect how tool results are printed or what history is rewritten.
     """
     replies = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     return messages[: replies[1]] + messages[replies[-1] :] if len(replies) > 2 else messages

@@ -1,4 +1,4 @@
-"""Reads a model's config as transformers' own classes need it, and builds a model without weights from it."""
+"""Reads a model's config for transformers' built-in classes, and builds a model without weights from it."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def read_config(path: str) -> Any:
 
 
 def planning_config(path: str) -> Any:
-    """Like `read_config`, but a preset needs no Hub: the table stands in until its config has been downloaded."""
+    """Return the config for planning. A preset's comes from `PRESETS` until it has been downloaded."""
     from huggingface_hub import try_to_load_from_cache
 
     if path not in PRESETS or Path(path).is_dir():
@@ -42,11 +42,12 @@ def planning_config(path: str) -> Any:
 
 def quantization_settings(config: Any) -> dict[str, Any]:
     """Return the checkpoint's `quantization_config`, which is empty if it is not quantised."""
-    found = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
-    return next(filter(None, found), {})
+    candidates = (getattr(part, "quantization_config", None) for part in (config, config.get_text_config()))
+    return next(filter(None, candidates), {})
 
 
 def unquantized(config: Any) -> Any:
+    """Return a copy of `config` without its quantisation settings."""
     config = copy.deepcopy(config)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)
@@ -54,6 +55,7 @@ def unquantized(config: Any) -> Any:
 
 
 def auto_class(path: str, config: Any) -> Any:
+    """Return the transformers class that loads this model. Only decoder-only models are supported."""
     import transformers
 
     if not config.is_encoder_decoder:

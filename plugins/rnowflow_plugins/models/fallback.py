@@ -1,6 +1,6 @@
-"""Gives tools to a chat template that lacks them, with Jinja that rewrites the messages before it sees them.
+"""Adds tool support to a chat template that lacks it, by prepending Jinja that rewrites the messages.
 
-Being Jinja, it is saved with the model, so plain `apply_chat_template` writes the prompts that were trained on.
+The Jinja is saved with the model, so a plain `apply_chat_template` gives the prompts that were trained on.
 """
 
 import json
@@ -72,7 +72,7 @@ _SCHEMAS = r"""
 
 
 def wrap(source: str, tool_format: str, example: str, *, has_system: bool, wants_parts: bool) -> str:
-    """Lists the tools in the first message. The format `fallback` also turns calls and results into text."""
+    """Make a template list the tools in its first message. With `fallback`, calls and results become text."""
     steps = (_CALLS_AND_RESULTS.lstrip() if tool_format == FALLBACK else "") + _SCHEMAS.lstrip()
     for name, value in {"WANTS_PARTS": wants_parts, "HAS_SYSTEM": has_system, "EXAMPLE": example}.items():
         steps = steps.replace(name, json.dumps(value, ensure_ascii=False))
@@ -80,6 +80,6 @@ def wrap(source: str, tool_format: str, example: str, *, has_system: bool, wants
 
 
 def unwrap(source: str) -> tuple[str | None, str]:
-    """The tool format that an earlier run wrapped a template for, if any, and the template inside."""
+    """Undo `wrap`. Return the tool format, or None if the template isn't wrapped, and the inner template."""
     head = _HEAD.match(source)
     return (head[1], source[head.end() :]) if head else (None, source)

@@ -1,4 +1,4 @@
-"""What the loaders of weights and of tokenizers share."""
+"""Helpers that the loaders of weights and of tokenizers share."""
 
 import json
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ def base_of(path: str) -> str:
     return path
 
 
-def has_tower(config: Any) -> bool:
+def has_vision_tower(config: Any) -> bool:
     return getattr(config, "vision_config", None) is not None
 
 
@@ -26,7 +26,7 @@ def loading(path: str) -> Iterator[None]:
     from safetensors import SafetensorError
     from transformers.utils.logging import set_tqdm_hook
 
-    # This hides transformers' own bars. Those of a download are the Hub's.
+    # This hides transformers' progress bars. A download's bars come from huggingface_hub, and stay.
     set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
     try:
         yield

@@ -1,4 +1,4 @@
-"""Builds Kimi's tokenizer from its `tiktoken.model`. Its repository's code for that is never run."""
+"""Builds Kimi's tokenizer from its `tiktoken.model`, without running its repository's code."""
 
 import base64
 from pathlib import Path
@@ -25,7 +25,7 @@ _PIECES = (
 
 
 class _Converter(TikTokenConverter):
-    """Reads the ranks itself, so that the tiktoken package isn't needed."""
+    """A converter that parses the BPE ranks itself, so that the tiktoken package isn't needed."""
 
     @staticmethod
     def load_tiktoken_bpe(tiktoken_url: str) -> dict[bytes, int]:
@@ -34,21 +34,21 @@ class _Converter(TikTokenConverter):
 
 
 def is_kimi(settings: dict[str, Any]) -> bool:
-    """`settings` is a `tokenizer_config.json`."""
+    """Tell whether `settings`, the content of a `tokenizer_config.json`, describes Kimi's tokenizer."""
     return any(f"tokenization_{name}." in str(settings.get("auto_map")) for name in ("kimi", "moonshot"))
 
 
 def kimi_tokenizer(path: str, settings: dict[str, Any]) -> Any:
     ranks = cached_file(path, "tiktoken.model")
-    core = _Converter(ranks, pattern="|".join(_PIECES)).converted()  # type: ignore[no-untyped-call]
+    backend = _Converter(ranks, pattern="|".join(_PIECES)).converted()  # type: ignore[no-untyped-call]
     # The reserved ids follow the ranks. Only some of them are named.
-    named, first = settings.get("added_tokens_decoder", {}), core.get_vocab_size()
+    named, first = settings.get("added_tokens_decoder", {}), backend.get_vocab_size()
     for index in range(first, first + _RESERVED_TOKENS):
         token = named.get(str(index), {"content": f"<|reserved_token_{index}|>"})
-        core.add_tokens([AddedToken(token["content"], special=token.get("special", True), normalized=False)])
+        backend.add_tokens([AddedToken(token["content"], special=token.get("special", True), normalized=False)])
     template = cached_file(path, "chat_template.jinja", _raise_exceptions_for_missing_entries=False)
     return PreTrainedTokenizerFast(
-        tokenizer_object=core,
+        tokenizer_object=backend,
         chat_template=Path(template).read_text(encoding="utf-8") if template else settings.get("chat_template"),
         **{key: settings.get(key) for key in ("bos_token", "eos_token", "pad_token", "unk_token")},
     )

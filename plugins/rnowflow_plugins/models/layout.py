@@ -1,4 +1,4 @@
-"""Finds out where a chat template puts the thought and the content of an assistant's turn."""
+"""Detects where a chat template puts the thinking and the content of an assistant turn."""
 
 import re
 from collections.abc import Collection
@@ -12,35 +12,35 @@ _THOUGHT, _CONTENT = "probe_thought", "probe_content"
 _FIRST_TAG = re.compile(r"<[^<>]+>|\[[^\[\]]+\]")
 
 
-class Layout:
-    """Where one template puts a turn's thought and its content, found by having it print a sample turn."""
+class TurnLayout:
+    """Where a template puts a turn's thinking and its content. It is detected by rendering a probe turn."""
 
     def __init__(self, template: Template, controls: Collection[str]) -> None:
         self._template = template
         self.tags = tags_of(template.source, controls)
-        """The delimiters that the model may put around a thought, its own first."""
-        self.leads: list[str] = []
-        """What a model with a header for each part of its turn writes before the content."""
-        plain = self._sample(template.message("assistant", _CONTENT)).partition(_CONTENT)[0]
-        thoughtful = template.message("assistant", _CONTENT, **dict.fromkeys(REASONING_FIELDS, _THOUGHT))
-        opens, _, rest = self._sample(thoughtful).partition(_THOUGHT)
+        """The delimiters that the model may put around its thinking, with its native ones first."""
+        self.content_headers: list[str] = []
+        """The headers that the model may write before the content, if each part of its turn has one."""
+        plain = self._render_probe(template.message("assistant", _CONTENT)).partition(_CONTENT)[0]
+        with_thought = template.message("assistant", _CONTENT, **dict.fromkeys(REASONING_FIELDS, _THOUGHT))
+        opens, _, rest = self._render_probe(with_thought).partition(_THOUGHT)
         self.between = rest.partition(_CONTENT)[0] if _CONTENT in rest else ""
-        """What the template prints between a thought and the content."""
+        """The text that the template prints between the thinking and the content."""
         closes = _FIRST_TAG.search(self.between)
         if closes and opens.strip() and not any(tags.closes in self.between for tags in self.tags):
             self.tags.insert(0, Tags(opens.strip(), closes[0]))
-            self.leads = [self.between[closes.end() :].lstrip(), plain]
+            self.content_headers = [self.between[closes.end() :].lstrip(), plain]
         ends = (rf"(?:{re.escape(tags.opens)}\s*)?{re.escape(tags.closes)}" for tags in self.tags)
         self._empty_thought = re.compile(rf"\s*(?:{'|'.join(ends)})\s*")
 
     @property
     def header(self) -> str:
-        """What stands between a user's text and the assistant's."""
-        prompt = self._template.attempt([self._template.message("user", _CONTENT)])
+        """The text that the template prints between a user's message and the assistant's reply."""
+        prompt = self._template.try_render([self._template.message("user", _CONTENT)])
         return self.split_prompt(prompt)[0].partition(_CONTENT)[2]
 
     def split_prompt(self, prompt: str) -> tuple[str, str]:
-        """Return a prompt up to the assistant's header, and the open or empty thought that may follow that."""
+        """Split a prompt after the assistant's header. What follows is an open or empty thinking block, or ""."""
         end = prompt.rstrip()
         for tags in self.tags:
             start = end.removesuffix(tags.closes)
@@ -54,15 +54,17 @@ class Layout:
         empty = self._empty_thought.match(turn)
         return turn[empty.end() :] if empty else turn
 
-    def printed(self, earlier: list[Message], turn: list[Message], tools: list[ToolSchema], prompt: str) -> str:
-        """Return what the template prints for a turn, or nothing if it prints its prompt differently then."""
-        header, whole = self.split_prompt(prompt)[0], self._template.print([*earlier, *turn], tools, prompt=False)
+    def render_turn(
+        self, earlier: list[Message], turn: list[Message], tools: list[ToolSchema], prompt: str
+    ) -> str:
+        """Return the template's text for a turn, or "" if adding the turn changes how its prompt is printed."""
+        header, whole = self.split_prompt(prompt)[0], self._template.render([*earlier, *turn], tools, prompt=False)
         starts = (start for start in (header, header.rstrip()) if whole.startswith(start))
         return next((whole[len(start) :] for start in starts), "")
 
-    def _sample(self, turn: Message) -> str:
+    def _render_probe(self, turn: Message) -> str:
         question = [self._template.message("user", "hello")]
         try:
-            return self.printed(question, [turn], [], self._template.print(question))
+            return self.render_turn(question, [turn], [], self._template.render(question))
         except ValueError:
             return ""

@@ -1,4 +1,4 @@
-"""Turns OpenAI's messages into those that a template can print, with text from outside escaped."""
+"""Adapts OpenAI messages to what a chat template expects, and escapes control tokens in untrusted text."""
 
 import json
 import re
@@ -20,8 +20,8 @@ _ASSISTANT_TAGS = {"<think>", "</think>", "<tool_call>", "</tool_call>"}
 _MAX_DEPTH = 64
 
 
-class Dialect:
-    """What one template expects. `placeholder` is the text that it prints for an image, if it knows images."""
+class MessageAdapter:
+    """Adapts messages and tools to one template. `placeholder` is the text that it prints for an image."""
 
     def __init__(
         self, template: Template, tool_format: ToolFormat, vocabulary: Vocabulary, placeholder: str | None
@@ -30,7 +30,7 @@ class Dialect:
         self._knows_developer = bool(re.search(r"""["']developer["']""", unwrap(template.source)[1]))
         self._image_roles = _roles_with_images(template, tool_format, placeholder) if placeholder else set()
         image_marks = [placeholder, *filter(placeholder.__contains__, vocabulary.controls)] if placeholder else []
-        # Prompts are the project's own words. Replies may be too, but they may also quote a tool.
+        # Prompts are trusted, since the project wrote them. Replies are not, since they may quote a tool result.
         self._escape_prompt = Escape(image_marks)
         self._escape_reply = Escape([*image_marks, *vocabulary.controls.keys() - _ASSISTANT_TAGS])
         self._escape = Escape([*image_marks, *vocabulary.controls])
@@ -43,30 +43,30 @@ class Dialect:
         return [self._message(message) for message in messages]
 
     def tools(self, tools: Sequence[ToolSchema]) -> list[ToolSchema]:
-        if self._format.name == "gpt_oss":  # its template fails on a tool without a description
+        if self._format.name == "gpt_oss":  # gpt-oss's template fails on a tool without a description
             tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
         return [self._escaped(tool) for tool in tools]
 
     def with_texts(self, message: Message, thought: str, content: str) -> Message:
-        """Return a message of this dialect with other reasoning and content, which are escaped already."""
+        """Return an adapted message with new reasoning and content, both of which are already escaped."""
         message = {key: value for key, value in message.items() if key not in REASONING_FIELDS}
         message["content"] = [text_part(content)] if self._wants_parts else content
         return self._with_thought(message, thought) if thought else message
 
-    def _message(self, given: Message) -> Message:
-        role = "system" if given["role"] == "developer" and not self._knows_developer else given["role"]
-        # Some templates ask only whether a key is there.
-        others = {key: value for key, value in given.items() if key not in ("content", "tool_calls")}
-        message: Message = self._escaped({key: value for key, value in others.items() if value is not None})
-        message |= {"role": role, "content": self._content(role, given.get("content") or "")}
-        if given.get("tool_calls"):
-            message["tool_calls"] = [self._call(call) for call in given["tool_calls"]]
+    def _message(self, original: Message) -> Message:
+        role = "system" if original["role"] == "developer" and not self._knows_developer else original["role"]
+        # Fields that are None are dropped, since some templates only test whether a key is present.
+        extra_fields = {key: value for key, value in original.items() if key not in ("content", "tool_calls")}
+        message: Message = self._escaped({key: value for key, value in extra_fields.items() if value is not None})
+        message |= {"role": role, "content": self._content(role, original.get("content") or "")}
+        if original.get("tool_calls"):
+            message["tool_calls"] = [self._call(call) for call in original["tool_calls"]]
         thoughts = [message[field] for field in REASONING_FIELDS if isinstance(message.get(field), str)]
         return self._with_thought(message, max(thoughts, key=bool)) if thoughts else message
 
     def _with_thought(self, message: Message, thought: str) -> Message:
         if self._format.name == "gpt_oss" and "tool_calls" in message and message["content"]:
-            # Its template has one place for what precedes a call.
+            # gpt-oss's template has a single field for the text before a call.
             thought, message = f"{thought}\n\n{message['content']}", message | {"content": ""}
         return message | dict.fromkeys(REASONING_FIELDS, thought)
 
@@ -74,11 +74,11 @@ class Dialect:
         escape = {"tool": self._escape, "assistant": self._escape_reply}.get(role, self._escape_prompt)
         parts: list[dict[str, str]] = []
         # Neighbouring texts are joined first, or each could hold half of a control token.
-        for kind, run in groupby([text_part(content)] if isinstance(content, str) else content, _kind):
+        for kind, group in groupby([text_part(content)] if isinstance(content, str) else content, _kind):
             if kind == "text":
-                parts.append(text_part(escape("".join(part["text"] for part in run))))
+                parts.append(text_part(escape("".join(part["text"] for part in group))))
             else:
-                parts += [{"type": "image"} if role in self._image_roles else text_part(IMAGE) for _ in run]
+                parts += [{"type": "image"} if role in self._image_roles else text_part(IMAGE) for _ in group]
         if self._wants_parts or {"type": "image"} in parts:
             return parts
         return "".join(part["text"] for part in parts)
@@ -113,53 +113,56 @@ def _kind(part: dict[str, Any]) -> str:
 def _roles_with_images(template: Template, tool_format: ToolFormat, placeholder: str) -> set[str]:
     question, call, result = example_exchange(template, "{}" if tool_format.text_arguments else {})
     image = {"content": [{"type": "image"}]}
-    trials = {"user": [question | image], "tool": [question, call, result | image]}
-    return {role for role, messages in trials.items() if placeholder in template.attempt(messages)}
+    probes = {"user": [question | image], "tool": [question, call, result | image]}
+    return {role for role, messages in probes.items() if placeholder in template.try_render(messages)}
 
 
 def _as_object(arguments: str) -> dict[str, Any]:
     parsed = json_object(arguments)
     level: list[Any] = [parsed]
-    for _ in range(_MAX_DEPTH):  # templates recurse, so depth that the JSON parser survives may be too much
-        nested = (one.values() if isinstance(one, dict) else one for one in level if isinstance(one, dict | list))
+    for _ in range(_MAX_DEPTH):  # Templates recurse, so they may overflow at a depth that the JSON parser handles.
+        nested = (
+            node.values() if isinstance(node, dict) else node for node in level if isinstance(node, dict | list)
+        )
         if not (level := [child for children in nested for child in children]):
             break
     return {"malformed": arguments} if parsed is None or level else parsed
 
 
 def _with_kimi_ids(messages: Sequence[Message]) -> Iterator[Message]:
-    """Kimi's id is all that names the tool, so one that the model didn't write is replaced."""
+    """Rewrite call ids in Kimi's form. Its template prints only the id, which must therefore name the tool."""
     numbers, renamed = count(), dict[str | None, str]()
     for message in messages:
         calls = []
         for call, number in zip(message.get("tool_calls") or [], numbers, strict=False):
-            old = call.get("id") or ""
-            renamed[old] = (
-                old if old.startswith("functions.") else f"functions.{call['function']['name']}:{number}"
+            old_id = call.get("id") or ""
+            renamed[old_id] = (
+                old_id if old_id.startswith("functions.") else f"functions.{call['function']['name']}:{number}"
             )
-            calls.append(call | {"id": renamed[old]})
-        answered = message.get("tool_call_id")
-        yield message | {"tool_calls": calls, "tool_call_id": renamed.get(answered, answered)}
+            calls.append(call | {"id": renamed[old_id]})
+        answered_id = message.get("tool_call_id")
+        yield message | {"tool_calls": calls, "tool_call_id": renamed.get(answered_id, answered_id)}
 
 
 def one_call_at_a_time(messages: Sequence[Message]) -> Iterator[Message]:
-    """Several calls and then their results become pairs of a call and its result."""
-    at = 0
-    while at < len(messages):
-        message, at = messages[at], at + 1
+    """Split each turn with several tool calls into pairs of one call and its result."""
+    position = 0
+    while position < len(messages):
+        message, position = messages[position], position + 1
         calls = message.get("tool_calls") or []
         if len(calls) < 2:
             yield message
             continue
-        results = list(takewhile(lambda one: one["role"] == "tool", messages[at : at + len(calls)]))
-        at += len(results)
-        # Results keep their order, which is the order of their images, and calls follow suit.
+        results = list(
+            takewhile(lambda following: following["role"] == "tool", messages[position : position + len(calls)])
+        )
+        position += len(results)
+        # Results keep their order, which is also the order of their images, so the calls are sorted to match.
         order = [result.get("tool_call_id") for result in results]
         calls = sorted(
             calls, key=lambda call: order.index(call["id"]) if call.get("id", 0) in order else len(order)
         )
         for index, call in enumerate(calls):
-            yield ({"role": "assistant", "weight": message.get("weight")} if index else message) | {
-                "tool_calls": [call]
-            }
+            turn = {"role": "assistant", "weight": message.get("weight")} if index else message
+            yield turn | {"tool_calls": [call]}
             yield from results[index : index + 1]

@@ -27,7 +27,7 @@ _SAVED = re.compile(r"\{# rnowflow reasoning mode: (\{.*?\}) #\}\n.*\n")
 
 
 class ReasoningModes:
-    """The ways in which one template can switch its model's thinking."""
+    """The template variables that turn a model's thinking on or off, or set its effort."""
 
     def __init__(self, template: Template, tags: Sequence[Tags]) -> None:
         self._template, self._tags = template, tags
@@ -74,35 +74,40 @@ class ReasoningModes:
         return self._off
 
     def thinks(self, variables: Variables) -> bool:
-        """Whether the template asks the model to think. A model may also do so unasked."""
+        """Tell whether the template asks the model to think. A model may also think without being asked."""
         prompt = self._prompt(variables)
         if open_tags(prompt, self._tags):
             return True
         if self._off:
             return prompt != self._prompt(self._off)
         # Kimi K2 Thinking's prompt doesn't show it, but its template leaves an empty thought in earlier replies.
-        say = self._template.message
-        turns = [say("user", "hello"), say("assistant", "hi", reasoning_content="hm"), say("user", "bye")]
-        history = self._template.with_variables(variables).attempt(turns)
+        message = self._template.message
+        turns = [
+            message("user", "hello"),
+            message("assistant", "hi", reasoning_content="hm"),
+            message("user", "bye"),
+        ]
+        history = self._template.with_variables(variables).try_render(turns)
         return self._has_levels or any(tags.opens + tags.closes in history for tags in self._tags)
 
     def _effort(self, mode: str) -> Variables:
         return next(({_EFFORT: effort} for effort in _EFFORTS[mode] if self._accepts(effort)), {})
 
     def _accepts(self, effort: str) -> bool:
-        """gpt-oss prints any word as its effort, so a rare one counts only if the template names it."""
-        is_usual = effort in ("low", "medium", "high")
+        """Tell whether the template supports an effort. gpt-oss prints any word, so rare ones must be listed."""
+        is_standard = effort in ("low", "medium", "high")
         is_named = bool(re.search(f"""["']{effort}["']""", self._template.source))
-        return (is_usual or is_named) and bool(self._prompt({_EFFORT: effort}))
+        return (is_standard or is_named) and bool(self._prompt({_EFFORT: effort}))
 
     def _prompt(self, variables: Variables) -> str:
-        return self._template.with_variables(variables).attempt([self._template.message("user", "hello")])
+        return self._template.with_variables(variables).try_render([self._template.message("user", "hello")])
 
 
 def with_defaults(source: str, variables: Variables) -> str:
-    """Return a template in which `variables` hold unless its caller passes others.
+    """Return a template that uses `variables` as defaults.
 
-    llama.cpp passes `enable_thinking` when nobody asked it to. It is known by `datetime`, which it also passes.
+    llama.cpp always passes `enable_thinking`, so its value is overridden. It is recognised by `datetime`, which it
+    also passes.
     """
     if not variables:
         return source

@@ -1,4 +1,4 @@
-"""The quantised checkpoint formats that are turned back into plain weights as they are read.
+"""Dequantises checkpoints in MXFP4, FP8, INT8 and INT4 as they are read.
 
 Their inference kernels have no backward pass, and their packed tensors can't be sharded. transformers' own
 dequantisers read whole tensors, and reject those of DeepSeek's FP8 matrices that end in a partial block.
@@ -39,17 +39,17 @@ class Quantization(ABC):
 
     name: str
     bits: float
-    """For each weight, with its share of the scales."""
-    spared: tuple[str, ...] = ()
+    """The bits per weight, including the scales."""
+    skipped: tuple[str, ...] = ()
     """Regular expressions that match the modules that are not quantised."""
 
     @abstractmethod
     def dequantized(self, stored: Stored) -> Stored:
-        """The tensors that the checkpoint would hold if it were not quantised."""
+        """Return readers for the tensors that the checkpoint would hold if it were not quantised."""
 
 
 class Mxfp4(Quantization):
-    """gpt-oss's experts: blocks of 32 four-bit floats that share a power of two."""
+    """MXFP4, as in gpt-oss's experts: blocks of 32 four-bit floats that share a power-of-two scale."""
 
     def dequantized(self, stored: Stored) -> Stored:
         names = [name.removesuffix("_blocks") for name in stored if name.endswith("_blocks")]
@@ -58,7 +58,8 @@ class Mxfp4(Quantization):
     @staticmethod
     def _read(stored: Stored, name: str, rows: slice = ALL) -> Tensor:
         blocks, scales = stored[f"{name}_blocks"](rows), stored[f"{name}_scales"](rows)
-        # bfloat16 holds these values exactly, and a byte's pair of them, the low half first, fits an int32.
+        # bfloat16 holds these values exactly. A table maps each byte to its two values, low nibble first, packed
+        # in one int32.
         values = torch.tensor([*_E2M1, *(-value for value in _E2M1)], dtype=torch.bfloat16)
         pairs = torch.cartesian_prod(values, values).flip(1).view(torch.int32).flatten()
         experts, outputs, groups, group_bytes = blocks.shape
@@ -71,7 +72,7 @@ class Mxfp4(Quantization):
 
 @dataclass(frozen=True)
 class Scaled(Quantization):
-    """Eight-bit matrices with a scale for each block (DeepSeek, Qwen), each row or the whole."""
+    """Eight-bit matrices with one scale per block (DeepSeek, Qwen), per row or per tensor."""
 
     block: tuple[int, int] | None = None
 
@@ -119,9 +120,9 @@ class PackedIntegers(Quantization):
 
 
 def quantization_of(settings: Mapping[str, Any]) -> Quantization | None:
-    """The format that a `quantization_config` describes, or None if it is one that transformers has to load."""
-    spared = (*(settings.get("modules_to_not_convert") or ()), *(settings.get("ignored_layers") or ()))
-    patterns = tuple(map(_pattern, (*spared, *(settings.get("ignore") or ()))))
+    """Return the format that a `quantization_config` describes, or None if only transformers can load it."""
+    skipped = (*(settings.get("modules_to_not_convert") or ()), *(settings.get("ignored_layers") or ()))
+    patterns = tuple(map(_pattern, (*skipped, *(settings.get("ignore") or ()))))
     match settings.get("quant_method"):
         case "mxfp4":
             return Mxfp4("MXFP4", 4 + 8 / 32, patterns)
@@ -133,24 +134,24 @@ def quantization_of(settings: Mapping[str, Any]) -> Quantization | None:
 
 
 def stored_bytes(skeleton: PreTrainedModel, settings: Mapping[str, Any]) -> int:
-    """The size of a model's weights as they are stored. Embeddings, the head, routers and vectors stay plain."""
-    known = quantization_of(settings)
-    bits = known.bits if known else _nominal_bits(settings)
-    plain = "|".join((_NEVER_QUANTIZED, *(known.spared if known else ())))
+    """Return the weights' stored size. Embeddings, the LM head, routers and vectors are not quantised."""
+    quantization = quantization_of(settings)
+    bits = quantization.bits if quantization else _nominal_bits(settings)
+    unquantized = "|".join((_NEVER_QUANTIZED, *(quantization.skipped if quantization else ())))
     total = 0.0
     for name, weight in skeleton.named_parameters():
-        is_quantized = bits and weight.ndim > 1 and not re.match(plain, name)
+        is_quantized = bits and weight.ndim > 1 and not re.match(unquantized, name)
         total += weight.numel() * bits / 8 if is_quantized else weight.nbytes
     return round(total)
 
 
 def _nominal_bits(settings: Mapping[str, Any]) -> float:
-    """For GPTQ, AWQ and bitsandbytes, with an allowance for their scales. 0 if the settings don't say."""
+    """Return the bits per weight of GPTQ, AWQ or bitsandbytes, with their scales, or 0 if unknown."""
     bits = settings.get("bits") or 4 * settings.get("load_in_4bit", 0) or 8 * settings.get("load_in_8bit", 0)
     return bits + 0.25 if bits else 0
 
 
-def _compressed_tensors(settings: Mapping[str, Any], spared: tuple[str, ...]) -> Quantization | None:
+def _compressed_tensors(settings: Mapping[str, Any], skipped: tuple[str, ...]) -> Quantization | None:
     schemes = [group.get("weights") or {} for group in (settings.get("config_groups") or {}).values()]
     is_sparse = (settings.get("sparsity_config") or {}).get("format", "dense") != "dense"
     if len(schemes) != 1 or is_sparse or settings.get("transform_config"):
@@ -161,16 +162,16 @@ def _compressed_tensors(settings: Mapping[str, Any], spared: tuple[str, ...]) ->
     width, strategy = scheme.get("num_bits", 8), scheme.get("strategy")
     if settings.get("format") == "pack-quantized" and width in (4, 8) and strategy in ("group", "channel"):
         scale_bits = 16 / scheme["group_size"] if strategy == "group" else 0
-        return PackedIntegers(f"INT{width}", width + scale_bits, spared, width)
+        return PackedIntegers(f"INT{width}", width + scale_bits, skipped, width)
     if settings.get("format") in ("float-quantized", "int-quantized") and width == 8 and strategy != "group":
-        return _scaled("FP8" if scheme.get("type") == "float" else "INT8", scheme.get("block_structure"), spared)
+        return _scaled("FP8" if scheme.get("type") == "float" else "INT8", scheme.get("block_structure"), skipped)
     return None
 
 
-def _scaled(name: str, block: list[int] | None, spared: tuple[str, ...]) -> Scaled:
+def _scaled(name: str, block: list[int] | None, skipped: tuple[str, ...]) -> Scaled:
     if not block:
-        return Scaled(name, 8, spared)
-    return Scaled(name, 8 + 32 / math.prod(block), spared, (block[0], block[1]))
+        return Scaled(name, 8, skipped)
+    return Scaled(name, 8 + 32 / math.prod(block), skipped, (block[0], block[1]))
 
 
 def _pattern(module: str) -> str:
@@ -178,5 +179,5 @@ def _pattern(module: str) -> str:
 
 
 def _scale_values(scales: Tensor) -> Tensor:
-    """A scale of one byte is an exponent."""
+    """Return the scales as floats. A uint8 scale is an E8M0 exponent."""
     return torch.exp2(scales.float() - _E8M0_BIAS) if scales.dtype == torch.uint8 else scales.float()

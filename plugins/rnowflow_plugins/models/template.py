@@ -1,4 +1,4 @@
-"""Runs a tokenizer's Jinja chat template."""
+"""Renders messages with a tokenizer's Jinja chat template."""
 
 import copy
 import re
@@ -23,13 +23,15 @@ _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Template:
+    """A tokenizer's chat template, with a fixed date and the variables that it is rendered with."""
+
     def __init__(self, tokenizer: Any, now: datetime) -> None:
         self._tokenizer, self._now = tokenizer, now
         self.variables: dict[str, Any] = {}
-        self.wants_parts = "a question" not in self.attempt([{"role": "user", "content": "a question"}]) and (
-            "a question" in self.attempt([{"role": "user", "content": [text_part("a question")]}])
+        self.wants_parts = "a question" not in self.try_render([{"role": "user", "content": "a question"}]) and (
+            "a question" in self.try_render([{"role": "user", "content": [text_part("a question")]}])
         )
-        """Some vision templates print nothing for content that is a string."""
+        """Whether content must be a list of parts. Some vision templates print nothing for a string."""
 
     @property
     def source(self) -> str:
@@ -44,11 +46,11 @@ class Template:
         self._tokenizer.chat_template = rewritten(self._tokenizer.chat_template, change)
 
     def with_variables(self, variables: dict[str, Any]) -> Self:
-        other = copy.copy(self)
-        other.variables = variables
-        return other
+        template = copy.copy(self)
+        template.variables = variables
+        return template
 
-    def print(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), *, prompt: bool = True) -> str:
+    def render(self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), *, prompt: bool = True) -> str:
         # A tokenizer may have a second template for conversations with tools.
         source = self._tokenizer.get_chat_template(tools=list(tools) or None)
         try:
@@ -64,12 +66,12 @@ class Template:
             raise ValueError(f"the model's chat template rejects the messages: {error}") from error
         return text
 
-    def attempt(
+    def try_render(
         self, messages: Sequence[Message], tools: Sequence[ToolSchema] = (), *, prompt: bool = True
     ) -> str:
-        """For finding out what the template can do: nothing, if it rejects the messages."""
+        """Render the messages, or return "" if the template rejects them. This is used to probe a template."""
         try:
-            return self.print(messages, tools, prompt=prompt)
+            return self.render(messages, tools, prompt=prompt)
         except ValueError:
             return ""
 

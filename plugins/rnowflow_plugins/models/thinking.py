@@ -45,22 +45,22 @@ class Thought:
 
 
 def tags_of(template: str, controls: Collection[str]) -> list[Tags]:
-    """Return the known delimiters that a model uses, its own first. Any model may use `<think>`."""
+    """Return the known delimiters that a model uses, with its native ones first. Any model may use `<think>`."""
     return [tags for tags in KNOWN_TAGS if tags is THINK or tags.closes in template or tags.closes in controls]
 
 
-def open_tags(prompt: str, known: Sequence[Tags]) -> Tags | None:
+def open_tags(prompt: str, known_tags: Sequence[Tags]) -> Tags | None:
     """Return the delimiters of the thought that a prompt opens at its end, if it does."""
-    return next((tags for tags in known if prompt.rstrip().endswith(tags.opens)), None)
+    return next((tags for tags in known_tags if prompt.rstrip().endswith(tags.opens)), None)
 
 
-def read_thought(prompt_end: str, sampled: str, known: Sequence[Tags]) -> tuple[Thought | None, str]:
+def read_thought(prompt_end: str, sampled: str, known_tags: Sequence[Tags]) -> tuple[Thought | None, str]:
     """Return the thought, if there is one, and the reply. A thought that was cut off leaves an empty reply."""
     if "<|channel|>" in sampled and _HARMONY_START.match(sampled):
         return _read_channels(sampled)
-    if (tags := open_tags(prompt_end, known)) and not sampled.lstrip().startswith(tags.opens):
+    if (tags := open_tags(prompt_end, known_tags)) and not sampled.lstrip().startswith(tags.opens):
         sampled = prompt_end[prompt_end.rindex(tags.opens) :] + sampled
-    for tags in known:
+    for tags in known_tags:
         before, opened, rest = sampled.partition(tags.opens)
         # A reply may well mention `<think>`. The other delimiters are control tokens, wherever they stand.
         if not opened or (tags is THINK and before.strip()):
@@ -69,33 +69,39 @@ def read_thought(prompt_end: str, sampled: str, known: Sequence[Tags]) -> tuple[
         reply = rest.lstrip()
         thought = Thought(text, rest.removesuffix(reply) if closed else None)
         while tags is not THINK and tags.opens in reply:
-            said, _, rest = reply.partition(tags.opens)
+            earlier, _, rest = reply.partition(tags.opens)
             text, _, rest = rest.partition(tags.closes)
-            thought, reply = Thought(f"{thought.text}\n{text}", thought.after), f"{said}\n{rest.lstrip()}".strip()
+            thought, reply = (
+                Thought(f"{thought.text}\n{text}", thought.after),
+                f"{earlier}\n{rest.lstrip()}".strip(),
+            )
         return thought, f"{before}\n{reply}" if before.strip() else reply
     return None, sampled
 
 
-def split_thinking(prompt_end: str, sampled: str, known: Sequence[Tags] = KNOWN_TAGS) -> tuple[str | None, str]:
+def split_thinking(
+    prompt_end: str, sampled: str, known_tags: Sequence[Tags] = KNOWN_TAGS
+) -> tuple[str | None, str]:
     """Return the thought's text without the whitespace around it, and the reply."""
-    thought, reply = read_thought(prompt_end, sampled, known)
+    thought, reply = read_thought(prompt_end, sampled, known_tags)
     return thought.text.strip() if thought else None, reply
 
 
 def _read_channels(sampled: str) -> tuple[Thought | None, str]:
-    """Read a turn of gpt-oss, which is several messages. One with a recipient is a call, and keeps its header.
+    """Read a gpt-oss turn, which is several Harmony messages. One with a recipient is a call.
 
-    Commentary is the reply only where it introduces a call. Anywhere else it is more thinking.
+    A call keeps its header. Commentary counts as the reply only if it introduces a call, and otherwise as
+    thinking.
     """
     *ended, last = _HARMONY_END.split(sampled)
     messages = [text.removeprefix("<|start|>assistant").partition("<|message|>") for text in (*ended, last)]
     headers = "".join(header for header, _, _ in messages)
-    asides = (
+    thinking_channels = (
         ("analysis",) if " to=" in headers and "<|channel|>final" not in headers else ("analysis", "commentary")
     )
     thoughts, reply, is_open = [], "", False
     for header, separator, body in messages:
-        is_open = " to=" not in header and any(channel in header for channel in asides)
+        is_open = " to=" not in header and any(channel in header for channel in thinking_channels)
         if " to=" in header:
             reply += f"<|channel|>{header.replace('<|channel|>', ' ')}{separator}{body}<|call|>"
         elif is_open:

@@ -8,7 +8,7 @@ from typing import Any
 from rnowflow.api import ChatFormat, ChatOptions, Refused
 from rnowflow_plugins.models.configs import read_config
 from rnowflow_plugins.models.embeddings import is_untrained
-from rnowflow_plugins.models.hub import base_of, has_tower, loading
+from rnowflow_plugins.models.hub import base_of, has_vision_tower, loading
 from rnowflow_plugins.models.vision.architectures import ARCHITECTURES
 
 log = logging.getLogger(__name__)
@@ -21,16 +21,18 @@ def load_format(path: str, options: ChatOptions, max_image_pixels: int | None, s
 
     base = options.base or base_of(path)
     config = read_config(base)
-    tokenizer, stop_ids = _tokenizer(path, base, config), _stop_ids(path, config)
+    tokenizer, stop_ids = _load_tokenizer(path, base, config), _stop_ids(path, config)
     rows = getattr(config.get_text_config(), "vocab_size", None)
     weights = Weights(rows, partial(_is_untrained, base, stop_ids), has_adapter=base_of(path) != path)
     image_settings = {"max_image_pixels": max_image_pixels, "split_images": split_images}
     if not (architecture := ARCHITECTURES.get(config.model_type)):
         reason = "this model reads no images"
-        if has_tower(config):
+        if has_vision_tower(config):
             reason = f"images are not supported for {config.model_type} models"
-            log.warning("Only text can be used: %s. They are for %s.", reason, ", ".join(ARCHITECTURES))
-        _warn_of_idle(image_settings, dict.fromkeys(image_settings, reason))
+            log.warning(
+                "Only text can be used: %s. The supported vision models are %s.", reason, ", ".join(ARCHITECTURES)
+            )
+        _warn_of_unused_settings(image_settings, dict.fromkeys(image_settings, reason))
         return TemplateFormat(tokenizer, stop_ids, options, weights=weights)
 
     from rnowflow_plugins.models.vision.format import VisionFormat
@@ -38,8 +40,8 @@ def load_format(path: str, options: ChatOptions, max_image_pixels: int | None, s
 
     with loading(base):
         processor = Processor(base, architecture, tokenizer)
-    idle = architecture.configure(processor.stock.image_processor, max_image_pixels, split_images)
-    _warn_of_idle(image_settings, idle)
+    unused = architecture.configure(processor.stock.image_processor, max_image_pixels, split_images)
+    _warn_of_unused_settings(image_settings, unused)
     return VisionFormat(tokenizer, stop_ids, options, processor, weights)
 
 
@@ -48,13 +50,13 @@ def _is_untrained(base: str, stop_ids: list[int], token: int) -> bool:
         return is_untrained(base, token, declared=token in stop_ids)
 
 
-def _warn_of_idle(settings: dict[str, Any], reasons: dict[str, str]) -> None:
+def _warn_of_unused_settings(settings: dict[str, Any], reasons: dict[str, str]) -> None:
     for key, reason in reasons.items():
         if settings[key]:
             log.warning("model.%s has no effect: %s.", key, reason)
 
 
-def _tokenizer(path: str, base: str, config: Any) -> Any:
+def _load_tokenizer(path: str, base: str, config: Any) -> Any:
     from transformers import AutoTokenizer, ProcessorMixin
     from transformers.models.auto.tokenization_auto import get_tokenizer_config
 
@@ -66,8 +68,8 @@ def _tokenizer(path: str, base: str, config: Any) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(
             path, config=config, trust_remote_code=False, **_mistral_options(base, config)
         )
-        # The processor's template is the one that knows images, but an adapter keeps the one it was trained with.
-        if has_tower(config) and (path == base or not tokenizer.chat_template):
+        # Only the processor's template handles images, but an adapter keeps the template it was trained with.
+        if has_vision_tower(config) and (path == base or not tokenizer.chat_template):
             settings, _ = ProcessorMixin.get_processor_dict(base)
             tokenizer.chat_template = settings.get("chat_template") or tokenizer.chat_template
     if not tokenizer.encode("a", add_special_tokens=False):
@@ -76,9 +78,10 @@ def _tokenizer(path: str, base: str, config: Any) -> Any:
 
 
 def _mistral_options(base: str, config: Any) -> dict[str, bool]:
-    """With mistral-common, which vLLM requires, Mistral's models would get a tokenizer that runs no Jinja.
+    """Return the options that give a Mistral model a tokenizer with a Jinja template.
 
-    The `tokenizer.json` that is read instead has the wrong pattern in older repositories of Tekken models.
+    If mistral-common is installed, as vLLM requires, the default tokenizer runs no Jinja. `tokenizer.json` is read
+    instead, and its regex needs a fix in older repositories of Tekken models.
     """
     from transformers.utils.hub import cached_file
 
@@ -88,7 +91,7 @@ def _mistral_options(base: str, config: Any) -> dict[str, bool]:
 
 
 def _stop_ids(path: str, config: Any) -> list[int]:
-    """Of the generation config only the stop tokens count: its top_k or penalties would bias the gradient."""
+    """Return the stop token ids. The generation config's top_k and penalties would bias the gradient."""
     from transformers import GenerationConfig
 
     sources = [config, config.get_text_config()]

@@ -1,4 +1,4 @@
-"""Finds out how a template handles tools, by having it print a call and reading that back."""
+"""Detects a template's tool format, by rendering a probe call and parsing it back."""
 
 import json
 from dataclasses import dataclass
@@ -21,6 +21,8 @@ _IDS = ("functions.probe:0", "probe0000")
 
 @dataclass(frozen=True, kw_only=True)
 class ToolFormat:
+    """How a chat template prints tool calls."""
+
     name: str | None
     """None if the template writes calls in a syntax that can't be read."""
     text_arguments: bool = True
@@ -32,8 +34,8 @@ class ToolFormat:
         return SYNTAXES.get("qwen3" if self.name == FALLBACK else self.name or "")
 
 
-def settle_tool_format(template: Template, tokenizer: Any, wanted: str | None) -> ToolFormat:
-    """Also wraps the template in the fallback, as far as it needs that."""
+def resolve_tool_format(template: Template, tokenizer: Any, wanted: str | None) -> ToolFormat:
+    """Return the `wanted` or detected tool format, and wrap the template if it lacks support for tools."""
     if wanted not in (None, FALLBACK, *SYNTAXES):
         raise Refused(f"unknown rollout.tool_format {wanted!r}", f"use one of: {', '.join([*SYNTAXES, FALLBACK])}")
     if wanted == "response_template" and not getattr(tokenizer, "response_template", None):
@@ -52,33 +54,37 @@ def settle_tool_format(template: Template, tokenizer: Any, wanted: str | None) -
         cause = f"rollout.tool_format is {name}, but this model's chat template prints no tool calls or results"
         raise Refused(cause, "remove that key, to use the fallback format")
 
-    name = name or _recognise(template, tokenizer, printed)
+    name = name or _detect_syntax(template, tokenizer, printed)
     if name and "Probes." not in printed:
         _wrap(template, name, SYNTAXES[name])
     text_arguments = printed == as_text
-    twice = _print_exchange(template, json.dumps(_ARGUMENTS) if text_arguments else _ARGUMENTS, calls=2)
-    return ToolFormat(name=name, text_arguments=text_arguments, several_calls=bool(twice))
+    with_two_calls = _print_exchange(template, json.dumps(_ARGUMENTS) if text_arguments else _ARGUMENTS, calls=2)
+    return ToolFormat(name=name, text_arguments=text_arguments, several_calls=bool(with_two_calls))
 
 
 def example_exchange(
     template: Template, arguments: Any, identifier: str = _IDS[1], calls: int = 1
 ) -> list[Message]:
-    made = {"id": identifier, "type": "function", "function": {"name": "probe", "arguments": arguments}}
+    """Return a probe conversation: a question, a turn with tool calls, and their results."""
+    probe_call = {"id": identifier, "type": "function", "function": {"name": "probe", "arguments": arguments}}
     return [
         template.message("user", _QUESTION),
-        template.message("assistant", "", tool_calls=[made] * calls),
+        template.message("assistant", "", tool_calls=[probe_call] * calls),
         *[template.message("tool", _RESULT, tool_call_id=identifier, name="probe")] * calls,
     ]
 
 
 def _print_exchange(template: Template, arguments: Any, calls: int = 1) -> str:
-    """Nothing, unless the template prints every call and result."""
-    attempts = (template.attempt(example_exchange(template, arguments, one, calls), _TOOLS) for one in _IDS)
+    """Render the probe conversation. Return "" unless the template prints every call and result."""
+    attempts = (
+        template.try_render(example_exchange(template, arguments, identifier, calls), _TOOLS)
+        for identifier in _IDS
+    )
     return next((text for text in attempts if text.count(_VALUE) == text.count(_RESULT) == calls), "")
 
 
-def _recognise(template: Template, tokenizer: Any, printed: str) -> str | None:
-    prompt = template.attempt([template.message("user", _QUESTION)], _TOOLS)
+def _detect_syntax(template: Template, tokenizer: Any, printed: str) -> str | None:
+    prompt = template.try_render([template.message("user", _QUESTION)], _TOOLS)
     turn = printed.removeprefix(prompt) if printed.startswith(prompt) else printed.rpartition(_QUESTION)[2]
     _, reply = split_thinking("", turn.partition(_RESULT)[0])
     for name, syntax in SYNTAXES.items():
@@ -90,7 +96,7 @@ def _recognise(template: Template, tokenizer: Any, printed: str) -> str | None:
 
 def _wrap(template: Template, name: str, syntax: Syntax) -> None:
     opening = [template.message("system", "probe_rules"), template.message("user", _QUESTION)]
-    has_system = "probe_rules" in template.attempt(opening)
+    has_system = "probe_rules" in template.try_render(opening)
     template.source = wrap(
         template.source, name, syntax.example, has_system=has_system, wants_parts=template.wants_parts
     )

@@ -1,7 +1,7 @@
-"""Writes an assistant's turn as the model should generate it, after the prompt that it is served.
+"""Renders an assistant turn as the model should generate it, after the prompt that it gets at inference.
 
-A template is made to print history, and many drop or rewrite a turn's reasoning. So the reasoning is put in here
-where the template leaves it out, and a turn that still lacks any of its reasoning, content or calls is refused.
+Chat templates are written to render history, and many drop or rewrite a turn's reasoning. So the reasoning is
+inserted here if the template omits it. A turn that still lacks any of its reasoning, content or calls is refused.
 """
 
 import json
@@ -12,8 +12,8 @@ from typing import Any
 
 from rnowflow.api import Message, ToolSchema
 from rnowflow_plugins.models.calls import Syntax, json_object
-from rnowflow_plugins.models.layout import Layout
-from rnowflow_plugins.models.messages import Dialect
+from rnowflow_plugins.models.layout import TurnLayout
+from rnowflow_plugins.models.messages import MessageAdapter
 from rnowflow_plugins.models.template import Template
 from rnowflow_plugins.models.thinking import THINK, open_tags
 from rnowflow_plugins.models.vocabulary import BREAK, CURSOR, IN_CONTENT, IN_THOUGHT
@@ -22,8 +22,8 @@ _BARE_CLOSE = re.compile(r"\n</think>|</think>\n")
 
 
 @dataclass(frozen=True)
-class _Parts:
-    """The texts of a turn. `inline` is what stood before and after its thought, if that was in its content."""
+class _TurnTexts:
+    """A turn's reasoning and content. `inline` is the text around the reasoning, if that was in the content."""
 
     thought: str
     content: str
@@ -34,11 +34,11 @@ class _Parts:
 
 @dataclass(frozen=True)
 class TurnWriter:
-    """Prints the last turn of messages that are already in a template's dialect."""
+    """Renders the last turn of a conversation that is already adapted to the template."""
 
     template: Template
-    layout: Layout
-    dialect: Dialect
+    layout: TurnLayout
+    message_adapter: MessageAdapter
     syntax: Syntax | None
     any_stop: re.Pattern[str]
     may_think: bool
@@ -50,35 +50,37 @@ class TurnWriter:
 
         `turn` is several messages if the template prints one call in each.
         """
-        prompt = self.template.print(earlier, tools)
+        prompt = self.template.render(earlier, tools)
         tail = self.layout.split_prompt(prompt)[1]
-        parts = _parts(turn[0], is_open=bool(open_tags(tail, self.layout.tags)))
+        texts = _turn_texts(turn[0], is_open=bool(open_tags(tail, self.layout.tags)))
         if finished:
-            self._check(parts)
-        elif parts.is_thinking or (parts.thought and not parts.content and not parts.inline):
-            parts = replace(parts, thought=parts.thought + CURSOR)
-        elif parts.content or parts.inline:
-            parts = replace(parts, content=parts.content + CURSOR)
+            self._check(texts)
+        elif texts.is_thinking or (texts.thought and not texts.content and not texts.inline):
+            texts = replace(texts, thought=texts.thought + CURSOR)
+        elif texts.content or texts.inline:
+            texts = replace(texts, content=texts.content + CURSOR)
         else:
             return prompt, ""
-        parts = replace(
-            parts, thought=_marked(parts.thought, IN_THOUGHT), content=_marked(parts.content, IN_CONTENT)
+        texts = replace(
+            texts, thought=_marked(texts.thought, IN_THOUGHT), content=_marked(texts.content, IN_CONTENT)
         )
 
         # Some templates print a turn only in part after a longer history, or print that history differently.
         for context in (earlier, [self.template.message("user", "hello")]):
-            served = prompt if context is earlier else self.template.print(context, tools)
-            reply = self._reply(context, turn, tools, served, tail, parts)
+            context_prompt = prompt if context is earlier else self.template.render(context, tools)
+            reply = self._reply(context, turn, tools, context_prompt, tail, texts)
             if finished and (stops := list(self.any_stop.finditer(reply))):
                 reply = reply[: stops[-1].end()]
-            if not (lost := _lost(reply, parts, turn) if reply else "turn"):
+            if not (missing := _first_missing_part(reply, texts, turn) if reply else "turn"):
                 return prompt, reply.partition(CURSOR)[0].replace(IN_THOUGHT, "").replace(IN_CONTENT, "")
-        raise ValueError(f"the model's chat template leaves out an assistant's {lost}, so it can't be taught")
+        raise ValueError(
+            f"the model's chat template leaves out an assistant's {missing}, so the turn can't be trained on"
+        )
 
-    def _check(self, parts: _Parts) -> None:
-        if parts.is_thinking:
+    def _check(self, texts: _TurnTexts) -> None:
+        if texts.is_thinking:
             raise ValueError("an assistant's turn opens <think> and never closes it")
-        if parts.thought and not self.may_think:
+        if texts.thought and not self.may_think:
             raise ValueError(
                 "an assistant's turn holds reasoning, but rollout.reasoning_mode switches thinking off"
             )
@@ -90,69 +92,70 @@ class TurnWriter:
         tools: list[ToolSchema],
         prompt: str,
         tail: str,
-        parts: _Parts,
+        texts: _TurnTexts,
     ) -> str:
-        """Return a turn as it follows `tail`, the open or empty thought with which the served prompt may end."""
+        """Return a turn's text after `tail`, the open or empty thinking block that may end the prompt."""
 
         def printed(thought: str) -> str:
-            first = self.dialect.with_texts(turn[0], thought, parts.content)
-            return self.layout.printed(context, [first, *turn[1:]], tools, prompt)
+            first = self.message_adapter.with_texts(turn[0], thought, texts.content)
+            return self.layout.render_turn(context, [first, *turn[1:]], tools, prompt)
 
         opened = open_tags(tail, self.layout.tags)
-        if parts.thought and (opened or not tail):
-            text = printed(parts.thought)
-            if parts.thought in text and text.startswith(tail):
+        if texts.thought and (opened or not tail):
+            text = printed(texts.thought)
+            if texts.thought in text and text.startswith(tail):
                 return text.removeprefix(tail)
         if not (text := printed("")):
             return ""
-        if parts.content.strip() not in text and self.syntax and self.syntax.after_text:
-            text = parts.content + self.syntax.after_text + text
-        if not (parts.thought or parts.inline) and text.startswith(tail) and (not opened or opened.closes in text):
+        if texts.content.strip() not in text and self.syntax and self.syntax.after_text:
+            text = texts.content + self.syntax.after_text + text
+        if not (texts.thought or texts.inline) and text.startswith(tail) and (not opened or opened.closes in text):
             return text.removeprefix(tail)
         body = self.layout.without_empty_thought(text).removeprefix(tail)
         # A space after the header, as in `Assistant: Hi`, belongs to the template.
-        space = " " if body.startswith(" ") and not parts.content.startswith(" ") else ""
-        return space + self._thought(tail, parts) + body.removeprefix(space)
+        space = " " if body.startswith(" ") and not texts.content.startswith(" ") else ""
+        return space + self._thought(tail, texts) + body.removeprefix(space)
 
-    def _thought(self, tail: str, parts: _Parts) -> str:
-        """Return a turn's thought in the model's own delimiters, without what `tail` has written of them."""
+    def _thought(self, tail: str, texts: _TurnTexts) -> str:
+        """Return a turn's thinking in the model's delimiters, without the part that `tail` already holds."""
         opened = open_tags(tail, self.layout.tags)
         tags = opened or self.layout.tags[0]
-        if not (parts.thought or opened or (parts.inline and not tail)):
+        if not (texts.thought or opened or (texts.inline and not tail)):
             return ""
-        if parts.inline and tags is THINK:
-            block = parts.thought.join(parts.inline)
+        if texts.inline and tags is THINK:
+            block = texts.thought.join(texts.inline)
         else:
-            block = tags.opens + parts.thought + tags.closes if tail == tags.opens else tags.around(parts.thought)
+            block = tags.opens + texts.thought + tags.closes if tail == tags.opens else tags.around(texts.thought)
         return block.removeprefix(tail if block.startswith(tail) else tags.opens) if opened else block
 
 
-def _parts(message: Message, *, is_open: bool) -> _Parts:
-    """Take a leading `<think>` block out of the content. Data made with a prompt that opens it lacks its start."""
+def _turn_texts(message: Message, *, is_open: bool) -> _TurnTexts:
+    """Split a leading `<think>` block from the content. If the prompt opened it, the opening tag is absent."""
     thought, content = message.get("reasoning_content", "").strip(), message["content"]
     if not isinstance(content, str):
         content = "".join(part["text"] for part in content)
     before, closed, after = content.lstrip().partition(THINK.closes)
     is_bare = closed and not thought and THINK.opens not in before and (is_open or _BARE_CLOSE.search(content))
     if not (is_bare or before.startswith(THINK.opens)):
-        return _Parts(thought, content)
+        return _TurnTexts(thought, content)
     spaced, content = before.removeprefix(THINK.opens), after.lstrip()
     inner = spaced.strip() if closed else spaced.lstrip()
     if thought and thought != inner:
-        return _Parts(f"{thought}\n\n{inner}".strip(), content, is_thinking=not closed)
+        return _TurnTexts(f"{thought}\n\n{inner}".strip(), content, is_thinking=not closed)
     start, _, end = spaced.partition(inner) if inner else (spaced, "", "")
-    return _Parts(inner, content, (THINK.opens + start, end + closed + after.removesuffix(content)), not closed)
+    inline = THINK.opens + start, end + closed + after.removesuffix(content)
+    return _TurnTexts(inner, content, inline, is_thinking=not closed)
 
 
 def _marked(text: str, mark: str) -> str:
-    """Mark a text, so that nothing else can pass for it, and break up the tags at which templates cut it."""
+    """Mark a text so that it can be found unambiguously, and break the tags at which templates would cut it."""
     text = re.sub(r"\S", rf"\g<0>{mark}", text, count=1)
     return re.sub(r"<(?=/?think>|channel\|>|\|channel>)", f"<{mark}", text)
 
 
-def _lost(reply: str, parts: _Parts, turn: list[Message]) -> str:
-    """Name the first part of a turn that `reply` lacks, or return nothing."""
-    for name, text in {"reasoning": parts.thought, "content": parts.content.strip()}.items():
+def _first_missing_part(reply: str, texts: _TurnTexts, turn: list[Message]) -> str:
+    """Return the name of the first part of a turn that `reply` lacks, or an empty string."""
+    for name, text in {"reasoning": texts.thought, "content": texts.content.strip()}.items():
         if text not in reply:
             return name
         reply = reply.replace(text, "", 1)
@@ -163,21 +166,21 @@ def _lost(reply: str, parts: _Parts, turn: list[Message]) -> str:
         arguments = function["arguments"]
         if isinstance(arguments, str) and arguments.replace(BREAK, "") not in reply:
             arguments = json_object(arguments) or arguments
-        texts = (text.replace(BREAK, "").strip() for text in _texts(arguments))
-        if reply.count(name) < names.count(name) or not all(_is_spelt(text, reply) for text in texts):
+        strings = (text.replace(BREAK, "").strip() for text in _argument_strings(arguments))
+        if reply.count(name) < names.count(name) or not all(_occurs_in(text, reply) for text in strings):
             return f"call of {name}"
     return ""
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _argument_strings(value: Any) -> Iterator[str]:
     """Yield the keys, strings and numbers of a call's arguments. Templates spell the other values in many ways."""
     if isinstance(value, dict | list):
         for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from _argument_strings(item)
     elif value is not None and not isinstance(value, bool):
         yield str(value)
 
 
-def _is_spelt(text: str, reply: str) -> bool:
+def _occurs_in(text: str, reply: str) -> bool:
     spellings = (text, json.dumps(text, ensure_ascii=False)[1:-1], repr(text)[1:-1])
     return any(spelling in reply for spelling in spellings)

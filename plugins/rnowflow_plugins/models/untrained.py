@@ -1,4 +1,4 @@
-"""Keeps tokens that a base model never learned out of the turns that it is taught.
+"""Keeps the tokens that a base model never learned out of its SFT targets.
 
 Base models often come with a chat template whose tokens were not in their training data. Such tokens have
 nearly equal rows in the output layer, so an adapter that leaves that layer alone can't single one of them out.
@@ -19,28 +19,28 @@ _NOTE = "{# rnowflow: the assistant's turns end with"
 
 @dataclass(frozen=True)
 class Weights:
-    """What a chat format has to know of its model's weights."""
+    """The facts about a model's weights that its chat format needs."""
 
     rows: int | None = None
     """How many tokens the model has embeddings for."""
     is_untrained: Callable[[int], bool] | None = None
     has_adapter: bool = False
-    """An adapter keeps the end of turn that it was trained with."""
+    """Whether an adapter is loaded. It keeps the end-of-turn token that it was trained with."""
 
 
 class UntrainedTokens:
-    """Replaces a model's untrained end of turn, and then spells its other untrained tags as text."""
+    """Replaces a model's untrained end-of-turn token, and then tokenizes its other untrained tags as text."""
 
     def __init__(self, template: Template, vocabulary: Vocabulary, weights: Weights) -> None:
         self._template, self._vocabulary, self._weights = template, vocabulary, weights
-        self._known: dict[int, bool] = {}
+        self._cache: dict[int, bool] = {}
 
-    def settle_ending(self, ending: int | None, others: Iterable[int | None], header: str) -> int | None:
-        """Return the token that ends the turns after `header`. One of `others` changes the template."""
+    def choose_ending(self, ending: int | None, alternatives: Iterable[int | None], header: str) -> int | None:
+        """Return the end-of-turn token. If `ending` is untrained, rewrite the template to use a trained one."""
         if ending is None or self._weights.has_adapter or not self._is_untrained(ending):
             return ending
         special = self._vocabulary.special
-        candidates = (token for token in others if token is not None and token in special)
+        candidates = (token for token in alternatives if token is not None and token in special)
         trained = next((token for token in candidates if not self._is_untrained(token)), None)
         old = special[ending]
         header = header.lstrip().removeprefix(old).strip()
@@ -48,10 +48,10 @@ class UntrainedTokens:
             log.warning("This model never learned %s, which ends its turns. Use model.tuning=full.", old)
             return ending
         log.info("This model never learned %s, so the assistant's turns end with %s.", old, special[trained])
-        self._template.rewrite(lambda source: _with_other_ending(source, header, old, special[trained]))
+        self._template.rewrite(lambda source: _replace_ending(source, header, old, special[trained]))
         return trained
 
-    def spelt(self, reply: str, stop_ids: Collection[int]) -> str:
+    def escape_untrained(self, reply: str, stop_ids: Collection[int]) -> str:
         """Return a reply in which untrained tags, such as `<think>`, will be tokenized as ordinary text."""
         if _NOTE not in self._template.source:
             return reply
@@ -61,12 +61,12 @@ class UntrainedTokens:
         return reply
 
     def _is_untrained(self, token: int) -> bool:
-        if token not in self._known:
-            self._known[token] = bool(self._weights.is_untrained and self._weights.is_untrained(token))
-        return self._known[token]
+        if token not in self._cache:
+            self._cache[token] = bool(self._weights.is_untrained and self._weights.is_untrained(token))
+        return self._cache[token]
 
 
-def _with_other_ending(source: str, header: str, old: str, new: str) -> str:
+def _replace_ending(source: str, header: str, old: str, new: str) -> str:
     """Return a template that ends the turns after `header` with `new`. The others keep `old`."""
     header, old, new = (json.dumps(text, ensure_ascii=False) for text in (header, old, new))
     source = source.removesuffix("\n")  # as Jinja does at the end of a template

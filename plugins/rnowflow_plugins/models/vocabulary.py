@@ -1,4 +1,4 @@
-"""Text to token ids and back, such that text from outside can't spell a control token."""
+"""Encodes and decodes text, so that untrusted text can never become a control token."""
 
 import re
 from collections import defaultdict
@@ -9,28 +9,28 @@ from rnowflow.api import Refused
 
 # Valid text holds no surrogates, and `clean` removes them from the rest, so no input can forge these marks.
 BREAK = "\ud800"
-"""The text on either side of it is encoded apart."""
+"""Marks a point at which the text is split before it is tokenized."""
 IMAGE = "\ud801"
-"""Where an image's tokens go."""
+"""Marks where an image's tokens go."""
 CURSOR = "\ud802"
-"""Where an unfinished turn ends."""
+"""Marks the end of an unfinished turn."""
 IN_THOUGHT, IN_CONTENT = "\ud803", "\ud804"
-"""They identify a turn's reasoning and its content in a template's output."""
+"""These mark a turn's reasoning and its content in a template's output."""
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _TAG = re.compile(r"[<\[].+[>\]]")
 
 
 def clean(text: str) -> str:
-    """JSON can hold half of a surrogate pair, which no tokenizer accepts."""
+    """Replace lone surrogates, which JSON can hold but no tokenizer accepts."""
     return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
 
 
 class Escape:
-    """Puts a BREAK inside each of some spellings."""
+    """Escapes the given strings in a text, by putting a BREAK inside each."""
 
     def __init__(self, spellings: Iterable[str]) -> None:
-        # Grouped by how they start, since there may be thousands and a web page is full of "<".
+        # The strings are grouped by prefix for speed: there may be thousands, and a web page is full of "<".
         endings = defaultdict(list)
         for spelling in spellings:
             if len(spelling) > 1:
@@ -52,7 +52,7 @@ class Vocabulary:
         self.controls: dict[str, int] = {
             token.content: index for index, token in added if token.special or _TAG.fullmatch(token.content)
         }
-        """Tags such as <think> are often not marked as special. Other added tokens are words or whitespace."""
+        """The special tokens, and tags such as <think>, which are often not marked as special."""
         self.escape = Escape(self.controls)
         # Some tokenizers have a few control tokens that their model lacks and never needs, such as Gemma 3 1B's
         # image token. Those are refused only where a text holds one.
@@ -63,7 +63,7 @@ class Vocabulary:
         self._newline = self._encode("\n")
 
     def encode(self, text: str, *, continues: bool = False) -> list[int]:
-        """`continues` says that other text comes before this."""
+        """Tokenize `text`. With `continues`, it is tokenized as following other text."""
         first, *rest = text.split(BREAK)
         tokens = self._encode_continuation(first) if continues else self._encode(first)
         for piece in rest:
@@ -105,6 +105,6 @@ class Vocabulary:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def _encode_continuation(self, text: str) -> list[int]:
-        """SentencePiece puts a space before what it takes for the start of a text. A newline takes that space."""
+        """Tokenize text after a newline, since SentencePiece adds a space at the start of a text."""
         tokens, lead = self._encode("\n" + text), len(self._newline)
         return tokens[lead:] if tokens[:lead] == self._newline else self._encode(text)

@@ -33,7 +33,7 @@ from rnowflow_plugins.models.quantization import ALL, Stored, StoredTensor
 
 
 class MissingWeight(LookupError):
-    """The checkpoint holds nothing for the weight that is named."""
+    """The checkpoint has no tensor for the named weight."""
 
 
 def stored_tensors(path: str) -> Stored:
@@ -55,7 +55,7 @@ def _names_in(file: str) -> list[str]:
 
 
 def _read(file: str, name: str, rows: slice = ALL) -> Tensor:
-    """The file is mapped only for as long as the result lives, so what was read doesn't stay resident."""
+    """Read a tensor's rows. The file stays mapped only while the result lives, which bounds resident memory."""
     with safe_open(file, "pt") as tensors:
         tensor: Tensor = tensors.get_tensor(name) if rows == ALL else tensors.get_slice(name)[rows]
     return tensor
@@ -70,12 +70,12 @@ class _Conversion:
     sources: dict[str, list[StoredTensor]] = field(default_factory=lambda: defaultdict(list))
 
     def stacks(self, rows: int) -> bool:
-        """Whether each row of the result is an expert that the checkpoint stores separately."""
-        first, *others = self.converter.operations
+        """Tell whether each row of the result is an expert that the checkpoint stores separately."""
+        first, *later_operations = self.converter.operations
         return (
             isinstance(first, MergeModulelist)
             and first.dim == 0
-            and all(isinstance(operation, Concatenate) and operation.dim > 0 for operation in others)
+            and all(isinstance(operation, Concatenate) and operation.dim > 0 for operation in later_operations)
             and all(len(tensors) == rows for tensors in self.sources.values())
         )
 
@@ -146,8 +146,10 @@ class WeightReader:
         for pattern, tensors in conversion.sources.items():
             for tensor in tensors[rows] if stacks else tensors:
                 converter.collected_tensors[pattern].append(partial(self._cast, name, tensor))  # type: ignore[arg-type]
-        made = converter.convert(conversion.first_target, model=self._skeleton, config=self._skeleton.config)[name]
-        result: Tensor = made[0] if isinstance(made, list) else made
+        converted = converter.convert(conversion.first_target, model=self._skeleton, config=self._skeleton.config)[
+            name
+        ]
+        result: Tensor = converted[0] if isinstance(converted, list) else converted
         return result if stacks or rows == ALL else result[rows]
 
     def _cast(self, name: str, stored: StoredTensor, rows: slice = ALL) -> Tensor:
@@ -159,9 +161,9 @@ class WeightReader:
 
 
 def open_weights(path: str, skeleton: PreTrainedModel, stored: Stored, dtype: torch.dtype) -> WeightReader:
-    """Finish `skeleton` as `from_pretrained` would, but for its parameters' values, and return their reader.
+    """Prepare `skeleton` as `from_pretrained` would, and return a reader for its parameters' values.
 
-    Raises MissingWeight if the checkpoint has no tensor that the reader can turn into one of them.
+    Raise MissingWeight if the checkpoint has no tensor for one of the parameters.
     """
     _prepare(skeleton, dtype)
     reader = WeightReader(path, skeleton, stored)
@@ -180,9 +182,9 @@ def _prepare(skeleton: PreTrainedModel, dtype: torch.dtype) -> None:
     """Keep the tensors in float32 that the architecture asks for, and compute the buffers that are not saved."""
     for name, tensor in skeleton.state_dict(keep_vars=True).items():
         tensor._is_hf_initialized = True
-        for pattern, kept in skeleton._get_dtype_plan(dtype).items():
+        for pattern, planned_dtype in skeleton._get_dtype_plan(dtype).items():
             if re.search(pattern.replace("*", ".*"), name):
-                tensor.data = tensor.data.to(kept)
+                tensor.data = tensor.data.to(planned_dtype)
     for name, buffer in list(skeleton.named_non_persistent_buffers(remove_duplicate=False)):
         _assign(skeleton, name, torch.empty_like(buffer, device="cpu"))
     skeleton.initialize_weights()
@@ -190,7 +192,7 @@ def _prepare(skeleton: PreTrainedModel, dtype: torch.dtype) -> None:
 
 
 def _resolve_ties(skeleton: PreTrainedModel, reader: WeightReader) -> None:
-    """Either of two tied weights may be the one that is stored. If both are, and differ, they are untied."""
+    """Resolve tied weights, either of which may be the stored one. If both are stored and differ, untie them."""
     first_names: dict[Tensor, str] = {}
     for name, weight in list(skeleton.named_parameters(remove_duplicate=False)):
         first = first_names.setdefault(weight, name)

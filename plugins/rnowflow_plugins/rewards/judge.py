@@ -85,7 +85,7 @@ class Judge(Reward):
         rubric, answer = self.rubric or args.metadata.get(self.field), args.metadata.get(self.answer_field)
         if not rubric and answer is None:
             keys = f"{self.field!r} and no {self.answer_field!r}"
-            raise ValueError(f"the entry's metadata has no {keys}; add one, or set reward.rubric")
+            raise ValueError(f"the row's metadata has no {keys}; add one, or set reward.rubric")
         last = max(
             (index for index, message in enumerate(messages) if message["role"] == "assistant"),
             default=len(messages),

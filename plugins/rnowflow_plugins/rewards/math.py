@@ -39,7 +39,7 @@ class Math(Reward):
         """Return the gold answer as text. A worked solution gives the answer in its box or after `####`."""
         text = ", ".join(extraction.marked_answers(str(gold))) or str(gold)
         if isinstance(gold, dict | list) or gold != gold or not plain(text):
-            raise ValueError(f"the entry's {self.field}, {gold!r}, can't be read; write a number or LaTeX")
+            raise ValueError(f"the row's {self.field}, {gold!r}, can't be read; write a number or LaTeX")
         return text
 
     def _matches(self, gold: str, reply: str, question: str) -> bool:

@@ -42,7 +42,7 @@ def are_equal(gold: str, answer: str, question: str = "") -> bool:
     if re.fullmatch(r"\\\{[^(\[]*", gold) and re.fullmatch(r"[(\[][^()]*,[^()]*[)\]]", answer):
         return False  # a set is neither a pair nor an interval
     expected = quantity(gold, expect_unit=has_text, has_text=has_text)
-    answer = _side_that_answers(answer, expected.latex)
+    answer = _answer_side(answer, expected.latex)
     if "=" not in answer and re.fullmatch(r"\\?[a-zA-Z]+(?:_\S+)? ?=[^=,]+", gold):
         expected = quantity(gold.partition("=")[2].strip(), expect_unit=has_text, has_text=has_text)
     given = quantity(answer, expect_unit=True, has_text=answer_has_text)
@@ -53,7 +53,7 @@ def are_equal(gold: str, answer: str, question: str = "") -> bool:
     return bool(has_variables) and given.latex != answer and _equal_values(expected.latex, answer)
 
 
-def _side_that_answers(answer: str, gold: str) -> str:
+def _answer_side(answer: str, gold: str) -> str:
     r"""Reduce `x = 1/3 \approx 0.33` to its last side for a plain number, and otherwise to its last exact side."""
     if re.search(r"[,<>]|\\[lg]e|\b(?:or|and)\b", answer):
         return answer
@@ -100,11 +100,12 @@ def _equal_values(gold: str, answer: str, factor: Fraction = Fraction(1)) -> boo
     from sympy import Rational
 
     def compare() -> tuple[Any, Any, bool]:
-        expected, given = _parsed(gold), _parsed(answer)
+        expected, given = _parse_latex(gold), _parse_latex(answer)
         if not tolerance and factor == 1:
             return expected, given, False
         expected, given = (
-            Rational(n) if n is not None else e for n, e in [(gold_number, expected), (answer_number, given)]
+            Rational(number) if number is not None else expression
+            for number, expression in [(gold_number, expected), (answer_number, given)]
         )
         given = given * Rational(factor)
         return expected, given, bool(tolerance and abs((expected - given).evalf(30)) <= Rational(tolerance))
@@ -139,7 +140,7 @@ def _is_rounded(mantissa: str) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _parsed(latex: str) -> Any:
+def _parse_latex(latex: str) -> Any:
     from latex2sympy2_extended import NormalizationConfig, latex2sympy
 
     # The parser can't read a percent sign under the ANTLR runtime that Hydra pins, and its own list of units

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 
 from rnowflow_plugins.rewards.math_notation import plain, without_wrappers
 
-Setting = Literal["enclosed", "announced", "unmarked"]
+Context = Literal["enclosed", "announced", "unmarked"]
 """Whether a text is all answer (a box), starts with the answer ("The answer is ..."), or is a whole reply."""
-Reader = Callable[[str, Setting], list[str]]
+Reader = Callable[[str, Context], list[str]]
 
 _MAX_CHARACTERS = 2000
 _MAX_MARKS = 100
@@ -65,7 +65,7 @@ _LEAD_IN = re.compile(
     re.IGNORECASE,
 )
 _PARENTHESIS = re.compile(r"\((?!or\b)[^()]*\)")
-_CLAUSE_GOES_ON = re.compile(r"\)? (?:of|is|are|was|were|more|fewer|less|times)\b")
+_CLAUSE_CONTINUES = re.compile(r"\)? (?:of|is|are|was|were|more|fewer|less|times)\b")
 _PREPOSITION = re.compile(r"\b(?:in|for|after|over|during|of|with|from|on|at)(?: the| all| those)? \$?$")
 _DENIAL = re.compile(r"(?:\bnot|n't|\bnever)(?: be| equal(?: to)?)?[\s*$(]*$", re.IGNORECASE)
 _NEGATIVE = re.compile(r"(?:^|\b(?:is|be|equals) )(?:negative|minus)[\s*$]+$", re.IGNORECASE)
@@ -79,7 +79,7 @@ _ASKS_FOR_BOUND = {
     "least": re.compile(r"\b(?:least|minim|fewest|smallest|lowest|need)", re.IGNORECASE),
     "most": re.compile(r"\b(?:most|maxim|greatest|largest|highest)", re.IGNORECASE),
 }
-_VALUE_GOES_ON = re.compile(
+_VALUE_CONTINUES = re.compile(
     r"[*$ ]*(and (?:a|one|two|three)[ -](?:half|third|quarter|fourth)s?|or (?:more|less|fewer|greater)"
     r"|(?!by)[a-cx-z]{2})\b"
 )
@@ -115,12 +115,12 @@ def final_answers(reply: str, read: Reader, only_boxed: bool = False) -> list[st
     if only_boxed:
         return _read_last(reply, _boxes(reply), read, "enclosed")[1]
     if tagged := _last_group(reply, _tags(reply)):
-        return [answer for tag in tagged for answer in _untagged(tag.text, read, "announced")]
-    return _untagged(reply, read, "unmarked")
+        return [answer for tag in tagged for answer in _answers_outside_tags(tag.text, read, "announced")]
+    return _answers_outside_tags(reply, read, "unmarked")
 
 
-def _untagged(text: str, read: Reader, setting: Setting) -> list[str]:
-    heading = _OPENS_WORKING.match(text) if setting == "unmarked" else None
+def _answers_outside_tags(text: str, read: Reader, context: Context) -> list[str]:
+    heading = _OPENS_WORKING.match(text) if context == "unmarked" else None
     phrases = list(_PHRASE.finditer(text, heading.end() if heading else 0))[-_MAX_MARKS:]
     _, answers = max(
         _read_last(text, _boxes(text), read, "enclosed"),
@@ -130,14 +130,14 @@ def _untagged(text: str, read: Reader, setting: Setting) -> list[str]:
     return (
         answers
         or _read_last(text, list(map(_announcement, phrases)), read, "announced")[1]
-        or read(text[-_MAX_CHARACTERS:].strip(), setting)
+        or read(text[-_MAX_CHARACTERS:].strip(), context)
     )
 
 
-def _read_last(text: str, spans: list[_Span], read: Reader, setting: Setting) -> tuple[int, list[str]]:
+def _read_last(text: str, spans: list[_Span], read: Reader, context: Context) -> tuple[int, list[str]]:
     """Return the position and the answers of the last group of marks that holds any."""
-    group = _last_group(text, [span for span in spans[-_MAX_MARKS:] if read(span.text, setting)])
-    answers = [answer for span in group for answer in read(span.text, setting)]
+    group = _last_group(text, [span for span in spans[-_MAX_MARKS:] if read(span.text, context)])
+    answers = [answer for span in group for answer in read(span.text, context)]
     return (group[-1].start if group else -1), answers
 
 
@@ -196,30 +196,32 @@ def _are_alternatives(text: str, earlier: _Span, later: _Span, *, adjacent_count
     return "," in gap or ";" in gap or (adjacent_counts and "=" not in earlier.text + later.text)
 
 
-def values(text: str, setting: Setting, question: str = "") -> list[str]:
+def values(text: str, context: Context, question: str = "") -> list[str]:
     """Read numbers and expressions: the first of an announcement that opens with one, and otherwise the last."""
     text = text.strip()
     if text.count("}") > text.count("{"):  # the answer was the last value of a JSON object
         text = text.removesuffix("}")
-    if setting == "enclosed" and not _PROSE.search(without_wrappers(text).partition(" ")[0]):
+    if context == "enclosed" and not _PROSE.search(without_wrappers(text).partition(" ")[0]):
         return [text] if plain(text) else []
     is_formula = not (_has_prose(text) or _SENTENCE_END.search(text.rstrip(".")) or re.search(r"^- |\d \(", text))
     if is_formula:
         return [_DECORATION.sub("", text)] if plain(text) else []
-    return _values_in_prose(without_wrappers(text) if setting == "enclosed" else text, setting, question)
+    return _values_in_prose(without_wrappers(text) if context == "enclosed" else text, context, question)
 
 
-def _values_in_prose(text: str, setting: Setting, question: str) -> list[str]:
+def _values_in_prose(text: str, context: Context, question: str) -> list[str]:
     spans = list(_value_spans(text))
-    if setting != "unmarked" and spans:
+    if context != "unmarked" and spans:
         if _LEAD_IN.fullmatch(text[: spans[0].start]):
-            return _stated(text, _first_group(text, spans), question)
+            return _stated_values(text, _first_group(text, spans), question)
         spans = [span for span in spans if span.start < len(_first_sentence(text))]
     asides = [aside.span() for aside in _PARENTHESIS.finditer(text) if _has_prose(aside[0])]
     spans = [span for span in spans if not any(start < span.end <= end for start, end in asides)] or spans
     spans = [span for span in spans if not span.text.strip().isalpha()] or spans
     group = _last_group(text, spans)
-    return _stated(text, [_result_of_last_sentence(text, spans, question)] if len(group) == 1 else group, question)
+    return _stated_values(
+        text, [_result_of_last_sentence(text, spans, question)] if len(group) == 1 else group, question
+    )
 
 
 def _first_group(text: str, spans: list[_Span]) -> list[_Span]:
@@ -227,7 +229,7 @@ def _first_group(text: str, spans: list[_Span]) -> list[_Span]:
     group = spans[:1]
     for earlier, later in pairwise(spans):
         starts_a_clause = (
-            _CLAUSE_GOES_ON.match(text, later.end) and "or" not in text[earlier.end : later.start].lower()
+            _CLAUSE_CONTINUES.match(text, later.end) and "or" not in text[earlier.end : later.start].lower()
         )
         if starts_a_clause or not _are_alternatives(text, earlier, later, adjacent_counts=False):
             break
@@ -236,23 +238,23 @@ def _first_group(text: str, spans: list[_Span]) -> list[_Span]:
 
 
 def _result_of_last_sentence(text: str, spans: list[_Span], question: str) -> _Span:
-    """Return its only value in bold, or else its last that doesn't just repeat a given, as "in 3 days" may."""
+    """Return the last sentence's only bold value, or else its last value that isn't copied from the question."""
     start = max((end.end() for end in _SENTENCE_END.finditer(text, 0, spans[-1].start)), default=0)
     spans = [span for span in spans if span.start >= start]
     bold = [span for span in spans if text.endswith("**", 0, span.start)]
     if len(bold) == 1 and not text.startswith("**", start):
         return bold[0]
-    givens = set(re.findall(r"\d+(?:[.,]\d+)*", question))
+    question_numbers = set(re.findall(r"\d+(?:[.,]\d+)*", question))
     while (
         len(spans) > 1
-        and spans[-1].text.strip("$%") in givens
+        and spans[-1].text.strip("$%") in question_numbers
         and _PREPOSITION.search(text, start, spans[-1].start)
     ):
         spans.pop()
     return spans[-1]
 
 
-def _stated(text: str, group: list[_Span], question: str) -> list[str]:
+def _stated_values(text: str, group: list[_Span], question: str) -> list[str]:
     """Return each value with the word after it, which may be its unit, unless the text denies the value."""
     if not group:
         return []
@@ -262,7 +264,7 @@ def _stated(text: str, group: list[_Span], question: str) -> list[str]:
     if len(group) > 1:
         return [span.text for span in group]
     value = ("-" if _NEGATIVE.search(before) else "") + group[0].text
-    if rest := _VALUE_GOES_ON.match(text, group[0].end):
+    if rest := _VALUE_CONTINUES.match(text, group[0].end):
         return [f"{value} {rest[1]}"]
     if (unit := _UNIT_AFTER.match(text, group[0].end)) and unit[1] not in _CONNECTIVES:
         return [f"{value} \\text{{{unit[1]}}}"]
@@ -295,13 +297,13 @@ def _has_prose(text: str) -> bool:
     return _PROSE.search(re.sub(_TEXT_COMMAND, "", text)) is not None or not re.sub(r"\W", "", text).isascii()
 
 
-def options(text: str, setting: Setting) -> list[str]:
+def options(text: str, context: Context) -> list[str]:
     """Read the letters of multiple-choice options. A reply with no mark must name one letter, or open with it."""
     text = plain(text, keep_lines=True)
-    if alone := re.fullmatch(r"\W*([a-zA-Z])\W*", text if setting == "enclosed" else text.partition("\n")[0]):
+    if alone := re.fullmatch(r"\W*([a-zA-Z])\W*", text if context == "enclosed" else text.partition("\n")[0]):
         return [alone[1].upper(), *re.findall(r"^\W*([A-Z])\W*$", text, re.MULTILINE)]
     spans = [_Span(*letter.span(), letter[0]) for letter in _OPTION.finditer(text)]
-    if setting == "unmarked":
+    if context == "unmarked":
         labelled = re.findall(r"^\(?([A-Z])[.):]", text, re.MULTILINE)
         if len(labelled) == 1 and spans and spans[0].start <= 1:
             return options(text, "announced")
@@ -321,17 +323,17 @@ def options(text: str, setting: Setting) -> list[str]:
             _are_alternatives(text, earlier, later, adjacent_counts="\n" not in text[: later.start]) or is_offered
         ):
             break
-        if _CLAUSE_GOES_ON.match(text, later.end):
+        if _CLAUSE_CONTINUES.match(text, later.end):
             break
         group.append(later)
     return [span.text for span in group]
 
 
-def words(text: str, setting: Setting) -> list[str]:
+def words(text: str, context: Context) -> list[str]:
     """Read the sentence that states the answer. With no mark it is the last, or a first that is just one word."""
     sentences = [sentence.strip() for sentence in _SENTENCE_END.split(plain(text, keep_lines=True))]
     sentences = [sentence for sentence in sentences if sentence]
-    if setting == "unmarked" and sentences and not re.match(r"\w+(?:,|$)", sentences[0]):
+    if context == "unmarked" and sentences and not re.match(r"\w+(?:,|$)", sentences[0]):
         return sentences[-1:]
     return sentences[:1]
 

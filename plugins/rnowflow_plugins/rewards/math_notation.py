@@ -107,7 +107,7 @@ _SUFFIX = re.compile(
 
 @dataclass(frozen=True)
 class Quantity:
-    """An answer, such as `2.5 million km`, taken apart."""
+    """An answer such as `2.5 million km`, split into its value, scale and unit."""
 
     latex: str
     scale: str | None = None
@@ -140,7 +140,7 @@ def plain(text: str, *, keep_lines: bool = False) -> str:
 
 
 def normalised(text: str) -> str:
-    """Rewrite Unicode, spacing, digit grouping and scientific notation, each in one way."""
+    """Rewrite Unicode symbols, spacing, digit grouping and scientific notation in a canonical form."""
     text = re.sub(r"[\u2070\u2074-\u207b¹²³]+", r"^{\g<0>}", plain(text))
     text = unicodedata.normalize("NFKC", re.sub(r"[¼-¾\u2153-\u215e]", r" \g<0>", text)).translate(_SYMBOLS)
     for pattern, replacement in _REWRITES:
@@ -186,7 +186,7 @@ def quantity(latex: str, *, expect_unit: bool, has_text: bool) -> Quantity:
 
 
 def _unit(words: list[str]) -> str | None:
-    """Spell the unit that the words start with in one way, so that `m/s` equals `m s^{-1}`."""
+    """Return a canonical form of the unit that the words start with, so that `m/s` equals `m s^{-1}`."""
     powers: Counter[str] = Counter()
     sign = power = 1
     for word in words:

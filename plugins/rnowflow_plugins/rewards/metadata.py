@@ -9,7 +9,7 @@ from rnowflow import RewardArgs
 def required(args: RewardArgs, key: str, setting: str = "field") -> Any:
     """Return `metadata[key]`. A row without it can't be scored, which is an error rather than a score of 0."""
     if args.metadata.get(key) is None:
-        raise ValueError(f"the entry's metadata has no {key!r}; add it, or set reward.{setting}")
+        raise ValueError(f"the row's metadata has no {key!r}; add it, or set reward.{setting}")
     return args.metadata[key]
 
 
@@ -17,7 +17,7 @@ def gold_answers(args: RewardArgs, key: str, setting: str = "field") -> list[Any
     """Return the acceptable answers. A list in the metadata means that any one of its items is right."""
     gold = required(args, key, setting)
     if gold == []:
-        raise ValueError(f"the entry's {key} is an empty list; add an answer to it")
+        raise ValueError(f"the row's {key} is an empty list; add an answer to it")
     return gold if isinstance(gold, list) else [gold]
 
 

@@ -1,1 +1,1 @@
-"""Images as `Patch` tokens, for models that put an image's features in the place of placeholder embeddings."""
+"""Represents images as `Patch` tokens, for models that replace placeholder embeddings with image features."""

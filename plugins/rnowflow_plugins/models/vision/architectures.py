@@ -1,4 +1,4 @@
-"""The little that differs between the architectures whose images are supported."""
+"""Describes how each supported vision architecture preprocesses images and positions their patches."""
 
 import math
 from typing import Any
@@ -15,16 +15,16 @@ class Architecture:
         return dict.fromkeys(("max_image_pixels", "split_images"), "this model scales every image to one size")
 
     def placeholder(self, processor: Any) -> str:
-        """What the chat template prints for one image."""
+        """Return the text that the chat template prints for one image."""
         return str(processor.image_token)
 
     def grid(self, processor: Any, inputs: Any) -> tuple[int, int] | None:
-        """The rows and columns of a processed image's patches, if their positions have these axes."""
+        """Return the rows and columns of an image's patches, or None if their positions are one-dimensional."""
         return None
 
 
 class Tiled(Architecture):
-    """Reads a thumbnail, and before it, if asked to, the tiles of a larger version."""
+    """Reads an image as a thumbnail, optionally preceded by the tiles of a larger version."""
 
     def configure(self, image_processor: Any, max_pixels: int | None, split: bool) -> dict[str, str]:
         image_processor.do_image_splitting = split
@@ -57,7 +57,7 @@ class Gridded(Architecture):
 # The tests compare each of these with plain transformers.
 ARCHITECTURES = {
     "idefics3": Tiled("Idefics3Processor"),
-    "smolvlm": Tiled("Idefics3Processor"),  # its own differs only for video, and needs num2words for that
+    "smolvlm": Tiled("Idefics3Processor"),  # SmolVLMProcessor differs only for video, and needs num2words
     "llava": Architecture("LlavaProcessor"),
     "qwen2_vl": Gridded("Qwen2VLProcessor"),
     "qwen2_5_vl": Gridded("Qwen2_5_VLProcessor"),

@@ -1,4 +1,4 @@
-"""From a data URL, which may come from anywhere, to the RGB pixels that a person would see."""
+"""Decodes an untrusted data URL into the RGB pixels that a person would see."""
 
 import base64
 import io
@@ -16,7 +16,7 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 
 
 def decode(url: str) -> Image.Image:
-    """Raises ValueError for anything but a whole image of a common format and a bounded size."""
+    """Decode an image. Raise ValueError unless it is complete, in a common format and within the size limits."""
     header, _, payload = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise ValueError("the image is not a base64 data URL")
@@ -26,7 +26,7 @@ def decode(url: str) -> Image.Image:
         with Image.open(io.BytesIO(base64.b64decode(payload)), formats=_FORMATS) as picture:
             if picture.width * picture.height > MAX_PIXELS:
                 raise Image.DecompressionBombError
-            return _as_seen(picture)
+            return _to_upright_rgb(picture)
     except Image.DecompressionBombError:
         raise ValueError(f"the image has more than {MAX_PIXELS:,} pixels") from None
     except UnidentifiedImageError:
@@ -35,7 +35,7 @@ def decode(url: str) -> Image.Image:
         raise ValueError(f"the image can't be read: {error}") from error
 
 
-def _as_seen(picture: Image.Image) -> Image.Image:
+def _to_upright_rgb(picture: Image.Image) -> Image.Image:
     ImageOps.exif_transpose(picture, in_place=True)
     if picture.mode.startswith("I"):  # 16 bits of grey, which `convert` would clip instead of scale
         return picture.convert("I").point(lambda value: value / 257).convert("RGB")

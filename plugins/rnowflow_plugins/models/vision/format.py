@@ -12,6 +12,8 @@ from rnowflow_plugins.models.vision.tokens import ImageTokens
 
 
 class VisionFormat(TemplateFormat):
+    """A chat format that also tokenizes images, and saves the model's processor."""
+
     def __init__(
         self, tokenizer: Any, stop_ids: Sequence[int], options: ChatOptions, processor: Processor, weights: Weights
     ) -> None:
@@ -20,4 +22,4 @@ class VisionFormat(TemplateFormat):
 
     def save(self, folder: Path) -> None:
         self.processor.save(folder)
-        super().save(folder)  # second, since its chat template is the one that was trained with
+        super().save(folder)  # saved last, to overwrite the processor's chat template with the trained one

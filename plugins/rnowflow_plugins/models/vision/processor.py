@@ -1,4 +1,4 @@
-"""A model's own processor, built on Pillow alone and without its video half, which needs torchvision."""
+"""Loads a model's processor with Pillow alone. Video support, which needs torchvision, is left out."""
 
 import copy
 import hashlib
@@ -19,6 +19,8 @@ _PARTS = ["image_processor", "tokenizer"]
 
 
 class Processor:
+    """A model's image processor. `stock` is the transformers object that it wraps."""
+
     loaded: ClassVar[dict[str, "Processor"]] = {}
 
     def __init__(self, path: str, architecture: Architecture, tokenizer: Any) -> None:
@@ -36,13 +38,13 @@ class Processor:
         self._video_settings = settings.get("video_processor") or _video_settings(path)
 
     def __call__(self, picture: Image.Image) -> Any:
-        """The model's arguments for a sequence that is this image and nothing else."""
+        """Return the model's inputs for a sequence that holds only this image."""
         return self.stock(
             text=[self.placeholder], images=[[picture]], add_special_tokens=False, return_tensors="pt"
         )
 
     def register(self) -> str:
-        """Once it is configured: a key that finds its like in `loaded`, in any process."""
+        """Add the configured processor to `loaded`, and return its key, which is the same in every process."""
         stock = self.stock
         traits = (
             type(stock).__name__,
@@ -54,7 +56,7 @@ class Processor:
         return key
 
     def save(self, folder: Path) -> None:
-        """Write all that AutoProcessor asks for, with the image size that was trained on."""
+        """Save the files that AutoProcessor needs, with the image size that was trained on."""
         self.stock.save_pretrained(folder)
         self.stock.image_processor.save_pretrained(folder)
         if self._video_settings:

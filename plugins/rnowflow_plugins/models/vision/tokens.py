@@ -1,4 +1,4 @@
-"""An image's tokens: the processor's own, with a `Patch` in the place of each placeholder."""
+"""Tokenizes an image as its processor does, with a `Patch` in place of each placeholder token."""
 
 import hashlib
 import threading
@@ -19,17 +19,18 @@ _PATCH_BYTES = 400
 
 @dataclass(frozen=True, eq=False)
 class Picture:
-    """What a `Patch` knows of its image. It keeps the file and not the pixels, which are many times larger."""
+    """The image that a `Patch` belongs to. It holds the encoded file, which is much smaller than the pixels."""
 
     key: int
     url: str = field(repr=False)
     made_by: str
-    """As `Processor.register` gives it. A picture travels between processes, each of which has loaded its own."""
+    """The key from `Processor.register`. A picture moves between processes, and each has its own processor."""
     columns: int | None
-    """How many patches make a row, if their positions have a height and a width."""
+    """The patches per row, or None if their positions are one-dimensional."""
     lead: int
+    """The number of the image's tokens that precede its first patch."""
     length: int
-    """How many of its tokens come before the first patch, and how many it has in all."""
+    """The total number of the image's tokens."""
 
     @property
     def processor(self) -> Processor:
@@ -45,32 +46,32 @@ class ImageTokens:
     def __init__(self, processor: Processor) -> None:
         self.processor = processor
         self.placeholder = processor.placeholder
-        self._made_by = processor.register()
+        self._processor_key = processor.register()
         self._tokens = cached(LRUCache(_CACHE_BYTES, _bytes_held), lock=threading.Lock())(self._read)
         self._layout = cached(LRUCache(256), lock=threading.Lock())(self._lay_out)
 
     def __call__(self, url: str) -> tuple[int, ...]:
-        """Raises ValueError for an image that is unreadable or too large."""
+        """Return the image's tokens. Raise ValueError if it is unreadable or too large."""
         return self._tokens(url)
 
     def _read(self, url: str) -> tuple[int, ...]:
         ids, grid = self._layout(decode(url).size)
         # 52 bits, so that a token survives JSON.
-        key = int(hashlib.sha256((self._made_by + url).encode()).hexdigest()[:13], 16)
+        key = int(hashlib.sha256((self._processor_key + url).encode()).hexdigest()[:13], 16)
         placeholder_id, indexes = self.processor.stock.image_token_id, count()
-        picture = Picture(key, url, self._made_by, grid and grid[1], ids.index(placeholder_id), len(ids))
+        picture = Picture(key, url, self._processor_key, grid and grid[1], ids.index(placeholder_id), len(ids))
 
         def patch(index: int) -> Patch:
             if grid is None:
                 return Patch(-1 - key - index, picture, index)
-            # On a grid, all patches count from the image's start, and text goes on beyond its longer side.
+            # With M-RoPE, every patch is offset from the image's start, and text resumes after its longer side.
             is_last = index + 1 == grid[0] * grid[1]
             return Patch(-1 - key - index, picture, index, max(grid) if is_last else 0)
 
         return tuple(patch(next(indexes)) if token == placeholder_id else token for token in ids)
 
     def _lay_out(self, size: tuple[int, int]) -> tuple[list[int], tuple[int, int] | None]:
-        """Only an image's size decides its ids, so a stream of screenshots needs the processor once."""
+        """Return an image's ids and grid. They depend only on its size, so equal screenshots share the result."""
         inputs = self.processor(Image.new("RGB", size))
         return inputs["input_ids"][0].tolist(), self.processor.architecture.grid(self.processor.stock, inputs)
 

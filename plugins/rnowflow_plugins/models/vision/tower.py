@@ -19,7 +19,7 @@ _DEEPSTACK = "rnowflow_deepstack"
 
 
 class Tower:
-    """Copies of a model share it, so the sampler, the learner and the reference use the same features."""
+    """Caches a vision tower's features. Copies of a model share it, so the policy and the reference agree."""
 
     def __init__(self, model: Any) -> None:
         cache_bytes = free_memory(torch.device("cpu")) // _MEMORY_SHARE
@@ -40,11 +40,11 @@ class Tower:
         return tower
 
     def inputs(self, model: Any, tokens: Sequence[int], positions: Sequence[int]) -> dict[str, Any]:
-        """As `ModelFamily.image_inputs`."""
+        """Implement `ModelFamily.image_inputs`."""
         patches = [token for token in tokens if isinstance(token, Patch)]
         slices = [
-            self._features_of(model, picture)[:, [patch.index for patch in run]]
-            for picture, run in groupby(patches, attrgetter("image"))
+            self._features_of(model, picture)[:, [patch.index for patch in group]]
+            for picture, group in groupby(patches, attrgetter("image"))
         ]
         features, *deepstack = torch.cat(slices, dim=1).to(model.device)
 
@@ -52,7 +52,9 @@ class Tower:
         is_patch = ids < 0
         embeddings = model.get_input_embeddings()(ids.clamp(min=0)).index_put((is_patch,), features)
         if patches[0].image.columns:
-            offsets = position_ids.new_tensor([(0, *divmod(one.index, one.image.columns)) for one in patches])
+            offsets = position_ids.new_tensor(
+                [(0, *divmod(patch.index, patch.image.columns)) for patch in patches]
+            )
             position_ids = position_ids.repeat(3, 1, 1)
             position_ids[:, is_patch] += offsets.T
         inputs: dict[str, Any] = {"inputs_embeds": embeddings, "position_ids": position_ids}
@@ -61,7 +63,7 @@ class Tower:
         return inputs
 
     def _features_of(self, model: Any, picture: Picture) -> Tensor:
-        """(levels, patches, width), in host memory: the embeddings, then what is added after early layers."""
+        """Return (levels, patches, width) features on the CPU: the embeddings, then DeepStack's levels."""
         if (features := self._features.get(picture.key)) is None:
             features = self._encode(model, picture).cpu()
             with suppress(ValueError):  # larger than the whole cache
@@ -70,7 +72,7 @@ class Tower:
 
     @torch.no_grad()
     def _encode(self, model: Any, picture: Picture) -> Tensor:
-        # Prefix sharing replaces the attention of the whole model, but a tower's is not causal.
+        # Prefix sharing replaces the whole model's attention, but a vision tower's attention is not causal.
         if model.config.vision_config._attn_implementation != self._attention:
             model.set_attn_implementation({"vision_config": self._attention})
         inputs = picture.model_inputs().to(model.device, model.dtype)
@@ -84,7 +86,7 @@ class _DecoderReached(Exception):
 
 
 def _decoder_arguments(model: Any, inputs: Any) -> dict[str, Any]:
-    """What the stock model gives its language model, which is alike in all architectures, unlike their towers."""
+    """Capture the arguments that the model passes to its decoder, which are alike in all architectures."""
     arguments: dict[str, Any] = {}
 
     def intercept(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -97,6 +99,6 @@ def _decoder_arguments(model: Any, inputs: Any) -> dict[str, Any]:
 
 
 def _deliver_deepstack(decoder: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The outer model passes on arguments that it doesn't know, but sets these two itself."""
+    """Pass the DeepStack features to the decoder. The outer model would overwrite them under their real names."""
     deepstack = kwargs.pop(_DEEPSTACK, {})
     return args, kwargs | deepstack

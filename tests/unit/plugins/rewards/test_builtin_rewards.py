@@ -96,7 +96,7 @@ def test_the_judge_sees_the_rubric_the_reference_and_the_quoted_reply():
 
 @pytest.mark.parametrize("name", ["exact_match", "math", "regex", "json_schema", "judge"])
 def test_an_entry_with_nothing_to_compare_with_is_an_error(name):
-    with pytest.raises(ValueError, match="the entry's metadata has no"):
+    with pytest.raises(ValueError, match="the row's metadata has no"):
         score(name, "42", {})
 
 

@@ -291,5 +291,5 @@ def test_a_reply_that_repeats_itself_is_graded_quickly(piece):
 
 @pytest.mark.parametrize("gold", ["", " $$ ", [], {"value": 1}, float("nan")])
 def test_a_gold_that_cannot_be_read_is_an_error(gold):
-    with pytest.raises(ValueError, match="the entry's answer"):
+    with pytest.raises(ValueError, match="the row's answer"):
         score(gold, "42")
