@@ -1,16 +1,17 @@
-"""Rules on tools, reward functions and what runs them."""
+"""Rules about tools, reward functions, and the sandboxes and servers that run them."""
 
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Any
 
 from rnowflow.api import Cause, Chart, Check, Rule, Source, Symptom
 from rnowflow_plugins.rules import common
-from rnowflow_plugins.rules.common import cause, first_error
+from rnowflow_plugins.rules.common import cause, first_error, has_errors
 from rnowflow_plugins.rules.sources import handbook, verl
 
-_ENOUGH_CALLS = 40
+_MIN_CALLS = 40
 _SCORED_ENDINGS = ("stop", "length", "context", "max_turns")
 
 
@@ -19,36 +20,38 @@ def _has_call(rollout: Mapping[str, Any], outcome: str) -> bool:
 
 
 def _recent_share(chart: Chart, outcome: str) -> float:
-    """Of the latest steps' calls, going back until there are enough to judge by."""
-    bad = calls = 0.0
+    """Return the share of the latest tool calls with this outcome, going back until there are enough to judge."""
+    matching = calls = 0.0
     for count, row in enumerate(reversed(chart.rows), 1):
-        bad, calls = bad + (row.get(f"tools/{outcome}") or 0), calls + (row.get("tools/calls") or 0)
-        if calls >= _ENOUGH_CALLS and count >= chart["tools/calls"].window:
-            return bad / calls
+        matching, calls = matching + (row.get(f"tools/{outcome}") or 0), calls + (row.get("tools/calls") or 0)
+        if calls >= _MIN_CALLS and count >= chart["tools/calls"].window:
+            return matching / calls
     return 0.0
 
 
-def _commonest_error(chart: Chart, outcome: str) -> str:
-    calls = (call for one in chart.latest_rollouts() for call in one["calls"] if call["outcome"] == outcome)
+def _most_common_error(chart: Chart, outcome: str) -> str:
+    calls = (
+        call for rollout in chart.latest_rollouts() for call in rollout["calls"] if call["outcome"] == outcome
+    )
     return "".join(error for error, _ in Counter(call["error"][:200] for call in calls).most_common(1))
 
 
-@cause("The model gets names or arguments wrong.", "Make the tools simpler and their docstrings plainer.")
+@cause("The model gets tool names or arguments wrong.", "Simplify the tools, and clarify their docstrings.")
 def _wrong_arguments(chart: Chart) -> Check:
-    error = _commonest_error(chart, "invalid")
+    error = _most_common_error(chart, "invalid")
     return Check("JSON" not in error and "names no tool" not in error if error else None, error)
 
 
 @dataclass(frozen=True)
 class ToolParseFailures(Rule):
-    summary = "Many tool calls are malformed or don't fit their tool."
+    summary = "Many tool calls are malformed or don't match their tool's schema."
     keywords = "parse parsing invalid json syntax arguments function calling broken format"
     source = handbook("calls that can't be parsed", "tool-call-parse-failures")
     needs, min_steps, depth = ("tools/invalid",), 5, 2
     causes = (
         common.too_few_tokens,
         _wrong_arguments,
-        Cause("The model doesn't know the syntax of a call.", "Warm it up with SFT on a few dozen episodes."),
+        Cause("The model doesn't know the tool-call syntax.", "Warm it up with SFT on a few dozen episodes."),
     )
 
     def examine(self, chart: Chart) -> Symptom | None:
@@ -56,26 +59,38 @@ class ToolParseFailures(Rule):
         if (recent := _recent_share(chart, "invalid")) < 0.3 or (share.late < share.early and share.trend < -2):
             return None
         serious = not chart.mastered
-        return Symptom(f"{recent:.0%} are.", share.since(0.2), serious, lambda one: _has_call(one, "invalid"))
+        return Symptom(
+            f"{recent:.0%} of recent calls are invalid.",
+            share.since(0.2),
+            serious,
+            lambda rollout: _has_call(rollout, "invalid"),
+        )
 
 
 @cause(
-    "Episodes with a call earned no more than those without.",
+    "Episodes with a tool call earned no more than those without.",
     "Make sure that the tool helps, and that calls cost nothing.",
 )
 def _calls_do_not_pay(chart: Chart) -> Check:
-    scored = [one for row in chart.rows[:5] for one in chart.rollouts(row["step"]) if one["total"] is not None]
-    sides = [[one["total"] for one in scored if bool(one["calls"]) == called] for called in (True, False)]
-    if not all(sides):
+    scored = [
+        rollout
+        for row in chart.rows[:5]
+        for rollout in chart.rollouts(row["step"])
+        if rollout["total"] is not None
+    ]
+    with_calls = [rollout["total"] for rollout in scored if rollout["calls"]]
+    without_calls = [rollout["total"] for rollout in scored if not rollout["calls"]]
+    if not (with_calls and without_calls):
         return Check(None)
-    calling, silent = (sum(side) / len(side) for side in sides)
-    return Check(calling <= silent + 0.05, f"at first they earned {calling:.3g} against {silent:.3g}")
+    mean_with, mean_without = fmean(with_calls), fmean(without_calls)
+    observed = f"in the first steps they earned {mean_with:.3g}, against {mean_without:.3g} without"
+    return Check(mean_with <= mean_without + 0.05, observed)
 
 
-@cause("The model has never called one.", "Warm it up with SFT on episodes that do, or use a larger model.")
+@cause("The model has never called a tool.", "Warm it up with SFT on tool calls, or use a larger model.")
 def _never_called(chart: Chart) -> Check:
     calls = sum(chart["tools/calls"].values)
-    return Check(calls == 0, f"it has made {calls:.0f} calls")
+    return Check(calls == 0, f"the model has made {calls:.0f} calls")
 
 
 @dataclass(frozen=True)
@@ -84,35 +99,37 @@ class ToolAbandoned(Rule):
     keywords = "stops stopped calling using never calls ignores tool search answers directly guesses"
     source = Source("Su et al. 2025, Pixel Reasoner", "https://github.com/TIGER-AI-Lab/Pixel-Reasoner")
     needs, min_steps, depth = ("tools/calls", "reward/mean"), 8, 2
-    causes = (_never_called, _calls_do_not_pay, common.rate_too_high)
+    causes = (_never_called, _calls_do_not_pay, common.lr_too_high)
 
     def examine(self, chart: Chart) -> Symptom | None:
         calls = chart.share("tools/calls", of="episodes/total")
         before = max(calls.start, calls.peak)
         if calls.late > 0.15 * before or chart.mastered:
             return None
-        evidence = f"Calls an episode went from {before:.2f} to {calls.late:.2f}, {common.earning(chart)}."
+        evidence = f"Calls per episode went from {before:.2f} to {calls.late:.2f}, {common.at_reward(chart)}."
         steps, serious = calls.since(0.5 * before, above=False), chart.progress < 0.5
-        return Symptom(evidence, steps, serious, lambda one: not one["calls"])
+        return Symptom(evidence, steps, serious, lambda rollout: not rollout["calls"])
 
 
-@cause("Tools fail.", "If the model is not to blame, retry inside the tool, or give it longer.")
+@cause(
+    "Tools raise errors or time out.", "If the model is not to blame, retry inside the tool, or raise its timeout."
+)
 def _failing_tools(chart: Chart) -> Check:
-    error = _commonest_error(chart, "failed")
+    error = _most_common_error(chart, "failed")
     return Check(bool(error), error, chart.scaled("rollout.tool_timeout", 4) if "timed out" in error else [])
 
 
-@cause("Sandboxes, servers or the engine drop out.", "Run fewer at once, and look at their logs.")
+@cause("Sandboxes, servers or the engine become unavailable.", "Run fewer at once, and read their logs.")
 def _outages(chart: Chart) -> Check:
     retries = sum(chart["episodes/retries"].values)
-    observed = first_error(chart, "unavailable") or f"{retries:.0f} episodes were started again"
+    observed = first_error(chart, "unavailable") or f"{retries:.0f} episodes were retried"
     return Check(retries > 0, observed, chart.scaled("sandbox.max_boxes", 0.5))
 
 
-@cause("Episodes run out of time, and count as failed.", "If the model is not to blame, give them longer.")
+@cause("Episodes run out of time, and count as failed.", "If the model is not to blame, raise the timeout.")
 def _timeouts(chart: Chart) -> Check:
     count = sum(chart["ended/timeout"].values)
-    return Check(count > 0, f"{count:.0f} did", chart.scaled("rollout.rollout_timeout", 4))
+    return Check(count > 0, f"{count:.0f} episodes timed out", chart.scaled("rollout.rollout_timeout", 4))
 
 
 @cause(
@@ -136,28 +153,30 @@ class EnvFlaky(Rule):
         cut_short = chart.share("ended/timeout", "ended/aborted", of="episodes/total")
         failed = chart.share("tools/failed", of="tools/calls")
         if lost.late > 0.05:
-            evidence = f"Up to {min(lost.late, 1):.0%} of episodes were lost or started again."
-            return Symptom(evidence, lost.since(0.03), lost.late > 0.2, lambda one: bool(one["errors"]))
+            evidence = f"Up to {min(lost.late, 1):.0%} of episodes were lost or retried."
+            return Symptom(evidence, lost.since(0.03), lost.late > 0.2, has_errors)
         if cut_short.late > 0.05 and cut_short.trend > -2:
-            evidence = f"{cut_short.late:.0%} of episodes time out or break off, and training doesn't lower that."
+            evidence = f"{cut_short.late:.0%} of episodes time out or abort, and that share isn't falling."
             serious = cut_short.late > 0.2
-            return Symptom(evidence, cut_short.since(0.03), serious, lambda one: bool(one["errors"]))
+            return Symptom(evidence, cut_short.since(0.03), serious, has_errors)
         if (recent := _recent_share(chart, "failed")) > 0.2 and failed.trend > -2:
-            evidence = f"{recent:.0%} of tool calls fail, and training doesn't lower that."
-            return Symptom(evidence, failed.since(0.15), not chart.mastered, lambda one: _has_call(one, "failed"))
+            evidence = f"{recent:.0%} of tool calls fail, and that share isn't falling."
+            return Symptom(
+                evidence, failed.since(0.15), not chart.mastered, lambda rollout: _has_call(rollout, "failed")
+            )
         return None
 
 
 @cause(
-    "A reward raises on some replies.",
-    "If those replies may be right, mend the reward: they get the lowest total.",
+    "A reward function raises an exception on some replies.",
+    "If those replies may be right, fix the function: they get the lowest total.",
 )
 def _raising(chart: Chart) -> Check:
     error = first_error(chart, *_SCORED_ENDINGS)
     return Check("timed out" not in error if error else None, error)
 
 
-@cause("A reward runs out of time.", "Give it longer.")
+@cause("A reward function times out.", "Raise the reward's timeout.")
 def _slow_reward(chart: Chart) -> Check:
     error = first_error(chart, *_SCORED_ENDINGS)
     return Check("timed out" in error if error else None, "", chart.scaled("rollout.reward_timeout", 4))
@@ -175,15 +194,15 @@ class RewardErrors(Rule):
         share = chart.share("episodes/reward_errors", of="episodes/total")
         if share.late < 0.05:
             return None
-        falling = share.late < share.early and share.trend < -2  # the model is learning what the reward can read
-        evidence, serious = f"They fail on {share.late:.0%}.", share.late > 0.15 and not falling
-        return Symptom(evidence, share.since(0.03), serious, lambda one: bool(one["errors"]))
+        falling = share.late < share.early and share.trend < -2  # The model is learning the reward's format.
+        evidence, serious = f"{share.late:.0%} of episodes have a reward error.", share.late > 0.15 and not falling
+        return Symptom(evidence, share.since(0.03), serious, has_errors)
 
 
-def _waiting_for(chart: Chart, kind: str, workers: str) -> Check:
-    share = chart.share(f"time/{kind}", of="time/step").late
-    observed = f"the slowest episode spends {chart[f'time/{kind}'].late:.1f} s on them"
-    return Check(share > 0.3, observed, chart.scaled(workers, 2))
+def _check_wait(chart: Chart, phase: str, workers_key: str) -> Check:
+    share = chart.share(f"time/{phase}", of="time/step").late
+    observed = f"the slowest episode spends {chart[f'time/{phase}'].late:.1f} s on {phase}"
+    return Check(share > 0.3, observed, chart.scaled(workers_key, 2))
 
 
 @dataclass(frozen=True)
@@ -196,14 +215,14 @@ class RolloutBottleneck(Rule):
     needs, min_steps = ("time/rewards",), 5
     causes = (
         Cause(
-            "Tools are slow, or queue.",
+            "Tools are slow, or wait for a free worker.",
             "Cache their results, lower their time limit, or run more at once.",
-            lambda chart: _waiting_for(chart, "tools", "rollout.tool_workers"),
+            lambda chart: _check_wait(chart, "tools", "rollout.tool_workers"),
         ),
         Cause(
-            "Rewards are slow, or queue.",
-            "Make them quicker, or run more at once.",
-            lambda chart: _waiting_for(chart, "rewards", "rollout.reward_workers"),
+            "Rewards are slow, or wait for a free worker.",
+            "Make the reward functions faster, or run more at once.",
+            lambda chart: _check_wait(chart, "rewards", "rollout.reward_workers"),
         ),
     )
 
@@ -211,6 +230,5 @@ class RolloutBottleneck(Rule):
         share, step = chart.share("time/tools", "time/rewards", of="time/step"), chart["time/step"]
         if share.late < 0.6 or step.late < 1:
             return None
-        return Symptom(
-            f"They take {min(share.late, 1):.0%} of a step of {step.late:.1f} s.", share.since(0.5), serious=False
-        )
+        evidence = f"Tools and rewards take {min(share.late, 1):.0%} of a step of {step.late:.1f} s."
+        return Symptom(evidence, share.since(0.5), serious=False)

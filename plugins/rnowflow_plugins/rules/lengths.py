@@ -1,4 +1,4 @@
-"""Rules on how long episodes are."""
+"""Rules about the length of episodes."""
 
 from dataclasses import dataclass
 
@@ -8,13 +8,16 @@ from rnowflow_plugins.rules.common import cause
 from rnowflow_plugins.rules.sources import handbook, trl
 
 
-def _paid_for(chart: Chart, sign: int) -> Check:
-    if (relation := common.reward_by_length(chart)) is None:
+def _check_length_correlation(chart: Chart, sign: int) -> Check:
+    """Check whether longer replies earn more, for a `sign` of 1, or less, for -1."""
+    if (correlation := common.length_reward_correlation(chart)) is None:
         return Check(None)
-    return Check(sign * relation > 0.15, f"within groups, length and reward have a correlation of {relation:.2f}")
+    return Check(
+        sign * correlation > 0.15, f"within groups, length and reward have a correlation of {correlation:.2f}"
+    )
 
 
-@cause("Averaging each episode's tokens makes long wrong replies cheap.", "Average over all tokens instead.")
+@cause("Averaging the loss per episode penalises long wrong replies less.", "Average over all tokens instead.")
 def _length_bias(chart: Chart) -> Check:
     name = chart.settings.get("algorithm.name")
     biased = name in ("grpo", "gspo", "sapo", "rloo", None)
@@ -29,9 +32,11 @@ class LengthBlowup(Rule):
     needs, min_steps = ("length/mean", "reward/mean"), 10
     causes = (
         Cause(
-            "The reward pays for length.", "Take that out, or add a penalty.", lambda chart: _paid_for(chart, 1)
+            "The reward favours long replies.",
+            "Remove that bias, or add a length penalty.",
+            lambda chart: _check_length_correlation(chart, 1),
         ),
-        common.rate_too_high,
+        common.lr_too_high,
         _length_bias,
     )
 
@@ -40,7 +45,9 @@ class LengthBlowup(Rule):
         before = min(length.early, max(length.start, 0.5 * length.early))
         if not length.late > max(2 * before, before + 4 * length.margin) or chart.mastered or chart.progress > 0.5:
             return None
-        evidence = f"They went from {before:.0f} to {length.late:.0f} tokens, {common.earning(chart)}."
+        evidence = (
+            f"The mean length went from {before:.0f} to {length.late:.0f} tokens, {common.at_reward(chart)}."
+        )
         return Symptom(evidence, length.since(1.5 * before))
 
 
@@ -52,35 +59,39 @@ class LengthCollapse(Rule):
     needs, min_steps = ("length/mean", "reward/mean"), 10
     causes = (
         Cause(
-            "The reward favours saying little.",
-            "Make sure that an empty reply earns least: rnowflow check --rollouts.",
-            lambda chart: _paid_for(chart, -1),
+            "The reward favours short replies.",
+            "Make sure that an empty reply earns_well least: rnowflow check --rollouts.",
+            lambda chart: _check_length_correlation(chart, -1),
         ),
-        common.rate_too_high,
+        common.lr_too_high,
     )
 
     def examine(self, chart: Chart) -> Symptom | None:
         length = chart["length/mean"]
         before = max(length.start, length.early)
-        earns = chart["reward/mean"].late > (0.15 if chart.learning else 0.4) * chart.best_reward
-        if not length.late < 0.4 * before or chart.mastered or earns:
+        earns_well = chart["reward/mean"].late > (0.15 if chart.learning else 0.4) * chart.best_reward
+        if not length.late < 0.4 * before or chart.mastered or earns_well:
             return None
-        evidence = f"They went from {before:.0f} to {length.late:.1f} tokens, {common.earning(chart)}."
+        evidence = (
+            f"The mean length went from {before:.0f} to {length.late:.1f} tokens, {common.at_reward(chart)}."
+        )
         return Symptom(evidence, length.since(0.6 * before, above=False))
 
 
-@cause("The limit is too tight for the task.", "Raise it.")
+@cause("The token limit is too low for the task.", "Raise the limit.")
 def _tight_limit(chart: Chart) -> Check:
     first = chart.share("episodes/truncated", of="episodes/total").start
     by_context = chart["ended/context"].mean > 0 or not chart.settings.get("rollout.max_tokens")
-    overrides = chart.scaled(*(("rollout.max_context_window", 2) if by_context else ("rollout.max_tokens", 4)))
-    return Check(first > 0.3, f"{first:.0%} were cut off in the first step", overrides)
+    key, factor = ("rollout.max_context_window", 2) if by_context else ("rollout.max_tokens", 4)
+    return Check(first > 0.3, f"{first:.0%} of episodes were cut off in the first step", chart.scaled(key, factor))
 
 
-@cause("The model has unlearned to stop.", "Penalise replies that reach the limit.")
+@cause("The model has learned not to end its replies.", "Penalise replies that reach the limit.")
 def _never_stops(chart: Chart) -> Check:
     share = chart.share("episodes/truncated", of="episodes/total")
-    return Check(share.late > share.start + 0.2, f"it began at {share.start:.0%}", ["algo=dapo"])
+    return Check(
+        share.late > share.start + 0.2, f"the share of cut-off episodes began at {share.start:.0%}", ["algo=dapo"]
+    )
 
 
 @dataclass(frozen=True)
@@ -95,10 +106,13 @@ class Truncation(Rule):
         share = chart.share("episodes/truncated", of="episodes/total")
         if share.late < 0.5 or chart.settings.get("rollout.ignore_eos") or chart.mastered:
             return None
-        if share.late < share.start - 0.15 and share.trend < 0:  # it is learning to finish
+        if share.late < share.start - 0.15 and share.trend < 0:  # The model is learning to finish in time.
             return None
-        evidence, serious = f"{share.late:.0%} are.", not chart.learning and "teacher/kl" not in chart.keys
-        return Symptom(evidence, share.since(0.4), serious, lambda one: one["ended"] in ("length", "context"))
+        evidence = f"{share.late:.0%} of episodes reach the token limit."
+        serious = not chart.learning and "teacher/kl" not in chart.keys
+        return Symptom(
+            evidence, share.since(0.4), serious, lambda rollout: rollout["ended"] in ("length", "context")
+        )
 
 
 @dataclass(frozen=True)
@@ -111,7 +125,7 @@ class CreditDilution(Rule):
         common.little_spread,
         Cause(
             "Every turn shares one advantage, whichever of them mattered.",
-            "Reward milestones on the way, start with shorter tasks, or try algo=ppo.",
+            "Reward intermediate milestones, start with shorter tasks, or try algo=ppo.",
         ),
     )
 
@@ -119,5 +133,5 @@ class CreditDilution(Rule):
         turns, length = chart["turns/mean"], chart["length/mean"]
         if (turns.late < 6 and length.late < 8000) or chart.mastered or chart.learning:
             return None
-        evidence = f"They have {turns.late:.1f} turns and {length.late:.0f} tokens, {common.earning(chart)}."
+        evidence = f"Episodes have {turns.late:.1f} turns and {length.late:.0f} tokens, {common.at_reward(chart)}."
         return Symptom(evidence, turns.all_steps)

@@ -1,4 +1,4 @@
-"""Rules on the optimisation."""
+"""Rules about the optimisation of the policy and the critic."""
 
 import math
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from rnowflow_plugins.rules.common import cause
 from rnowflow_plugins.rules.sources import handbook, trl
 
 
-@cause("It has settled on its first lucky answer.", "Reward variety a little.")
+@cause("The model has settled on its first rewarded answer.", "Add a small entropy bonus.")
 def _no_exploration(chart: Chart) -> Check:
     bonus = chart.settings.get("algorithm.entropy_coef") or 0
     return Check(None, overrides=[f"algorithm.entropy_coef={max(0.01, 3 * bonus):.2g}"])
@@ -24,7 +24,7 @@ class EntropyCollapse(Rule):
         "Cui et al. 2025, The Entropy Mechanism of RL", "https://github.com/PRIME-RL/Entropy-Mechanism-of-RL"
     )
     needs, min_steps = ("entropy", "reward/mean"), 8
-    causes = (common.too_many_updates, common.rate_too_high, _no_exploration)
+    causes = (common.too_many_updates, common.lr_too_high, _no_exploration)
 
     def examine(self, chart: Chart) -> Symptom | None:
         entropy, reward = chart["entropy"], chart["reward/mean"]
@@ -39,47 +39,49 @@ class EntropyCollapse(Rule):
 
 @dataclass(frozen=True)
 class KlBlowup(Rule):
-    summary = "The policy has moved far from its start, with nothing to show for it."
+    summary = "The policy has moved far from the reference model, and the reward has gained little."
     keywords = "kl divergence explodes spike spikes huge large growing reference drift"
     source = handbook("an exploding KL", "kl-explosion")
     needs, min_steps = ("kl", "reward/mean"), 5
-    causes = (common.too_many_updates, common.rate_too_high, common.weak_penalty)
+    causes = (common.too_many_updates, common.lr_too_high, common.weak_kl_penalty)
 
     def examine(self, chart: Chart) -> Symptom | None:
         kl = chart["kl"]
         if not kl or (level := median(kl.values[-kl.window :])) < 1 or chart.mastered or chart.progress > 0.3:
             return None
-        evidence = f"The KL is {level:.3g} a token, and the reward {chart['reward/mean'].late:.3g}."
+        evidence = f"The KL is {level:.3g} per token, {common.at_reward(chart)}."
         return Symptom(evidence, kl.since(0.5))
 
 
 @dataclass(frozen=True)
 class RatioBlowup(Rule):
-    summary = "Within a step, the policy moves far from the one that sampled it."
+    summary = "Within a step, the policy moves far from the one that sampled the batch."
     keywords = "importance ratio ratios huge explodes clip clipping fraction clipped off-policy epochs"
     source = handbook("huge importance ratios", "importance-ratio-blowup")
     needs, min_steps, depth = ("ratio/clipped", "reward/mean"), 10, 2
-    causes = (common.too_many_updates, common.rate_too_high)
+    causes = (common.too_many_updates, common.lr_too_high)
 
     def examine(self, chart: Chart) -> Symptom | None:
         share = chart["ratio/clipped"]
         if not share.peak > 0.2 or chart.mastered or chart.learning:
             return None
-        evidence = f"Around step {share.peak_step}, {share.peak:.0%} of tokens were past the clip."
+        evidence = f"Around step {share.peak_step}, {share.peak:.0%} of tokens were outside the clipping range."
         first = next(step for step, value in zip(share.steps, share.values, strict=True) if value > 0.2)
         return Symptom(evidence, (first, share.steps[-1]))
 
 
-@cause("The rewards are huge.", "Keep them near 0 to 1.")
+@cause("The rewards are huge.", "Scale the rewards to about the range from 0 to 1.")
 def _huge_rewards(chart: Chart) -> Check:
     largest = max(map(abs, chart["reward/mean"].values), default=0)
-    return Check(largest > 1e6, f"the largest mean is {largest:.3g}")
+    return Check(largest > 1e6, f"the largest mean reward is {largest:.3g}")
 
 
 @cause("bfloat16 overflows or rounds too much.", "Compute in float32.")
 def _low_precision(chart: Chart) -> Check:
     exact = chart.settings.get("model.dtype") == "float32" or chart["logprob/max_gap"].early < 1e-3
-    return Check(False if exact else None, "it computes in float32" * exact, ["model.dtype=float32"])
+    return Check(
+        False if exact else None, "the model computes in float32" if exact else "", ["model.dtype=float32"]
+    )
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class NonFinite(Rule):
     keywords = "nan nans inf infinite overflow grad norm null"
     source = handbook("NaN gradients", "nan-grads")
     needs, depth = ("grad_norm",), 2
-    causes = (_huge_rewards, common.rate_too_high, _low_precision)
+    causes = (_huge_rewards, common.lr_too_high, _low_precision)
 
     def examine(self, chart: Chart) -> Symptom | None:
         steps = [
@@ -98,21 +100,23 @@ class NonFinite(Rule):
         ]
         if not steps:
             return None
-        evidence = (
-            f"That was so in {len(steps)} of {len(chart.rows)} steps."
-            + " Such updates are skipped." * bool(chart.settings)
-        )
+        evidence = f"That happened in {len(steps)} of {len(chart.rows)} steps."
+        if chart.settings:  # This holds for rnowflow's learner, but need not for another trainer.
+            evidence += " Such updates are skipped."
         return Symptom(evidence, (steps[0], steps[-1]), serious=len(steps) > 0.02 * len(chart.rows))
 
 
 @cause("The sampler has older weights than the learner.", "See the finding `staleness`.")
 def _stale(chart: Chart) -> Check:
     lag = chart["staleness/mean"]
-    return Check(lag.late > 0, f"it is {lag.late:.1f} steps behind") if lag else Check(None)
+    return Check(lag.late > 0, f"the sampler is {lag.late:.1f} steps behind") if lag else Check(None)
 
 
-@cause("The two compute differently.", "Weigh tokens by the difference, or use an engine that agrees.")
-def _other_arithmetic(chart: Chart) -> Check:
+@cause(
+    "The sampler's numerics differ from the learner's.",
+    "Correct with truncated importance sampling, or use an engine that agrees.",
+)
+def _different_numerics(chart: Chart) -> Check:
     first = chart["logprob/mean_gap"].start
     return Check(first > 0.02, f"before any update they differed by {first:.2g}", ["algorithm.mismatch_cap=2"])
 
@@ -123,26 +127,26 @@ class SamplerMismatch(Rule):
     keywords = "logprob logprobs gap training inference rollout engine vllm mismatch differ"
     source = trl("the training-inference mismatch", "docs/source/grpo_trainer.md")
     needs, depth = ("logprob/mean_gap",), 2
-    causes = (_stale, _other_arithmetic, _low_precision)
+    causes = (_stale, _different_numerics, _low_precision)
 
     def examine(self, chart: Chart) -> Symptom | None:
         gap = chart["logprob/mean_gap"]
         if not gap.peak > 0.05:
             return None
-        evidence = f"Around step {gap.peak_step}, log-probabilities differed by {gap.peak:.2g} a token."
+        evidence = f"Around step {gap.peak_step}, log-probabilities differed by {gap.peak:.2g} per token."
         return Symptom(evidence, gap.all_steps, serious=not chart.settings.get("algorithm.mismatch_cap"))
 
 
-@cause("Sampling is allowed to run far ahead of learning.", "Lower the bound: 1 or 2 hides most of the waiting.")
+@cause("Sampling is allowed to run far ahead of learning.", "Lower the limit: 1 or 2 hides most of the waiting.")
 def _allowed_to_lag(chart: Chart) -> Check:
     bound = chart.settings.get("rollout.max_staleness") or 0
     return Check(bound > 4, f"rollout.max_staleness is {bound}", ["rollout.max_staleness=2"])
 
 
-@cause("The engine doesn't adopt new weights.", "Use rollout=torch, or mend the engine's update.")
-def _behind_its_bound(chart: Chart) -> Check:
+@cause("The engine doesn't load new weights.", "Use rollout=torch, or fix the engine's weight update.")
+def _engine_lags(chart: Chart) -> Check:
     dropped = sum(chart["staleness/dropped"].values)
-    return Check(dropped > 0, f"{dropped:,.0f} tokens were past the bound")
+    return Check(dropped > 0, f"{dropped:,.0f} tokens were older than rollout.max_staleness allows")
 
 
 @dataclass(frozen=True)
@@ -153,30 +157,35 @@ class Staleness(Rule):
         "AReaL, on asynchronous RL", "https://github.com/inclusionAI/AReaL/blob/HEAD/docs/algorithms/async.md"
     )
     needs, depth = ("staleness/mean",), 2
-    causes = (_allowed_to_lag, _behind_its_bound)
+    causes = (_allowed_to_lag, _engine_lags)
 
     def examine(self, chart: Chart) -> Symptom | None:
         lag, dropped = chart["staleness/mean"], chart["staleness/dropped"]
         if total := sum(dropped.values):
             return Symptom(f"{total:,.0f} tokens were too old to train on.", dropped.since(1))
-        return Symptom(f"On average they are {lag.late:.1f} steps behind.", lag.since(1)) if lag.late > 4 else None
+        if lag.late > 4:
+            return Symptom(f"On average, the weights are {lag.late:.1f} steps behind.", lag.since(1))
+        return None
 
 
-@cause("The critic learns too slowly.", "Raise its learning rate.")
+@cause("The critic learns too slowly.", "Raise the critic's learning rate.")
 def _slow_critic(chart: Chart) -> Check:
     predicted, earned = chart["critic/mean"], chart["reward/mean"].late
-    own, policy = (chart.settings[f"trainer.{key}learning_rate"] for key in ("critic_", ""))
-    overrides = [f"trainer.critic_learning_rate={max(policy, 3 * (own or policy)):.2g}"]
-    moved = max(map(abs, predicted.values))
-    return Check(moved < 0.5 * abs(earned), f"its mean prediction has never passed {moved:.2g}", overrides)
+    policy_lr = chart.settings["trainer.learning_rate"]
+    critic_lr = chart.settings["trainer.critic_learning_rate"] or policy_lr
+    overrides = [f"trainer.critic_learning_rate={max(policy_lr, 3 * critic_lr):.2g}"]
+    largest = max(map(abs, predicted.values))
+    return Check(largest < 0.5 * abs(earned), f"its mean prediction has never passed {largest:.2g}", overrides)
 
 
-@cause("The critic's learning rate is too high.", "Lower it.")
-def _wild_critic(chart: Chart) -> Check:
-    rate = chart.settings["trainer.critic_learning_rate"] or chart.settings["trainer.learning_rate"]
+@cause("The critic's learning rate is too high.", "Lower the critic's learning rate.")
+def _unstable_critic(chart: Chart) -> Check:
+    critic_lr = chart.settings["trainer.critic_learning_rate"] or chart.settings["trainer.learning_rate"]
     largest = max(map(abs, chart["critic/mean"].values))
     observed = f"its mean prediction has reached {largest:.2g}"
-    return Check(largest > 1.5 * chart.best_reward, observed, [f"trainer.critic_learning_rate={rate / 10:.2g}"])
+    return Check(
+        largest > 1.5 * chart.best_reward, observed, [f"trainer.critic_learning_rate={critic_lr / 10:.2g}"]
+    )
 
 
 @dataclass(frozen=True)
@@ -185,7 +194,7 @@ class CriticNotLearning(Rule):
     keywords = "value function loss head explained variance negative ppo"
     source = Source("Yuan et al. 2025, VC-PPO", "https://arxiv.org/abs/2503.01491")
     needs, min_steps = ("critic/mean", "reward/mean"), 15
-    causes = (_slow_critic, _wild_critic, Cause("The task needs no critic.", "Use algo=grpo."))
+    causes = (_slow_critic, _unstable_critic, Cause("The task needs no critic.", "Use algo=grpo."))
 
     def examine(self, chart: Chart) -> Symptom | None:
         predicted, earned = chart["critic/mean"].recent(0.3), chart["reward/mean"].recent(0.3)
@@ -194,6 +203,6 @@ class CriticNotLearning(Rule):
         misleading = len(explained) > 3 and median(explained.values) < -1 and not chart.mastered
         if not (misleading or (biased and chart.settings.get("algorithm.gamma", 1) == 1)):
             return None
-        evidence = f"It predicts {predicted.mean:.3g} where episodes earn {earned.mean:.3g}"
+        evidence = f"The critic predicts {predicted.mean:.3g} where episodes earn {earned.mean:.3g}"
         evidence += f", with an explained variance of {median(explained.values):.2f}." if explained else "."
         return Symptom(evidence, predicted.all_steps, serious=not (chart.mastered or chart.learning))

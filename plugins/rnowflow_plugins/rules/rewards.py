@@ -1,4 +1,4 @@
-"""Rules on what is earned."""
+"""Rules about the rewards that the model earns."""
 
 import math
 from collections.abc import Mapping
@@ -21,10 +21,11 @@ class RewardFlat(Rule):
         common.too_few_tokens,
         common.little_spread,
         common.noisy_reward,
-        common.rate_too_high,
-        common.rate_too_low,
+        common.lr_too_high,
+        common.lr_too_low,
         Cause(
-            "The model can't tell the answer from the prompt.", "Read a few rows as it sees them: rnowflow test."
+            "The model can't work out the answer from the prompt.",
+            "Read a few rows as the model sees them: rnowflow test.",
         ),
     )
 
@@ -34,25 +35,24 @@ class RewardFlat(Rule):
             return None
         if reward.trend > 1.5 or chart.progress > 0.4:
             return None
-        evidence = f"It went from {reward.early:.3g} to {reward.late:.3g}, give or take {2 * reward.margin:.2g}."
+        noise = 2 * reward.margin
+        evidence = f"The mean reward went from {reward.early:.3g} to {reward.late:.3g}, give or take {noise:.2g}."
         return Symptom(evidence, reward.all_steps)
 
 
-@cause("The prompts are too easy.", "Bring harder ones: the model has nothing to learn from these.")
+@cause("The prompts are too easy.", "Add harder prompts: the model has nothing to learn from these.")
 def _too_easy(chart: Chart) -> Check:
     return Check(chart.mastered, f"the mean reward is {chart['reward/mean'].late:.3g}")
 
 
-@cause(
-    "All attempts at a prompt are the same text.", "Sample at a higher temperature, or lower the learning rate."
-)
+@cause("All episodes of a group are the same text.", "Sample at a higher temperature, or lower the learning rate.")
 def _identical(chart: Chart) -> Check:
     if "groups/identical" not in chart.keys:
         return Check(None)
     share = chart.share("groups/identical", of="groups/total").late
     temperature = chart.settings["rollout.temperature"]
     overrides = ["rollout.temperature=1.0"] if temperature < 0.7 else chart.scaled("trainer.learning_rate", 0.1)
-    return Check(share > 0.7, f"{share:.0%} of groups are, at temperature {temperature:g}", overrides)
+    return Check(share > 0.7, f"{share:.0%} of groups are identical, at temperature {temperature:g}", overrides)
 
 
 @cause(
@@ -64,7 +64,7 @@ def _too_hard(chart: Chart) -> Check:
     return Check(reward < 0.1 * chart.best_reward, f"the mean reward is {reward:.3g}")
 
 
-@cause("The reward doesn't depend on the reply.", "See what it reads: rnowflow test -e 0 -n 8.")
+@cause("The reward doesn't depend on the reply.", "Check what the reward reads: rnowflow test -e 0 -n 8.")
 def _constant(chart: Chart) -> Check:
     values = chart["reward/mean"].values
     constant = max(values) - min(values) < 1e-9 and not any(chart["reward/std"].values)
@@ -73,7 +73,7 @@ def _constant(chart: Chart) -> Check:
 
 @dataclass(frozen=True)
 class ZeroVariance(Rule):
-    summary = "Nearly every group's attempts earn the same, so there is nothing to learn from."
+    summary = "In nearly every group all episodes earn the same reward, so their advantages are zero."
     keywords = "advantage advantages zero loss gradient std all rewards equal identical too hard easy no signal"
     source = verl("DAPO's dynamic sampling", "algo/dapo.md")
     needs, min_steps = ("groups/no_spread", "reward/mean"), 5
@@ -81,11 +81,23 @@ class ZeroVariance(Rule):
 
     def examine(self, chart: Chart) -> Symptom | None:
         share = chart.share("groups/no_spread", of="groups/total")
-        compares = chart.settings.get("data.group_size", 2) > 1 and not chart.keys & {"critic/loss", "teacher/kl"}
-        if not compares or min(share.late, share.recent(0.5).mean) < 0.9 or (chart.mastered and share.start < 0.9):
+        compares_in_groups = chart.settings.get("data.group_size", 2) > 1 and not chart.keys & {
+            "critic/loss",
+            "teacher/kl",
+        }
+        if (
+            not compares_in_groups
+            or min(share.late, share.recent(0.5).mean) < 0.9
+            or (chart.mastered and share.start < 0.9)
+        ):
             return None
-        kind = "too easy" if chart.mastered else "too hard" if _too_hard.check(chart).holds else "stuck between"
-        evidence = f"{share.late:.0%} of groups do, at a mean reward of {chart['reward/mean'].late:.3g}: {kind}."
+        evidence = f"{share.late:.0%} of groups have equal rewards, {common.at_reward(chart)}."
+        if chart.mastered:
+            evidence += " The task is too easy."
+        elif _too_hard.check(chart).holds:
+            evidence += " The task is too hard."
+        else:
+            evidence += " The model is stuck partway."
         return Symptom(evidence, share.since(0.85), serious=share.start >= 0.9 or chart.progress < 0.5)
 
 
@@ -97,25 +109,27 @@ class RewardCollapse(Rule):
     )
     source = Source("Wang et al. 2025, RAGEN", "https://arxiv.org/abs/2504.20073")
     needs, min_steps = ("reward/mean",), 8
-    causes = (common.too_many_updates, common.rate_too_high, common.too_few_tokens, common.weak_penalty)
+    causes = (common.too_many_updates, common.lr_too_high, common.too_few_tokens, common.weak_kl_penalty)
 
     def examine(self, chart: Chart) -> Symptom | None:
         reward = chart["reward/mean"]
         if not reward:
             return None
         # A run may be ruined by its first update. One step is noisier than a window, so it needs a larger fall.
-        tops = [(reward.peak, reward.peak_step, 4), (reward.start, reward.steps[0], 3 * math.sqrt(reward.window))]
-        for top, step, margins in tops:
-            if top - reward.late > max(margins * reward.margin, 0.4 * abs(top), 0.1 * chart.best_reward):
-                evidence = f"It was {top:.3g} around step {step}, and is now {reward.late:.3g}."
+        peaks = [(reward.peak, reward.peak_step, 4), (reward.start, reward.steps[0], 3 * math.sqrt(reward.window))]
+        for peak, step, margins in peaks:
+            if peak - reward.late > max(margins * reward.margin, 0.4 * abs(peak), 0.1 * chart.best_reward):
+                evidence = (
+                    f"The mean reward was {peak:.3g} around step {step}, and has fallen to {reward.late:.3g}."
+                )
                 return Symptom(evidence, (step, reward.steps[-1]))
         return None
 
 
-@cause("The model has memorised its few prompts.", "Bring more of them, or stop sooner.")
+@cause("The model has memorised its few prompts.", "Add more prompts, or stop sooner.")
 def _memorised(chart: Chart) -> Check:
     epochs = chart.rows[-1].get("epoch")
-    return Check(epochs and epochs > 2.5, f"it has been through them {epochs:.1f} times" if epochs else "")
+    return Check(epochs and epochs > 2.5, f"the run has made {epochs:.1f} epochs" if epochs else "")
 
 
 @dataclass(frozen=True)
@@ -130,7 +144,10 @@ class EvalGap(Rule):
             "The training reward can be earned without solving the task.",
             "Read the best episodes: rnowflow report.",
         ),
-        Cause("The held-out rows ask for something else.", "Draw both from one source, as data.val_split does."),
+        Cause(
+            "The held-out rows ask for something else.",
+            "Draw training and held-out rows from one source, as data.val_split does.",
+        ),
     )
 
     def examine(self, chart: Chart) -> Symptom | None:
@@ -143,30 +160,34 @@ class EvalGap(Rule):
                 f"The held-out loss rose from {best['loss']:.3g} to {last['loss']:.3g}, as the training loss fell."
             )
             return Symptom(evidence, (step + 1, end))
-        until = Chart([row for row in chart.rows if row["step"] <= end])
-        if "reward/mean" not in last or start == end or not until.learning:
+        up_to_eval = Chart([row for row in chart.rows if row["step"] <= end])
+        if "reward/mean" not in last or start == end or not up_to_eval.learning:
             return None
-        reward, before, after = until["reward/mean"], first["reward/mean"], last["reward/mean"]
+        reward, before, after = up_to_eval["reward/mean"], first["reward/mean"], last["reward/mean"]
         gain = reward.late - min(reward.start, reward.early)
         highest = (last.get("intervals", {}).get("reward/mean") or [after, after])[1]
         if after - before > 0.25 * gain or highest > reward.late - 0.5 * gain or gain < 0.15 * chart.best_reward:
             return None
-        evidence = f"Its reward rose by {gain:.3g}; held out, it went from {before:.3g} to {after:.3g}."
+        evidence = (
+            f"The training reward rose by {gain:.3g}; the held-out one went from {before:.3g} to {after:.3g}."
+        )
         return Symptom(evidence, (start + 1, end))
 
 
 def _gains(chart: Chart, rollout: Mapping[str, Any]) -> list[float]:
+    """Return an episode's scores, without its penalties."""
     return [score for name, score in rollout["rewards"].items() if name in chart.gains]
 
 
 @cause(
     "The easy reward doesn't depend on the hard one.",
-    "Pay it only with a right answer, or make it a tenth as large.",
+    "Give the easy reward only with a right answer, or make it a tenth as large.",
 )
 def _independent(chart: Chart) -> Check:
-    if not (scores := [some for rollout in chart.latest_rollouts() if len(some := _gains(chart, rollout)) > 1]):
+    episodes = [scores for rollout in chart.latest_rollouts() if len(scores := _gains(chart, rollout)) > 1]
+    if not episodes:
         return Check(None)
-    share = sum(max(some) >= 0.9 and min(some) <= 0.1 for some in scores) / len(scores)
+    share = sum(max(scores) >= 0.9 and min(scores) <= 0.1 for scores in episodes) / len(episodes)
     return Check(share > 0.3, f"{share:.0%} of episodes earn all of one reward and none of another")
 
 
@@ -210,20 +231,22 @@ class JudgeInconsistent(Rule):
             "A judge samples its verdict.",
             "Set its temperature to 0, give it a narrow rubric, or average several.",
         ),
-        Cause("The reward reads chance, time or shared state.", "Make it a function of the episode alone."),
+        Cause(
+            "The reward depends on randomness, time or shared state.", "Make it a function of the episode alone."
+        ),
     )
 
     def examine(self, chart: Chart) -> Symptom | None:
         differing, total = (sum(chart[f"repeats/{key}"].values) for key in ("differing", "total"))
         if differing < 4 or differing < 0.1 * total:
             return None
-        evidence = f"{differing:.0f} of {total:.0f} that were scored twice did."
+        evidence = f"{differing:.0f} of the {total:.0f} episodes that were scored twice got two different rewards."
         return Symptom(evidence, chart["repeats/total"].all_steps, serious=differing > 0.2 * total)
 
 
 @dataclass(frozen=True)
 class Contamination(Rule):
-    summary = "Held-out prompts have been trained on, so the held-out score is too kind."
+    summary = "Held-out prompts have been trained on, so the held-out score is too high."
     keywords = "leak leaked leakage overlap duplicates test eval set in training suspiciously high too good"
     source = Source(
         "lm-evaluation-harness, on decontamination",
@@ -239,4 +262,6 @@ class Contamination(Rule):
         drawn, held_out = sum(counts.values), chart.held_out[0][1]["entries"] if chart.held_out else 0
         evidence = f"{drawn:.0f} of the rows drawn so far are among the {held_out or 'ones'} held out."
         serious = drawn / max(1, chart.rows[-1]["epoch"]) > 0.05 * held_out
-        return Symptom(evidence, (steps[0], steps[-1]), serious, shown_by=lambda one: one.get("held_out", False))
+        return Symptom(
+            evidence, (steps[0], steps[-1]), serious, shown_by=lambda rollout: rollout.get("held_out", False)
+        )

@@ -1,4 +1,4 @@
-"""Where each rule's diagnosis or fix is described."""
+"""Builds the links to the pages that describe each rule's diagnosis or fix."""
 
 from rnowflow.api import Source
 
