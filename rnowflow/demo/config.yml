@@ -17,8 +17,8 @@ algorithm:
 
 rollout:
   max_tokens: 16
-  reasoning_mode: least  # a model that can stop thinking does
-  thinking_tokens: 2048  # and one that can't gets these as well
+  reasoning_mode: least  # turns thinking off if the model allows it
+  thinking_tokens: 2048  # added to max_tokens for a model that always thinks
 
 trainer:
   num_epochs: 1

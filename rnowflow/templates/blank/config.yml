@@ -1,8 +1,8 @@
 dataset_type: rl
 
 data:
-  batch_size: 4  # prompts a step
-  group_size: 8  # attempts at each
+  batch_size: 4  # prompts per step
+  group_size: 8  # rollouts per prompt
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # small enough for a CPU
@@ -13,9 +13,9 @@ algorithm:
   kl_penalty_coef: 0
 
 rollout:
-  max_tokens: 24  # in one reply
-  reasoning_mode: least  # a model that can stop thinking does
-  thinking_tokens: 2048  # and one that can't gets these as well
+  max_tokens: 24  # per reply
+  reasoning_mode: least  # turns thinking off if the model allows it
+  thinking_tokens: 2048  # added to max_tokens for a model that always thinks
 
 trainer:
   num_epochs: 1

@@ -6,9 +6,9 @@ from rnowflow import RewardArgs, get_response, reward
 
 @reward
 def matches(args: RewardArgs, messages: list) -> float:
-    """1 for the answer's words and no others. Partial credit lets a model find its way there."""
-    said, wanted = words(get_response(messages)), words(str(args.metadata["answer"]))
-    return 2 * (said & wanted).total() / max(1, said.total() + wanted.total())
+    """Score the word overlap (F1) between the reply and the answer. Partial credit gives a learning signal."""
+    predicted, expected = words(get_response(messages)), words(str(args.metadata["answer"]))
+    return 2 * (predicted & expected).total() / max(1, predicted.total() + expected.total())
 
 
 def words(text: str) -> Counter:

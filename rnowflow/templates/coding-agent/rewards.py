@@ -18,14 +18,15 @@ print("\\n" + json.dumps(solution.f(json.load(sys.stdin))), file=result)
 
 @reward(sandbox=True)
 def tests(args: RewardArgs, messages: list) -> float:
-    """The share of the cases that pass. Once the time is up, the remaining ones count as wrong."""
+    """Score the fraction of the test cases that pass. Once the time is up, the rest count as wrong."""
     cases, deadline = args.metadata["cases"], time.monotonic() + SECONDS
     return sum(output_for(given, deadline) == json.dumps(wanted) for given, wanted in cases) / len(cases)
 
 
 def output_for(given: object, deadline: float) -> str:
-    """The solution runs in a process that holds no expected value, so exiting with 0 earns it nothing.
+    """Run the solution on one input, and return the last line that it prints.
 
+    Its process never sees the expected value, so exiting with 0 earns nothing.
     It writes to a file of at most 1 MiB, since endless output would fill the memory behind a pipe.
     """
     if (seconds := deadline - time.monotonic()) <= 0:

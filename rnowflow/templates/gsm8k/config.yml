@@ -2,8 +2,8 @@
 dataset_type: rl
 
 data:
-  batch_size: 64  # prompts a step
-  group_size: 8  # attempts at each
+  batch_size: 64  # prompts per step
+  group_size: 8  # rollouts per prompt
   eval_rows: 1319  # the whole test split
 
 model:
@@ -19,7 +19,7 @@ reward:
   name: math
 
 rollout:
-  max_tokens: 1024  # in one reply, thinking included
+  max_tokens: 1024  # per reply, thinking included
 
 trainer:
   num_epochs: 1

@@ -9,7 +9,7 @@ SQUARE = """<div style="float: left; width: 256px; height: 256px; background: {0
 
 @cache
 def page(*colours: str):
-    """One for the whole episode. The module `browser` is in the image."""
+    """Open the page once per episode. The module `browser` is in the sandbox's image."""
     from browser import Browser
 
     browser = Browser(width=512, height=512)

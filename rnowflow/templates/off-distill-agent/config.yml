@@ -1,7 +1,7 @@
 dataset_type: sft
 
 data:
-  batch_size: 4  # rows a step
+  batch_size: 4  # rows per step
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # small enough for a CPU
@@ -11,9 +11,9 @@ model:
 rollout:
   # For `generate`, `eval` and `chat`.
   max_turns: 3
-  max_tokens: 40  # in one turn
-  reasoning_mode: least  # a model that can stop thinking does
-  thinking_tokens: 2048  # and one that can't gets these as well
+  max_tokens: 40  # per turn
+  reasoning_mode: least  # turns thinking off if the model allows it
+  thinking_tokens: 2048  # added to max_tokens for a model that always thinks
 
 trainer:
   num_epochs: 1

@@ -1,7 +1,7 @@
 dataset_type: midtrain
 
 data:
-  batch_size: 8  # rows a step
+  batch_size: 8  # rows per step
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # small enough for a CPU

@@ -1,8 +1,8 @@
 dataset_type: rl
 
 data:
-  batch_size: 4  # prompts a step
-  group_size: 4  # attempts at each
+  batch_size: 4  # prompts per step
+  group_size: 4  # rollouts per prompt
 
 model:
   path: HuggingFaceTB/SmolLM2-135M-Instruct  # small enough for a CPU
@@ -14,14 +14,14 @@ algorithm:
 
 rollout:
   max_turns: 3
-  max_tokens: 40  # in one turn
-  reasoning_mode: least  # a model that can stop thinking does
-  thinking_tokens: 2048  # and one that can't gets these as well
+  max_tokens: 40  # per turn
+  reasoning_mode: least  # turns thinking off if the model allows it
+  thinking_tokens: 2048  # added to max_tokens for a model that always thinks
   max_tool_response: 256
 
 sandbox:
   network: false
-  warm: 4  # a browser takes memory
+  warm: 4  # few idle sandboxes, since each browser takes memory
   max_boxes: 8
 
 trainer:

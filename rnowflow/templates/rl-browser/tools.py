@@ -8,7 +8,7 @@ HOME_PAGE = "file:///site/index.html"
 
 @cache
 def page():
-    """One for the whole episode. The module `browser` is in the image."""
+    """Open the page once per episode. The module `browser` is in the sandbox's image."""
     from browser import Browser
 
     browser = Browser()

@@ -1,10 +1,10 @@
 from rnowflow import RewardArgs, get_response, reward
 
-ENOUGH = 60
+MAX_LENGTH = 60
 
 
 @reward
 def brief(args: RewardArgs, messages: list) -> float:
-    """1 for up to ENOUGH characters, and less the longer the reply goes on."""
+    """Score 1 for up to MAX_LENGTH characters, and less for a longer reply."""
     length = len(get_response(messages).strip())
-    return min(1.0, ENOUGH / length) if length else 0.0
+    return min(1.0, MAX_LENGTH / length) if length else 0.0

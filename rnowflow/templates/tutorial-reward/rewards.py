@@ -6,15 +6,15 @@ from rnowflow import RewardArgs, get_response, reward
 
 @reward(precondition=True)
 def has_object(args: RewardArgs, messages: list) -> float:
-    """A precondition: if it gives 0, the total is 0 and the other rewards don't run."""
+    """Score 1 if the reply has a JSON object. If this precondition scores 0, so does the whole episode."""
     return float(first_object(get_response(messages)) is not None)
 
 
 @reward
 def fields(args: RewardArgs, messages: list) -> float:
-    """Partial credit: the share of the fields that are right."""
-    said, wanted = json.loads(first_object(get_response(messages))), args.metadata["fields"]
-    return sum(said.get(key) == value for key, value in wanted.items()) / len(wanted)
+    """Give partial credit: the fraction of the fields that are right."""
+    predicted, expected = json.loads(first_object(get_response(messages))), args.metadata["fields"]
+    return sum(predicted.get(key) == value for key, value in expected.items()) / len(expected)
 
 
 @reward
@@ -24,7 +24,7 @@ def nothing_else(args: RewardArgs, messages: list) -> float:
 
 
 def first_object(text: str) -> str | None:
-    """Bad JSON gets a score of 0. An exception would count as a failure of the episode, and be reported."""
+    """Return the first valid JSON object, or None. Raising would fail the episode instead of scoring it 0."""
     for found in re.findall(r"\{[^{}]*\}", text):
         try:
             json.loads(found)
