@@ -1,4 +1,4 @@
-"""The functions that user code calls. Like the worker, they need only Python 3.9 and its standard library."""
+"""The SDK that rewards and tools import. Like the worker, it needs only Python 3.9 and its standard library."""
 
 from __future__ import annotations
 
@@ -131,9 +131,12 @@ class TrlReward:
         self._bound = set(getattr(function, "keywords", ()))
 
         parameters = inspect.signature(function).parameters.values()
-        named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
-        self._accepted = None if any(p.kind is p.VAR_KEYWORD for p in parameters) else {p.name for p in named}
-        self.required_columns = [p.name for p in named if p.default is p.empty and p.name not in _TRL_ARGUMENTS]
+        variadic = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
+        named = [parameter for parameter in parameters if parameter.kind not in variadic]
+        takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters)
+        self._accepted = None if takes_any else {parameter.name for parameter in named}
+        required = (parameter.name for parameter in named if parameter.default is parameter.empty)
+        self.required_columns = [name for name in required if name not in _TRL_ARGUMENTS]
         for name in _TRL_ARGUMENTS_NOT_PASSED:
             if name in self.required_columns:
                 raise TypeError(
@@ -193,18 +196,18 @@ def _joined_text(messages: Sequence[Mapping[str, Any]]) -> str:
 
 
 def seconds_left() -> float:
-    """How long the reward or tool that is running has until its time limit. Outside one, it is infinite."""
+    """Return the seconds until the running reward's or tool's time limit, or infinity if none is running."""
     return _deadline - time.monotonic()
 
 
 def start_countdown(seconds: float) -> None:
-    """The worker calls this before each reward or tool."""
+    """Set the time limit that `seconds_left` reports. The worker calls this before each reward or tool."""
     global _deadline  # a worker runs one call at a time, whatever threads that call starts
     _deadline = time.monotonic() + seconds
 
 
 def get_response(messages: Sequence[Mapping[str, Any]]) -> str:
-    """The text of the last assistant message without its thinking, or "" if there is none."""
+    """Return the text of the last assistant message without its thinking, or "" if there is none."""
     for message in reversed(messages):
         if message.get("role") == "assistant":
             return _THINKING.sub("", text_of(message.get("content")))
@@ -212,6 +215,18 @@ def get_response(messages: Sequence[Mapping[str, Any]]) -> str:
 
 
 def text_of(content: str | Sequence[Mapping[str, Any]] | None) -> str:
+    """Return the text of a message's `content`, which may be a list of parts."""
     if content is None or isinstance(content, str):
         return content or ""
     return "".join(part["text"] for part in content if part.get("type") == "text")
+
+
+def replace_secrets(text: str, placeholders: Mapping[str, str]) -> str:
+    """Replace each secret in `text` by its placeholder, in one pass and longest first.
+
+    This is the core of `utils.redaction`. It is here because the judge needs it in sandboxes.
+    """
+    secrets = sorted((secret for secret in placeholders if secret and secret in text), key=len, reverse=True)
+    if not secrets:
+        return text
+    return re.sub("|".join(map(re.escape, secrets)), lambda found: placeholders[found[0]], text)

@@ -47,20 +47,21 @@ def llm_judge(
     score_key: str = "score",
     **request_fields: Any,
 ) -> Any:
-    """The judge's score for `prompt`: 0 or 1, unless `schema` allows others. Await it, return it or add it up.
+    """Return a judge model's score for `prompt`: 0 or 1, unless `schema` allows others.
 
-    `timeout` is in seconds, and covers all retries. Raises JudgeError unless the judge gives a valid score.
+    The score can be awaited, returned or used as a number. `timeout` is in seconds, and covers all retries.
+    JudgeError is raised unless the judge gives a valid score.
     """
-    from rnowflow.judge.request import choose_target, pass_or_fail, request_body
+    from rnowflow.judge.request import binary_schema, choose_target, request_body
     from rnowflow.judge.result import awaitable_number
     from rnowflow.judge.sending import send
-    from rnowflow.judge.verdict import score_in
+    from rnowflow.judge.verdict import parse_score
 
     # An outage must be reported before the reward's own time limit, which counts against the episode.
     left = seconds_left()
     deadline = time.monotonic() + min(timeout, max(left - 2, 0.8 * left))
     target = choose_target(api_url, api_key, {**os.environ, **(secrets or {})})
-    schema = schema or pass_or_fail(score_key)
+    schema = schema or binary_schema(score_key)
     if score_key not in schema.get("properties", [score_key]):
         fix = "set score_key to the one with the score"
         raise JudgeMisconfigured(f"the judge's schema has no property {score_key!r}", fix)
@@ -68,10 +69,10 @@ def llm_judge(
 
     def ask() -> float:
         try:
-            return score_in(send(target, body, deadline), score_key, schema)
+            return parse_score(send(target, body, deadline), score_key, schema)
         except JudgeError as error:
             kind, (cause, *fix) = type(error), error.args
-        # Out here, the new error has no unscrubbed context.
-        raise kind(f"the judge {model} at {target.label} {target.scrubbed(cause)[:1000]}", *fix)
+        # Raised outside `except`, the new error has no `__context__` that could quote the key.
+        raise kind(f"the judge {model} at {target.label} {target.conceal(cause)[:1000]}", *fix)
 
     return awaitable_number(ask)

@@ -1,4 +1,4 @@
-"""Where a judgement is asked for, and in which words."""
+"""Chooses the judge's endpoint and API key, and builds the request."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from rnowflow.judge import JudgeMisconfigured
+from rnowflow.sdk import replace_secrets
 
 _OPENAI_HOST = "api.openai.com"
 _CONCURRENCY = 16
@@ -26,15 +27,15 @@ class Target(NamedTuple):
     def label(self) -> str:
         return self.url.partition("?")[0]
 
-    def scrubbed(self, text: str) -> str:
-        """An endpoint may quote the request's key or query in its answer."""
+    def conceal(self, text: str) -> str:
+        """Hide the API key and the URL's query values, which an endpoint may quote in an error."""
         values = [pair.partition("=")[2] for pair in urlsplit(self.url).query.split("&")]
-        for secret in filter(None, [self.key, *(value for value in values if len(value) >= 8)]):
-            text = text.replace(secret, "<key>")
-        return text
+        keys = [self.key, *(value for value in values if len(value) >= 8)]
+        return replace_secrets(text, dict.fromkeys(keys, "<key>"))
 
 
 def choose_target(api_url: str | None, api_key: str | None, settings: Mapping[str, str]) -> Target:
+    """Return the endpoint that the arguments name, or else the environment variables in `settings`."""
     named = api_url or settings.get("LLM_JUDGE_API_URL")
     url = _endpoint(named or f"https://{_OPENAI_HOST}")
     key = (api_key or _key_for(url, settings)).strip()
@@ -51,13 +52,17 @@ def choose_target(api_url: str | None, api_key: str | None, settings: Mapping[st
 
 
 def _key_for(url: str, settings: Mapping[str, str]) -> str:
-    """A key goes only to its own host. That of LLM_JUDGE_API_KEY is LLM_JUDGE_API_URL's, if that is set."""
+    """Return the key that belongs to `url`'s host. LLM_JUDGE_API_KEY belongs to LLM_JUDGE_API_URL, if set."""
     scheme, host, port = origin = _origin(url)
     is_openai = (scheme, port) == ("https", 443) and f".{host}".endswith(f".{_OPENAI_HOST}")
     if is_openai and settings.get("OPENAI_API_KEY"):
         return settings["OPENAI_API_KEY"]
-    home = settings.get("LLM_JUDGE_API_URL")
-    return settings.get("LLM_JUDGE_API_KEY", "") if not home or _origin(_endpoint(home)) == origin else ""
+    configured_url = settings.get("LLM_JUDGE_API_URL")
+    return (
+        settings.get("LLM_JUDGE_API_KEY", "")
+        if not configured_url or _origin(_endpoint(configured_url)) == origin
+        else ""
+    )
 
 
 def _origin(url: str) -> tuple[str, str | None, int]:
@@ -66,7 +71,7 @@ def _origin(url: str) -> tuple[str, str | None, int]:
 
 
 def _endpoint(url: str) -> str:
-    """A base URL gets the path that nearly every server has. Any other URL is taken as it is."""
+    """Append the usual API path to a base URL. Any other URL is returned as it is."""
     if not re.fullmatch(
         r"https?://(?:[\w.-]+|\[[\da-f:]+\])(?::[1-6]?\d{1,4})?(?:[/?][!-~]*)?",
         url.strip(),
@@ -104,13 +109,13 @@ def request_body(
     return {name: value for name, value in {**body, **fields}.items() if value is not None}
 
 
-def pass_or_fail(key: str) -> dict[str, Any]:
+def binary_schema(key: str) -> dict[str, Any]:
     score = {"type": "integer", "enum": [0, 1]}
     return {"type": "object", "properties": {key: score}, "required": [key], "additionalProperties": False}
 
 
 def _is_strict(schema: Any) -> bool:
-    """OpenAI enforces a schema only if each object in it is closed and requires all its properties."""
+    """Tell whether OpenAI can enforce a schema: each object must be closed and require all its properties."""
     if not isinstance(schema, Mapping):
         return not isinstance(schema, list) or all(map(_is_strict, schema))
     if schema.get("type") == "object":

@@ -1,4 +1,4 @@
-"""What a call returns: a score that sync and async rewards alike can await, return or compute with."""
+"""The result of `llm_judge`: a score that sync and async rewards alike can await, return or compute with."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from typing import Any
 
 
 def awaitable_number(ask: Callable[[], float]) -> Any:
+    """Call `ask`, in a thread if an event loop is running, and return its result as an awaitable number."""
     return _Pending(ask) if _in_event_loop() else _Score(ask())
 
 
@@ -66,9 +67,11 @@ class _Pending(Coroutine[Any, Any, float]):
         return self._future.result()
 
 
-def _waiting(method: str) -> Callable[..., Any]:
+def _blocking_operator(method: str) -> Callable[..., Any]:
     def operate(*operands: Any) -> Any:
-        return getattr(float, method)(*(float(one) if isinstance(one, _Pending) else one for one in operands))
+        return getattr(float, method)(
+            *(float(value) if isinstance(value, _Pending) else value for value in operands)
+        )
 
     return operate
 
@@ -78,7 +81,7 @@ for _name in re.findall(
     "add radd sub rsub mul rmul truediv rtruediv floordiv rfloordiv mod rmod pow rpow "
     "eq ne lt le gt ge neg pos abs bool int round format",
 ):
-    setattr(_Pending, f"__{_name}__", _waiting(f"__{_name}__"))
+    setattr(_Pending, f"__{_name}__", _blocking_operator(f"__{_name}__"))
 
 
 def _in_event_loop() -> bool:

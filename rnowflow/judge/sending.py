@@ -1,4 +1,4 @@
-"""Sends a request: within the limit that all processes share, and again after an outage."""
+"""Sends a request to the judge, with retries and a concurrency limit that all processes share."""
 
 from __future__ import annotations
 
@@ -19,12 +19,12 @@ from urllib import request
 from urllib.parse import urlsplit
 
 from rnowflow.judge import JudgeError, JudgeMisconfigured, JudgeUnavailable
-from rnowflow.judge.faults import fault_of, unsupported_fields
+from rnowflow.judge.faults import classify_error, unsupported_fields
 from rnowflow.judge.request import Target
 from rnowflow.judge.verdict import verdict_text
 
 _MAX_OUTAGES = 3
-"""Enough for a hiccup. Whoever called the reward waits out anything longer."""
+"""This covers a brief outage. The trainer waits out a longer one, and calls the reward again."""
 _MAX_BYTES = 16 * 2**20
 
 _refused_fields: dict[tuple[str, str], set[str]] = {}
@@ -39,11 +39,13 @@ def send(target: Target, body: dict[str, Any], deadline: float) -> str:
 
 @contextmanager
 def _slot(target: Target, deadline: float) -> Iterator[None]:
-    """One of a host's slots, shared by all of this user's processes. A killed process gives its slots back."""
+    """Hold one of a host's request slots, which this user's processes share. A killed process frees its slots."""
     folder = Path(tempfile.gettempdir(), f"rnowflow-judge-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)
     if folder.lstat().st_uid != os.getuid():
-        raise JudgeMisconfigured(f"was not asked: {folder} belongs to another user", "set TMPDIR to your own")
+        raise JudgeMisconfigured(
+            f"was not retry_after: {folder} belongs to another user", "set TMPDIR to your own"
+        )
     host = folder / urlsplit(target.url).netloc
     # Only the head of the queue may take a slot, or a process that frees one would always win it back.
     with _lock_any([f"{host}.queue"], deadline):
@@ -65,28 +67,28 @@ def _lock_any(paths: Sequence[str], deadline: float) -> BinaryIO:
 
 
 def _post_until_answered(target: Target, body: dict[str, Any], deadline: float) -> str:
-    """A server that asks for patience gets it until the deadline. One that is just down gets a few tries."""
+    """Retry until the deadline after a rate limit or `Retry-After`, and a few times after other outages."""
     refused = _refused_fields.setdefault((target.url, body["model"]), set())
     outages, backoff = 0, 0.5
     while True:
-        sent = _without(body, refused)
+        sent = _without_fields(body, refused)
         try:
             status, headers, text = _post(target, json.dumps(sent).encode(), deadline)
         except (OSError, HTTPException) as error:
             status, headers, text = 0, {}, str(error) or type(error).__name__
         if status in (400, 422) and (optional := unsupported_fields(text, sent) & {"temperature", "max_tokens"}):
             if "temperature" in optional - refused:
-                print(f"The judge {body['model']} takes no temperature, so it uses its own.", file=sys.stderr)
+                print(f"The judge {body['model']} takes no temperature, so it uses its default.", file=sys.stderr)
             refused |= optional
             continue
         try:
             if 200 <= status < 300:
                 return verdict_text(text, target.chat)
-            raise fault_of(status, text, sent)
+            raise classify_error(status, text, sent)
         except JudgeUnavailable as outage:
-            asked = _retry_after(headers)
-            outages += asked is None and status != 429
-            wait, backoff = (asked or 0) + _jittered(backoff), min(2 * backoff, 16)
+            retry_after = _retry_after(headers)
+            outages += retry_after is None and status != 429
+            wait, backoff = (retry_after or 0) + _jittered(backoff), min(2 * backoff, 16)
             if outages == _MAX_OUTAGES:
                 raise
             if time.monotonic() + wait >= deadline:
@@ -94,8 +96,8 @@ def _post_until_answered(target: Target, body: dict[str, Any], deadline: float) 
         time.sleep(wait)
 
 
-def _without(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
-    """A server that refuses `max_tokens` takes the limit under its newer name."""
+def _without_fields(body: dict[str, Any], refused: set[str]) -> dict[str, Any]:
+    """Drop the refused fields. A server that refuses `max_tokens` gets the limit as `max_completion_tokens`."""
     kept = {name: value for name, value in body.items() if name not in refused}
     if "max_tokens" in refused and "max_tokens" in body:
         kept.setdefault("max_completion_tokens", body["max_tokens"])
@@ -136,5 +138,5 @@ def _retry_after(headers: Any) -> float | None:
 
 
 def _jittered(seconds: float) -> float:
-    """Not from `random`, which is seeded for the reward's own use."""
+    """Return 50% to 100% of `seconds`, without using `random`, which is seeded for the reward."""
     return seconds * (0.5 + os.urandom(1)[0] / 512)

@@ -9,12 +9,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from rnowflow.judge import JudgeError, JudgeUnavailable
-from rnowflow.judge.faults import is_about_the_reply
+from rnowflow.judge.faults import is_caused_by_reply
 
 _WRAPPED = re.compile(r"(?:.*</think>)?\s*(?:```(?:json)?)?(.*?)(?:```)?", re.DOTALL)
 
 
 def verdict_text(text: str, chat: bool) -> str:
+    """Return the judge's text from the body of a Chat Completions or Responses answer."""
     try:
         answer = json.loads(text)
         if chat:
@@ -33,20 +34,20 @@ def verdict_text(text: str, chat: bool) -> str:
             verdict = "".join(part["text"] for part in verdict if part["type"] == "text")
     except (ValueError, LookupError, TypeError, AttributeError):
         # Gateways answer 200 with an error of their own, or of the server behind them.
-        kind = JudgeError if is_about_the_reply(text) else JudgeUnavailable
+        kind = JudgeError if is_caused_by_reply(text) else JudgeUnavailable
         raise kind(f"sent no {'Chat Completions' if chat else 'Responses'} answer: {text}") from None
     if refusal:
         raise JudgeError(f"refused: {refusal}")
     if unfinished in ("length", "max_output_tokens"):
         raise JudgeError("was cut off before its verdict; raise max_tokens, which also counts its reasoning")
     if unfinished:
-        kind = JudgeError if is_about_the_reply(str(unfinished)) else JudgeUnavailable
+        kind = JudgeError if is_caused_by_reply(str(unfinished)) else JudgeUnavailable
         raise kind(f"did not finish: {unfinished}")
     return str(verdict)
 
 
-def score_in(verdict: str, key: str, schema: Mapping[str, Any]) -> float:
-    """Not every server enforces the schema, so the score is checked against it here."""
+def parse_score(verdict: str, key: str, schema: Mapping[str, Any]) -> float:
+    """Return the score in a verdict, checked against the schema, since not every server enforces it."""
     bare = _WRAPPED.fullmatch(verdict.strip())
     assert bare is not None
     try:

@@ -1,1 +1,1 @@
-"""A project folder: its config, data, secrets and rewards."""
+"""Loads and validates a project folder: its config, rows, secrets, rewards and tools."""

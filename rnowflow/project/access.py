@@ -1,6 +1,6 @@
-"""Stops a project whose sandboxes seem to need the network or secrets, unless it has said whether they may.
+"""Refuses a project whose sandboxes seem to need the network or secrets, unless its config allows or denies them.
 
-ReinforceNow's sandboxes have both and ours have neither, so such a project would train on nothing but errors.
+ReinforceNow's sandboxes have both and rnowflow's have neither, so such a project would train only on errors.
 """
 
 import ast
@@ -26,12 +26,14 @@ _BROWSER = re.compile(r"playwright|puppeteer|chrom(?:e|ium)|browser", re.IGNOREC
 _JUDGE_KEYS = ("OPENAI_API_KEY", "LLM_JUDGE_API_KEY", "LLM_JUDGE_API_URL")
 
 
-class Sign(NamedTuple):
-    what: str
+class _Evidence(NamedTuple):
+    """A place in a project that suggests that a sandbox needs the network or a secret."""
+
+    reason: str
     file: str
     line: int | None
     secret: str | None = None
-    """The secret that it shows a need for. Without one, it shows a need for the network."""
+    """The name of the secret that is needed, or None if the network is."""
 
 
 def check_access(
@@ -42,26 +44,31 @@ def check_access(
     secrets: Collection[str],
     problems: Problems,
 ) -> None:
-    """`modules` pairs functions with the names that run in a sandbox; `images` has each one's first use."""
-    signs = [sign for functions, names in modules for sign in _in_code(functions, names, secrets)]
-    signs += [sign for image, place in images.items() for sign in _in_image(image, place, folder, secrets)]
-    network = [sign for sign in signs if sign.secret is None]
+    """Report the needs that the config doesn't address.
+
+    `modules` pairs the rewards and the tools with the names that run in a sandbox. `images` has the file and line
+    of each image's first use.
+    """
+    evidence = [clue for functions, names in modules for clue in _evidence_in_code(functions, names, secrets)]
+    evidence += [
+        clue for image, place in images.items() for clue in _evidence_in_image(image, place, folder, secrets)
+    ]
+    network = [clue for clue in evidence if clue.secret is None]
     if network and config.sandbox.network is None:
-        cause = f"a sandbox seems to need the network ({network[0].what}), and has none unless you allow it"
+        cause = f"a sandbox seems to need the network ({network[0].reason}), and has none unless you allow it"
         fix = "add sandbox.network=true, or sandbox.network=false if it needs none"
         problems.add(cause, fix, network[0].file, network[0].line)
-    wanted = {sign.secret: sign for sign in signs if sign.secret}
+    wanted = {clue.secret: clue for clue in evidence if clue.secret}
     if wanted and config.sandbox.secrets is None:
         first = next(iter(wanted.values()))
-        cause = (
-            f"a sandbox seems to need {', '.join(wanted)} ({first.what}), and gets only the secrets that you name"
-        )
+        needed = f"{', '.join(wanted)} ({first.reason})"
+        cause = f"a sandbox seems to need {needed}, and gets only the secrets that you name"
         fix = f"add 'sandbox.secrets=[{','.join(wanted)}]', which the model can then read; or 'sandbox.secrets=[]'"
         problems.add(cause, fix, first.file, first.line)
 
 
 def granted_secrets(config: Config, secrets: dict[str, str]) -> dict[str, str]:
-    """Those that `sandbox.secrets` names, from `.env` or the shell. Raises KeyError, with a fix, for another."""
+    """Return the secrets that `sandbox.secrets` names. Raise KeyError(name, fix) for one that isn't set."""
     names = config.sandbox.secrets
     if not isinstance(names, list):
         return dict(secrets) if names else {}
@@ -72,35 +79,38 @@ def granted_secrets(config: Config, secrets: dict[str, str]) -> dict[str, str]:
     return {name: known[name] for name in names}
 
 
-def _in_code(functions: Functions, names: set[str], secrets: Collection[str]) -> Iterator[Sign]:
-    reached = list(_reached(functions, names))
+def _evidence_in_code(functions: Functions, names: set[str], secrets: Collection[str]) -> Iterator[_Evidence]:
+    reached = list(_reachable_statements(functions, names))
     # An HTTP client beside a local URL talks to a server in the sandbox itself.
     stays_local = any(_LOCAL_URL.search(ast.unparse(top)) for _, top in reached)
     for file, top in reached:
-        prose = {id(node.value) for node in ast.walk(top) if isinstance(node, ast.Expr)}
+        docstrings = {id(node.value) for node in ast.walk(top) if isinstance(node, ast.Expr)}
         for node in ast.walk(top):
             if isinstance(node, ast.Import | ast.ImportFrom) and not stays_local:
                 for client in filter(_CLIENTS.fullmatch, imported_modules(node)):
-                    yield Sign(f"it uses {client}", file, node.lineno)
+                    yield _Evidence(f"it uses {client}", file, node.lineno)
             elif isinstance(node, ast.Name) and node.id == "llm_judge":
-                yield Sign("it calls llm_judge", file, node.lineno)
+                yield _Evidence("it calls llm_judge", file, node.lineno)
                 yield from (
-                    Sign("it calls llm_judge", file, node.lineno, key) for key in _JUDGE_KEYS if key in secrets
+                    _Evidence("it calls llm_judge", file, node.lineno, key)
+                    for key in _JUDGE_KEYS
+                    if key in secrets
                 )
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and id(node) not in prose:
+            elif isinstance(node, ast.Constant) and isinstance(node.value, str) and id(node) not in docstrings:
                 if found := _IN_TEXT.search(node.value):
-                    yield Sign(f"its code has {found[0][:60]!r}", file, node.lineno)
+                    yield _Evidence(f"its code has {found[0][:60]!r}", file, node.lineno)
                 yield from (
-                    Sign("its code names it", file, node.lineno, key) for key in _named(node.value, secrets)
+                    _Evidence("its code names that secret", file, node.lineno, key)
+                    for key in _secrets_named_in(node.value, secrets)
                 )
 
 
-def _reached(functions: Functions, names: set[str]) -> Iterator[tuple[str, ast.stmt]]:
-    """The top-level statements that these functions refer to, directly or not, in any of the project's modules."""
+def _reachable_statements(functions: Functions, names: set[str]) -> Iterator[tuple[str, ast.stmt]]:
+    """Yield the top-level statements of any project module that these functions refer to, directly or not."""
     binding: dict[str, list[tuple[str, ast.stmt]]] = {}
     for source in functions.sources.values():
         for statement in source.tree.body:
-            for name in _bound(statement):
+            for name in _bound_names(statement):
                 binding.setdefault(name, []).append((display_path(source.path), statement))
     pending, seen = sorted(names, reverse=True), set()
     for source in functions.sources.values() if names else ():
@@ -118,13 +128,13 @@ def _reached(functions: Functions, names: set[str]) -> Iterator[tuple[str, ast.s
 
 
 def _is_setup(statement: ast.stmt) -> bool:
-    """Such as `client.key = os.environ["KEY"]`: no function refers to it, but importing the module runs it."""
+    """Tell whether a statement runs on import without binding a name, as `client.key = os.environ["KEY"]` does."""
     if isinstance(statement, ast.Assign):
-        return not any(_bound(statement))
+        return not any(_bound_names(statement))
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Call)
 
 
-def _bound(statement: ast.stmt) -> Iterator[str]:
+def _bound_names(statement: ast.stmt) -> Iterator[str]:
     if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
         yield statement.name
         return
@@ -135,20 +145,22 @@ def _bound(statement: ast.stmt) -> Iterator[str]:
             yield node.id
 
 
-def _in_image(image: str, place: tuple[str, int], folder: Path, secrets: Collection[str]) -> Iterator[Sign]:
+def _evidence_in_image(
+    image: str, place: tuple[str, int], folder: Path, secrets: Collection[str]
+) -> Iterator[_Evidence]:
     if _BROWSER.search(image):
-        yield Sign(f"{image} is a browser", *place)
+        yield _Evidence(f"{image} is a browser", *place)
     dockerfile = folder / f"Dockerfile.{image.removeprefix('local/')}"
     if image.startswith("local/") and dockerfile.is_file():
         for number, line in enumerate(dockerfile.read_text(errors="replace").splitlines(), 1):
             if not line.lstrip().startswith("#"):
                 if _BROWSER.search(line):
-                    yield Sign("it holds a browser", display_path(dockerfile), number)
+                    yield _Evidence("its image has a browser", display_path(dockerfile), number)
                 yield from (
-                    Sign("its Dockerfile names it", display_path(dockerfile), number, key)
-                    for key in _named(line, secrets)
+                    _Evidence("its Dockerfile names that secret", display_path(dockerfile), number, key)
+                    for key in _secrets_named_in(line, secrets)
                 )
 
 
-def _named(text: str, secrets: Collection[str]) -> list[str]:
+def _secrets_named_in(text: str, secrets: Collection[str]) -> list[str]:
     return [word for word in re.findall(r"\w+", text) if word in secrets]

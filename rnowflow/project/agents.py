@@ -15,7 +15,7 @@ _TOOL_DEFAULTS = {"max_tool_response": None, "tool_timeout": 60, "tool_format": 
 
 
 def sandbox_images(data: Sequence[Dataset]) -> dict[str, tuple[str, int]]:
-    """The images that are needed, each with the file and line that first needs it."""
+    """Return the Docker images that the rows need, each with the file and line that first needs it."""
     images: dict[str, tuple[str, int]] = {}
     for rows in data:
         for image, index in rows.image_rows.items():
@@ -32,6 +32,7 @@ def check_sandboxes(
     secrets: dict[str, str],
     problems: Problems,
 ) -> None:
+    """Report sandboxes that would expose the rewards' code, or that lack the network or secrets they need."""
     if not (images := sandbox_images(data)):
         return
     try:
@@ -44,7 +45,7 @@ def check_sandboxes(
     }
     used_rewards = {name for name in rewards.sandboxed for rows in data if name in rows.reward_names}
     if used_tools and "rewards" in tools.sources:
-        cause = "imports rewards.py, which would put the rewards' code where the model can read it"
+        cause = "tools.py imports rewards.py, which would put the rewards' code where the model can read it"
         problems.add(
             cause, "move what both need into a module of its own", display_path(tools.sources["tools"].path)
         )
@@ -52,10 +53,12 @@ def check_sandboxes(
 
 
 def offers_tools(config: Config) -> bool:
+    """Tell whether the model is offered tools. In single-turn distillation it isn't."""
     return config.dataset_type != "distill" or config.teacher.agentic or config.rollout.max_turns > 1
 
 
 def agent_notices(config: Config, tools: Functions, data: Sequence[Dataset]) -> Iterator[str]:
+    """Yield a notice for each tool or sandbox setting that has no effect in this project."""
     rollout = config.rollout
     if not (tools.defined or rollout.mcp_url):
         for key, default in _TOOL_DEFAULTS.items():

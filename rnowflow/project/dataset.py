@@ -28,18 +28,21 @@ _INLINE_THOUGHT = re.compile(r"\s*+<think>\s*+(?!</think>).+?</think>|\s*+(?!</?
 
 
 class Dataset:
-    """Rows are copied to a private temporary file, so editing the original can't disturb a run."""
+    """The valid rows of a data file, or a subset of them, and a summary of what they use.
+
+    Rows are copied to a private temporary file, so editing the original can't disturb a run.
+    """
 
     def __init__(self, path: Path, rules: EntryRules, problems: Problems) -> None:
         self.path, self.file = path.resolve(), display_path(path)
         self.reward_names: set[str] = set()
-        # The index of the first row to name each tool, to need each image, and to use each thing in a sandbox.
+        # The index of the first row that uses each tool, each Docker image and each sandboxed function.
         self.tool_rows: dict[str, int] = {}
         self.image_rows: dict[str, int] = {}
         self.sandbox_user_rows: dict[str, int] = {}
         self.offers_all_tools = self.has_unused_image = False
         self.shows_tools = self.has_reasoning = False
-        """Whether any row holds tool schemas, calls or results, and whether any taught turn holds reasoning."""
+        """Whether any row holds tool schemas, calls or results, and whether any trained turn holds reasoning."""
         self._dataset_type = rules.dataset_type
         spool, lines = _Spool(), array("Q")
         self._spool: _Spool | dict[int, bytes] = spool
@@ -55,23 +58,23 @@ class Dataset:
             spool.append(encoded)
             lines.append(row.line)
             if rules.dataset_type != "midtrain":
-                self._note_content(to_entry(row.value, 0, row.line, rules.dataset_type))
+                self._record_content(to_entry(row.value, 0, row.line, rules.dataset_type))
             if rules.dataset_type not in SUPERVISED:
-                self._note_uses(row, rules)
+                self._record_uses(row, rules)
         if not self._lines and len(problems) == problems_before:
-            problems.add("has no rows", "add one JSON object a line", self.file)
+            problems.add("the file has no rows", "add one JSON object a line", self.file)
         self.fingerprint = digest.hexdigest()
         self.rows_in_file = len(self._lines)
         self._indices: range | array[int] = range(len(self._lines))
 
-    def _note_content(self, entry: Entry) -> None:
+    def _record_content(self, entry: Entry) -> None:
         self.shows_tools |= bool(entry.tool_schemas) or any(
             message["role"] == "tool" or message.get("tool_calls") for message in entry.messages
         )
         if self._dataset_type == "sft" and not self.has_reasoning:
             self.has_reasoning = any(map(_has_reasoning, filter(is_taught, entry.messages)))
 
-    def _note_uses(self, row: Row, rules: EntryRules) -> None:
+    def _record_uses(self, row: Row, rules: EntryRules) -> None:
         index = len(self._lines) - 1
         self.reward_names.update(row.value.get("rewards") or ())
         self.offers_all_tools |= row.value.get("tools") is None
@@ -91,27 +94,29 @@ class Dataset:
         return self.row(self._indices[position])
 
     def row(self, index: int) -> Entry:
-        """By its index in the file, whichever side of a split it is on."""
+        """Return a row by its index in the file, whichever side of a split it is on."""
         return to_entry(json.loads(self._spool[index]), index, self._lines[index], self._dataset_type)
 
     def __iter__(self) -> Iterator[Entry]:
         return (self[position] for position in range(len(self)))
 
     def as_written(self) -> Iterator[Any]:
+        """Yield each row's JSON value, without normalisation."""
         return (json.loads(self._spool[index]) for index in self._indices)
 
     def at_most(self, count: int, seed: int) -> Self:
+        """Return `count` random rows, or all rows if there are no more than that."""
         return self if len(self) <= count else self.split(count, seed)[1]
 
     def excerpt(self, count: int) -> Self:
-        """One that can be pickled: the first rows, and those that it notes as the first to use something."""
-        short = copy.copy(self)
-        short._indices, short.image_rows = self._indices[:count], dict(islice(self.image_rows.items(), count))
-        noted = short.image_rows, self.tool_rows, self.sandbox_user_rows
-        kept = {*short._indices, *(index for rows in noted for index in rows.values())}
-        short._spool = {index: self._spool[index] for index in kept}
-        short._lines = {index: self._lines[index] for index in kept}
-        return short
+        """Return a picklable copy with the first `count` rows and the first use of each tool or image."""
+        excerpt = copy.copy(self)
+        excerpt._indices, excerpt.image_rows = self._indices[:count], dict(islice(self.image_rows.items(), count))
+        first_uses = excerpt.image_rows, self.tool_rows, self.sandbox_user_rows
+        kept = {*excerpt._indices, *(index for rows in first_uses for index in rows.values())}
+        excerpt._spool = {index: self._spool[index] for index in kept}
+        excerpt._lines = {index: self._lines[index] for index in kept}
+        return excerpt
 
     def split(self, count: int, seed: int) -> tuple[Self, Self]:
         """Return all but `count` random rows, and those rows. Rows with the same prompt may be separated."""
@@ -130,12 +135,15 @@ def _has_reasoning(turn: Message) -> bool:
 
 
 def shuffled(count: int, seed: int) -> "array[int]":
+    """Return a seeded permutation of `range(count)`."""
     order = array("Q", range(count))
     random.Random(seed).shuffle(order)
     return order
 
 
 class _Spool:
+    """A list of byte strings that lives in a temporary file."""
+
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile()  # noqa: SIM115
         self._offsets = array("Q", [0])

@@ -1,46 +1,62 @@
-"""Fetches a URL that a project names, within a size and a time, and from that host alone."""
+"""Downloads a URL that a project names, within a size limit and a time limit, and from that host alone."""
 
 import time
-from http.client import HTTPException
-from typing import Any
-from urllib.error import HTTPError, URLError
-from urllib.parse import quote, urlsplit
-from urllib.request import HTTPRedirectHandler, Request, build_opener
+from contextlib import closing
+from functools import cache
+
+import httpx2
 
 from rnowflow import __version__
 
+_MAX_REDIRECTS = 10
+# A compressed body could expand far past the size limit in one chunk.
+_HEADERS = {"User-Agent": f"rnowflow/{__version__}", "Accept-Encoding": "identity"}
+
+_tls_context = cache(httpx2.create_ssl_context)
+
 
 def download(url: str, max_bytes: int, seconds: float) -> bytes:
-    """The body's first `max_bytes`. Raises OSError, with a reason that doesn't repeat the URL."""
+    """Return the first `max_bytes` of the body. Raise OSError with a reason that omits the URL and its keys."""
     deadline = time.monotonic() + seconds
-    if urlsplit(url).username is not None:
-        raise OSError("a user name in the URL is not supported")
-    request = Request(quote(url, safe="%/:?#[]@!$&'()*+,;="), headers={"User-Agent": f"rnowflow/{__version__}"})
     body = bytearray()
     try:
-        with build_opener(_SameHost).open(request, timeout=seconds) as response:
-            while len(body) < max_bytes and (chunk := response.read1(max_bytes - len(body))):
+        with (
+            httpx2.Client(headers=_HEADERS, timeout=seconds, verify=_tls_context()) as client,
+            closing(_open(client, url)) as response,
+        ):
+            for chunk in response.iter_raw():
                 body += chunk
+                if len(body) >= max_bytes:
+                    break
                 if time.monotonic() > deadline:
                     raise TimeoutError
-            if len(body) < max_bytes and response.length:
-                raise OSError("the connection broke off")
-    except HTTPError as error:
-        error.close()
-        raise OSError(f"the server answered {error.code}") from None
-    except TimeoutError:
-        raise OSError(f"it took more than {seconds:g} s") from None
-    except URLError as error:
-        raise OSError(str(error.reason)) from None
-    except (HTTPException, ValueError) as error:
-        raise OSError(f"the exchange failed with {type(error).__name__}") from None
-    return bytes(body)
+    except (TimeoutError, httpx2.TimeoutException):
+        raise OSError(f"the download took more than {seconds:g} s") from None
+    except httpx2.ConnectError as error:
+        raise OSError(str(error)) from None
+    except (httpx2.ReadError, httpx2.RemoteProtocolError):
+        raise OSError("the connection broke off") from None
+    except (httpx2.HTTPError, httpx2.InvalidURL, ValueError) as error:
+        raise OSError(f"the request failed with {type(error).__name__}") from None
+    return bytes(body[:max_bytes])
 
 
-class _SameHost(HTTPRedirectHandler):
-    def redirect_request(self, req: Request, fp: Any, code: int, msg: str, headers: Any, newurl: str) -> Any:
-        fp.close()  # or the base class would read a body of any size
-        target = urlsplit(newurl)
-        if target.hostname != urlsplit(req.full_url).hostname or target.scheme not in ("http", "https"):
-            raise OSError(f"it redirects to {target.scheme}://{target.hostname}, which the project doesn't name")
-        return super().redirect_request(req, fp, code, msg, headers, newurl)
+def _open(client: httpx2.Client, url: str) -> httpx2.Response:
+    """Return a successful response with its body unread. httpx2 would follow a redirect to any host."""
+    request = client.build_request("GET", url)
+    if request.url.userinfo:
+        raise OSError("a user name in the URL is not supported")
+    for _ in range(_MAX_REDIRECTS + 1):
+        response = client.send(request, stream=True)
+        if response.is_success:
+            return response
+        response.close()
+        if response.next_request is None:
+            raise OSError(f"the server answered {response.status_code}")
+        target = response.next_request.url
+        if target.host != request.url.host or target.scheme not in ("http", "https"):
+            raise OSError(
+                f"the server redirects to {target.scheme}://{target.host}, which the project doesn't name"
+            )
+        request = response.next_request
+    raise OSError(f"the server redirects more than {_MAX_REDIRECTS} times")

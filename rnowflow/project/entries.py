@@ -1,4 +1,4 @@
-"""What a row must hold to be an entry."""
+"""Validates the rows of a data file, and converts them to `Entry` objects."""
 
 import json
 import re
@@ -15,6 +15,7 @@ from rnowflow.sdk import text_of
 from rnowflow.types import Entry, Message
 
 Fault = tuple[str, str]
+"""The cause of a problem, and its fix."""
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 FIELDS = ("messages", "rewards", "metadata", "variables", "tools", "docker", "docker_env")
@@ -24,11 +25,13 @@ _EXAMPLE = '"messages": [{"role": "user", "content": "..."}]'
 
 @dataclass(frozen=True)
 class EntryRules:
+    """What a project requires of its rows, given its dataset type, rewards and tools."""
+
     reward_names: Collection[str] | None
-    """None if they can't be known, because rewards.py is broken."""
+    """The rewards that a row may name, or None if rewards.py can't be parsed."""
     needs_rewards: bool = True
     tool_names: Collection[str] | None = ()
-    """Those of tools.py; None if it is broken."""
+    """The tools of tools.py, or None if it can't be parsed."""
     has_mcp: bool = False
     sandboxed_rewards: Collection[str] = ()
     sandboxed_tools: Collection[str] = ()
@@ -39,6 +42,7 @@ class EntryRules:
     """For each reward in TRL's form, the keys that it needs in a row's `metadata`."""
 
     def faults(self, row: Any) -> Iterator[Fault]:
+        """Yield everything that is wrong with a row."""
         if not isinstance(row, dict):
             yield "the row is not a JSON object", f"write it as {{{_EXAMPLE}, ...}}"
             return
@@ -72,7 +76,7 @@ class EntryRules:
             yield from self._sandbox_faults(row)
 
     def sandbox_users(self, row: dict[str, Any]) -> list[str]:
-        """What the row uses that runs in a sandbox."""
+        """Return a phrase for each reward, tool or MCP server of the row that runs in a sandbox."""
         tools = row.get("tools")
         users = [f"the reward {name}" for name in row.get("rewards") or () if name in self.sandboxed_rewards]
         users += [f"the tool {name}" for name in self.sandboxed_tools if tools is None or name in tools]
@@ -187,7 +191,10 @@ def _message_faults(messages: Any, folder: Path) -> Iterator[Fault]:
             continue
         for key in LOSS_KEYS:
             if message.get(key) not in (None, 0, 1):
-                yield f"message {number} has a `{key}` other than 0 or 1", 'write "weight": 0 to leave it untaught'
+                yield (
+                    f"message {number} has a `{key}` other than 0 or 1",
+                    'write "weight": 0 to leave it out of the loss',
+                )
         message = normalised(message)
         if message["role"] not in _ROLES:
             yield f"message {number} has the unknown role {role!r}", suggest(role, _ROLES)
@@ -224,12 +231,18 @@ def _part_faults(number: int, parts: list[Any], folder: Path) -> Iterator[Fault]
         elif kind != "text" or not isinstance(part.get("text"), str):
             yield f"message {number} has a malformed part", 'write it as {"type": "text", "text": "..."}'
         elif any(part.get(key) == value for key, value in LOSS_KEYS.items()):
-            yield f"message {number} masks one of its parts", 'only a whole turn can be: give it "weight": 0'
+            yield (
+                f"message {number} masks one of its parts",
+                'only a whole turn can be masked: give it "weight": 0',
+            )
 
 
 @lru_cache(maxsize=1024)
 def misspelt_field(key: str) -> str | None:
-    """Other fields are allowed, so only a near miss counts. `reward` and `n_variables` are plausible columns."""
+    """Return the field that `key` seems to be a typo for.
+
+    Other fields are allowed, so only a near miss counts. `reward` and `n_variables` are plausible columns.
+    """
     meant = closest(key, FIELDS, cutoff=0.87)
     return None if meant is None or meant in key or meant == f"{key}s" else meant
 

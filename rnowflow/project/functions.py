@@ -30,11 +30,13 @@ class Functions:
     folder: Path
     sources: dict[str, Source] = field(default_factory=dict)
     defined: dict[str, FunctionInfo] = field(default_factory=dict)
-    """As the source reads, until a worker has imported it."""
+    """The functions by name. They are read from the source until a worker has imported it."""
     worker: WorkerSpec | None = None
-    """None if they all run in sandboxes. The file is then never imported here, and may need the image."""
+    """None if all functions run in sandboxes. The file may then need the image, and isn't imported on the host."""
     readable: bool = True
+    """False if the source can't be parsed, so that the functions' names are unknown."""
     described: bool = False
+    """Whether a worker has imported the file and described its functions."""
 
     @property
     def names(self) -> list[str] | None:
@@ -45,21 +47,22 @@ class Functions:
         return {name for name, function in self.defined.items() if function.sandbox}
 
     def schemas(self, names: Collection[str] | None) -> list[dict[str, Any]]:
-        """Of these tools, or of all."""
-        return [one.schema(name) for name, one in self.defined.items() if names is None or name in names]
+        """Return the schemas of the named tools, or of all tools if `names` is None."""
+        return [tool.schema(name) for name, tool in self.defined.items() if names is None or name in names]
 
     def shipped(self, root: Path) -> dict[str, list[str]]:
-        """The sources as a worker takes them, with their files under `root`."""
+        """Return the sources in the form that a worker loads, with their paths under `root`."""
         return {
-            name: [str(root / one.path.relative_to(self.folder)), one.text] for name, one in self.sources.items()
+            name: [str(root / source.path.relative_to(self.folder)), source.text]
+            for name, source in self.sources.items()
         }
 
     def adopt(self, described: dict[str, Any], root: Path) -> None:
-        """Take a worker's description, or refuse the functions that can't be called."""
+        """Replace `defined` with a worker's description, and refuse the functions that can't be called."""
         problems = Problems()
         self.defined, self.described = {}, True
         for name, fields in described.items():
-            file = self._own_file(fields["file"], root)
+            file = self._project_file(fields["file"], root)
             self.defined[name] = function = FunctionInfo(**fields | {"file": file and str(file)})
             if function.needs_trl_adapter:
                 cause = f"the reward {name} has TRL's form, (completions, **columns), and not (args, messages)"
@@ -71,8 +74,9 @@ class Functions:
         problems.refuse_if_any()
 
     def import_refusal(self, error: UserCodeError, root: Path, where: str = "") -> Refused:
-        own = [(path, line) for file, line in error.places if (path := self._own_file(file, root))]
-        file, line = own[-1] if own else (self.folder / f"{self.kind}s.py", None)
+        """Return the refusal for a failed import, placed at the last line of the project's that ran."""
+        places = [(path, line) for file, line in error.places if (path := self._project_file(file, root))]
+        file, line = places[-1] if places else (self.folder / f"{self.kind}s.py", None)
         missing = error.summary.startswith("ModuleNotFoundError")
         fix = (
             "add its package to requirements.txt"
@@ -81,7 +85,7 @@ class Functions:
         )
         return Refused(f"{where}{error.summary}", fix, display_path(file), line)
 
-    def _own_file(self, file: str | None, root: Path) -> Path | None:
+    def _project_file(self, file: str | None, root: Path) -> Path | None:
         path = Path(file or "")
         inside = path.is_relative_to(root) and "site-packages" not in path.relative_to(root).parts
         return self.folder / path.relative_to(root) if inside else None
@@ -95,17 +99,17 @@ def load_functions(
     *,
     sandboxes: bool = True,
 ) -> Functions:
-    """Without `sandboxes` the file is imported here in any case, since nothing else could describe it."""
+    """Load rewards.py or tools.py. Without `sandboxes` it is always imported on the host, to describe it."""
     functions = Functions(kind, folder, readable=False)
     with problems.collecting():
         functions.sources = read_with_imports(folder, f"{kind}s")
         functions.readable = True
         if not functions.sources:
             return functions
-        functions.defined = _as_written(functions.sources[f"{kind}s"], kind)
-        helpers = (one for name, one in functions.sources.items() if name != f"{kind}s")
-        certain = functions.defined and not any(_as_written(helper, kind) for helper in helpers)
-        if not (sandboxes and certain and functions.sandboxed == functions.defined.keys()):
+        functions.defined = _declared_functions(functions.sources[f"{kind}s"], kind)
+        helpers = (source for name, source in functions.sources.items() if name != f"{kind}s")
+        all_declared = functions.defined and not any(_declared_functions(helper, kind) for helper in helpers)
+        if not (sandboxes and all_declared and functions.sandboxed == functions.defined.keys()):
             spec = WorkerSpec(project_python(folder), folder, secrets, kind, functions.shipped(folder))
             try:
                 functions.adopt(asyncio.run(_describe(spec)), folder)
@@ -128,9 +132,9 @@ def check_reward_names(composed: Composed, rewards: Functions, problems: Problem
 
 
 def names_as_written(folder: Path, kind: str) -> list[str]:
-    """Without importing anything."""
+    """Return the names of the project's rewards or tools from their source, without importing it."""
     source = read_with_imports(folder, f"{kind}s").get(f"{kind}s")
-    return list(_as_written(source, kind)) if source else []
+    return list(_declared_functions(source, kind)) if source else []
 
 
 async def _describe(spec: WorkerSpec) -> dict[str, Any]:
@@ -139,29 +143,29 @@ async def _describe(spec: WorkerSpec) -> dict[str, Any]:
     return described
 
 
-def _as_written(source: Source, kind: str) -> dict[str, FunctionInfo]:
+def _declared_functions(source: Source, kind: str) -> dict[str, FunctionInfo]:
     markers = ("reward", "trl_reward") if kind == "reward" else (kind,)
     functions = {}
     for node in ast.walk(source.tree):
         match node:
             case ast.FunctionDef(name) | ast.AsyncFunctionDef(name):
-                marks = [decorator for decorator in node.decorator_list if _name(decorator) in markers]
+                marks = [decorator for decorator in node.decorator_list if _callee_name(decorator) in markers]
             case ast.Assign([ast.Name(name)], ast.Call() as call) if kind == "reward":
-                marks = [call] if _name(call) == "trl_reward" else []
+                marks = [call] if _callee_name(call) == "trl_reward" else []
             case _:
                 continue
         if marks:
-            sandbox = any(map(_says_sandbox, marks))
+            sandbox = any(map(_sets_sandbox, marks))
             functions[name] = FunctionInfo(sandbox=sandbox, file=str(source.path), line=marks[0].lineno)
     return functions
 
 
-def _says_sandbox(decorator: ast.expr) -> bool:
+def _sets_sandbox(decorator: ast.expr) -> bool:
     keywords = decorator.keywords if isinstance(decorator, ast.Call) else []
-    return any(one.arg == "sandbox" and getattr(one.value, "value", None) is True for one in keywords)
+    return any(keyword.arg == "sandbox" and getattr(keyword.value, "value", None) is True for keyword in keywords)
 
 
-def _name(node: ast.expr) -> str | None:
+def _callee_name(node: ast.expr) -> str | None:
     if isinstance(node, ast.Call):
-        return _name(node.func)
+        return _callee_name(node.func)
     return getattr(node, "id", None) or getattr(node, "attr", None)

@@ -1,4 +1,4 @@
-"""The images that a row names: checked cheaply, and read into data URLs when the row's turn comes."""
+"""Checks the images that a row names when it is loaded, and reads them into data URLs when it is used."""
 
 import asyncio
 import base64
@@ -31,11 +31,11 @@ _EXAMPLE = '{"type": "image_url", "image_url": {"url": "images/cat.png"}}'
 
 
 def image_fault(part: dict[str, Any], folder: Path) -> tuple[str, str] | None:
-    """The cause and fix for a part that isn't text and can't be an image. Reads a few bytes, and no network."""
+    """Return the cause and fix if `part` isn't a usable image. This reads a few bytes, and downloads nothing."""
     try:
         source = _source(part)
         if not _is_remote(source):
-            image_format(_named(source), _read(source, folder, _SIGNATURE_BYTES))
+            image_format(_describe(source), _read(source, folder, _SIGNATURE_BYTES))
     except Refused as refusal:
         (problem,) = refusal.problems.found
         return problem.cause, problem.fix
@@ -43,10 +43,10 @@ def image_fault(part: dict[str, Any], folder: Path) -> tuple[str, str] | None:
 
 
 def inline_images(messages: Sequence[Message], folder: Path) -> list[Message]:
-    """The messages with each image as an `image_url` part that holds a data URL. It blocks on downloads."""
+    """Return the messages with each image as an `image_url` part that holds a data URL. Downloads block."""
     try:
         return [
-            {**message, "content": [_inlined(part, folder) for part in content]}
+            {**message, "content": [_inline_part(part, folder) for part in content]}
             if isinstance(content := message.get("content"), list)
             else message
             for message in messages
@@ -57,8 +57,10 @@ def inline_images(messages: Sequence[Message], folder: Path) -> list[Message]:
 
 
 async def with_images(messages: list[Message], folder: Path) -> list[Message]:
-    """`inline_images`, in a thread if there are any."""
-    parts = (part for one in messages if isinstance(one.get("content"), list) for part in one["content"])
+    """Run `inline_images` in a thread, if the messages have any images."""
+    parts = (
+        part for message in messages if isinstance(message.get("content"), list) for part in message["content"]
+    )
     if any(part["type"] != "text" for part in parts):
         return await asyncio.to_thread(inline_images, messages, folder)
     return messages
@@ -69,16 +71,16 @@ def local_image(source: str, folder: Path) -> bytes | None:
     if _is_remote(source):
         return None
     data = _read(source, folder, MAX_BYTES)
-    image_format(_named(source), data)
+    image_format(_describe(source), data)
     return data
 
 
-def _inlined(part: dict[str, Any], folder: Path) -> dict[str, Any]:
+def _inline_part(part: dict[str, Any], folder: Path) -> dict[str, Any]:
     if part.get("type") == "text":
         return part
     source = _source(part)
     data = _download(source) if _is_remote(source) else _read(source, folder, MAX_BYTES)
-    url = f"data:image/{image_format(_named(source), data)};base64,{base64.b64encode(data).decode()}"
+    url = f"data:image/{image_format(_describe(source), data)};base64,{base64.b64encode(data).decode()}"
     return {"type": "image_url", "image_url": {"url": url}}
 
 
@@ -105,11 +107,11 @@ def _is_remote(source: str) -> bool:
             return True
     except ValueError:
         pass
-    raise Refused(f"{_named(source)} can't be fetched", "use a file's path, an http(s) URL or a data URL")
+    raise Refused(f"{_describe(source)} can't be fetched", "use a file's path, an http(s) URL or a data URL")
 
 
 def _read(source: str, folder: Path, count: int) -> bytes:
-    """At least the first `count` bytes of a data URL or a file."""
+    """Return at least the first `count` bytes of a data URL or a file."""
     if source[:5].lower() == "data:":
         return _read_data_url(source, count)
     try:
@@ -119,11 +121,11 @@ def _read(source: str, folder: Path, count: int) -> bytes:
             with file.open("rb") as stream:
                 return stream.read(count)
     except PermissionError:
-        raise Refused(f"{_named(source)} may not be read", "check the file's permissions") from None
+        raise Refused(f"{_describe(source)} may not be read", "check the file's permissions") from None
     except (OSError, RuntimeError):  # a name too long for a file, or an unknown ~user
         pass
     fix = "give its path from the project's folder; base64 needs `data:image/png;base64,` before it"
-    raise Refused(f"{_named(source)} is not a file", fix)
+    raise Refused(f"{_describe(source)} is not a file", fix)
 
 
 def _read_data_url(source: str, count: int) -> bytes:
@@ -138,33 +140,34 @@ def _read_data_url(source: str, count: int) -> bytes:
 
 
 def _download(source: str) -> bytes:
-    from rnowflow.project.download import download  # http and ssl would slow `check` down
+    from rnowflow.project.download import download  # importing httpx2 would slow `check` down
 
     try:
         data = download(source, MAX_BYTES + 1, DOWNLOAD_SECONDS)
     except OSError as error:
         fix = "check the URL, or put the file in the project"
-        raise Refused(f"{_named(source)} can't be fetched: {error}", fix) from None
+        raise Refused(f"{_describe(source)} can't be fetched: {error}", fix) from None
     _check_size(source, len(data))
     return data
 
 
 def _check_size(source: str, size: int) -> None:
     if size > MAX_BYTES:
-        raise Refused(f"{_named(source)} is larger than {MAX_BYTES / 2**20:g} MiB", "scale it down")
+        raise Refused(f"{_describe(source)} is larger than {MAX_BYTES / 2**20:g} MiB", "scale it down")
 
 
 def image_format(subject: str, data: bytes) -> str:
-    """By content, since names and declared types are often wrong."""
+    """Detect an image's format from its content, since file names and declared types are often wrong."""
     for name, signature in _SIGNATURES.items():
         if re.match(signature, data, re.DOTALL):
             return name
     raise Refused(f"{subject} is not a PNG, JPEG, WebP, GIF or BMP", "convert it to one of these")
 
 
-def _named(source: str) -> str:
+def _describe(source: str) -> str:
+    """Name an image for an error message, without the parts of a URL that may hold keys."""
     if source[:5].lower() == "data:":
         return "the image in a data URL"
     if _SCHEME.match(source):
-        source = re.sub(r"(?<=//)[^/]*@|[?#].*", "", source)  # where a URL keeps its keys
+        source = re.sub(r"(?<=//)[^/]*@|[?#].*", "", source)
     return f"the image {source[:120]!r}"

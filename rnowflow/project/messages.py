@@ -20,7 +20,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 def normalised(message: Message) -> Message:
     """Return the message with `"weight": 0` if it is context only, and any reasoning in `reasoning_content`.
 
-    What is malformed is left as it is, for validation to name.
+    Malformed fields are left as they are, so that validation reports them.
     """
     message = {**message, "role": message["role"].strip().lower()}
     if message["role"] == "assistant" and message.get("label") is False:
@@ -29,16 +29,16 @@ def normalised(message: Message) -> Message:
     if any(message.get(key) == value for key, value in LOSS_KEYS.items()):
         message = {key: value for key, value in message.items() if key not in LOSS_KEYS} | {"weight": 0}
     if isinstance(message.get("content"), list):
-        message["content"] = [_part(part) for part in message["content"]]
+        message["content"] = [_normalised_part(part) for part in message["content"]]
     if message["role"] == "assistant":
-        _gather_reasoning(message)
-        _gather_calls(message)
+        _move_reasoning(message)
+        _move_tool_calls(message)
     if isinstance(message.get("tool_calls"), list):
-        message["tool_calls"] = [_call(call) for call in message["tool_calls"]]
+        message["tool_calls"] = [_normalised_call(call) for call in message["tool_calls"]]
     return message
 
 
-def _part(part: Any) -> Any:
+def _normalised_part(part: Any) -> Any:
     if isinstance(part, dict) and part.get("type") in _TEXT_PARTS:
         text = next((part[key] for key in ("text", "value", "content") if part.get(key) is not None), None)
         return {key: value for key, value in part.items() if key not in ("value", "content")} | {
@@ -48,8 +48,8 @@ def _part(part: Any) -> Any:
     return part
 
 
-def _gather_reasoning(message: Message) -> None:
-    """An API may repeat the reasoning under several keys, so only the first that holds any is kept."""
+def _move_reasoning(message: Message) -> None:
+    """Move the reasoning to `reasoning_content`. An API may repeat it under several keys, so keep the first."""
     found = [_reasoning_text(message.pop(key, None)) for key in _REASONING_KEYS]
     if isinstance(parts := message.get("content"), list):
         thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") in _REASONING_PARTS]
@@ -70,7 +70,7 @@ def _reasoning_text(value: Any) -> str:
     return value if isinstance(value, str) else ""
 
 
-def _gather_calls(message: Message) -> None:
+def _move_tool_calls(message: Message) -> None:
     """Move to `tool_calls` an older `function_call`, or the calls that LLaMA-Factory writes as content parts."""
     if message.get("tool_calls"):
         return
@@ -83,7 +83,7 @@ def _gather_calls(message: Message) -> None:
                 message.update(tool_calls=written, content=[part for part in parts if part not in calls] or "")
 
 
-def _call(call: Any) -> Any:
+def _normalised_call(call: Any) -> Any:
     if isinstance(call, dict) and "function" not in call and "name" in call:
         named = {"name": call["name"], "arguments": call.get("arguments", call.get("args", "{}"))}
         call = {"type": "function", "function": named} | ({"id": call["id"]} if "id" in call else {})

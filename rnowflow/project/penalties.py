@@ -1,7 +1,7 @@
 """Tells from a reward's source whether it is a pure penalty: one that can subtract, but never add.
 
 Scores alone can't tell: a penalty of 0 beside a right answer looks like a wrong answer beside a format reward.
-They can show that this reading is wrong, so a `Rubric` weighs both.
+Scores can show that this analysis is wrong, so `Rubric` uses both.
 """
 
 import ast
@@ -14,8 +14,8 @@ from operator import or_
 from rnowflow.project.sources import Source
 
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
-_Orders = frozenset[tuple[str, str]]
-"""Pairs of expressions, of which the first is no more than the second."""
+_Inequalities = frozenset[tuple[str, str]]
+"""Pairs of expressions (a, b) for which a <= b is known."""
 
 _PENALTY_NAME = re.compile("penal|punish|overlong", re.IGNORECASE)
 
@@ -30,27 +30,30 @@ class _Sign(Flag):
 
 
 def is_penalty(name: str, sources: Mapping[str, Source]) -> bool | None:
-    """None where neither what the function returns nor its name settles it."""
+    """Tell whether a reward is a pure penalty, or return None if neither its code nor its name shows that."""
     modules = [source.tree for source in sources.values()]
-    sign = _Reader(modules).returned_by(name)
+    sign = _SignAnalysis(modules).returned_by(name)
     if _Sign.POSITIVE in sign:
         return False
     return True if sign == _Sign.NEGATIVE or _PENALTY_NAME.search(name) else None
 
 
-class _Reader:
-    """Follows names and calls within the project. A quantity that is negated or subtracted is taken for a size."""
+class _SignAnalysis:
+    """Infers the sign of what a function returns, following names and calls within the project.
+
+    A quantity that is negated or subtracted is assumed to be at least 0.
+    """
 
     def __init__(self, modules: list[ast.Module]) -> None:
-        self._globals = [node for module in modules for node in _own_nodes(module)]
+        self._globals = [node for module in modules for node in _nodes_in_scope(module)]
         self._following: set[ast.AST] = set()
-        self._shortfalls = set(_shortfalls(modules))
+        self._nonpositive_differences = set(_nonpositive_differences(modules))
 
     def returned_by(self, name: str) -> _Sign:
         functions = [node for node in self._globals if isinstance(node, _Function) and node.name == name]
         if len(functions) != 1:
             return _Sign.UNKNOWN
-        scope = list(_own_nodes(functions[0]))
+        scope = list(_nodes_in_scope(functions[0]))
         return self._any_of((node.value for node in scope if isinstance(node, ast.Return) and node.value), scope)
 
     def _any_of(self, nodes: Iterable[ast.AST], scope: list[ast.AST]) -> _Sign:
@@ -81,13 +84,11 @@ class _Reader:
                 ast.Sub(),
                 ast.Constant(1),
             ):
-                return _Sign.POSITIVE | _Sign.NEGATIVE  # a share, stretched to run from -1 to 1
-            case ast.BinOp() if node in self._shortfalls:
+                return _Sign.POSITIVE | _Sign.NEGATIVE  # a fraction, rescaled to the range from -1 to 1
+            case ast.BinOp() if node in self._nonpositive_differences:
                 return _Sign.NEGATIVE
-            case ast.BinOp(ast.Constant(value=size), ast.Sub()) if (
-                size
-            ):  # `1 - length / limit` may never be above 0
-                return _Sign.UNKNOWN | _Sign.NEGATIVE
+            case ast.BinOp(ast.Constant(value=size), ast.Sub()) if size:
+                return _Sign.UNKNOWN | _Sign.NEGATIVE  # `1 - length / limit` may never be above 0
             case ast.BinOp(left, ast.Sub()):
                 return self._follow(left, scope) | _Sign.NEGATIVE
             case ast.BinOp(left, ast.Mult() | ast.Div(), right):
@@ -115,25 +116,25 @@ class _Reader:
         return _Sign.UNKNOWN
 
 
-def _shortfalls(nodes: Iterable[ast.AST], known: _Orders = frozenset()) -> Iterator[ast.AST]:
-    """Each `a - b` that is reached only where a test has shown that `a` is no more than `b`."""
+def _nonpositive_differences(nodes: Iterable[ast.AST], known: _Inequalities = frozenset()) -> Iterator[ast.AST]:
+    """Yield each `a - b` that is reached only after a condition has shown that a <= b."""
     for node in nodes:
         match node:
             case ast.BinOp(left, ast.Sub(), right) if (ast.unparse(left), ast.unparse(right)) in known:
                 yield node
-            case ast.IfExp(test, value, other):
-                yield from _shortfalls([value], known | _orders(test, holds=True))
-                yield from _shortfalls([other], known | _orders(test, holds=False))
+            case ast.IfExp(test, value, alternative):
+                yield from _nonpositive_differences([value], known | _inequalities(test, holds=True))
+                yield from _nonpositive_differences([alternative], known | _inequalities(test, holds=False))
             case ast.If(test, body, orelse):
-                yield from _shortfalls(body, known | _orders(test, holds=True))
-                yield from _shortfalls(orelse, known | _orders(test, holds=False))
+                yield from _nonpositive_differences(body, known | _inequalities(test, holds=True))
+                yield from _nonpositive_differences(orelse, known | _inequalities(test, holds=False))
                 if isinstance(body[-1], ast.Return):
-                    known |= _orders(test, holds=False)
+                    known |= _inequalities(test, holds=False)
             case _:
-                yield from _shortfalls(ast.iter_child_nodes(node), known)
+                yield from _nonpositive_differences(ast.iter_child_nodes(node), known)
 
 
-def _orders(test: ast.expr, *, holds: bool) -> _Orders:
+def _inequalities(test: ast.expr, *, holds: bool) -> _Inequalities:
     match test:
         case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as operator], [right]):
             a, b = ast.unparse(left), ast.unparse(right)
@@ -141,16 +142,16 @@ def _orders(test: ast.expr, *, holds: bool) -> _Orders:
     return frozenset()
 
 
-def _own_nodes(parent: ast.AST) -> Iterator[ast.AST]:
-    """All nodes under `parent`, without the insides of the functions and classes that it defines."""
+def _nodes_in_scope(parent: ast.AST) -> Iterator[ast.AST]:
+    """Yield the nodes under `parent`, without the bodies of the functions and classes that it defines."""
     for node in ast.iter_child_nodes(parent):
         yield node
         if not isinstance(node, _Function | ast.ClassDef | ast.Lambda):
-            yield from _own_nodes(node)
+            yield from _nodes_in_scope(node)
 
 
 def _assigned(name: str, nodes: list[ast.AST]) -> Iterator[ast.AST]:
-    """The expressions assigned to `name`, or the whole statement where no one expression gives its value."""
+    """Yield the expressions assigned to `name`, or the whole statement if no single expression is its value."""
     for node in nodes:
         match node:
             case ast.Assign([ast.Name(target)], value) | ast.AnnAssign(ast.Name(target), _, ast.expr() as value):

@@ -105,7 +105,8 @@ def _variables(value: object) -> dict[str, Any]:
         return {**_variables(value.__self__), **_variables(value.__func__)}
     if not isinstance(value, FunctionType):
         return dict(getattr(value, "__dict__", {}))
-    names = (name for code in _nested_code(value.__code__) for name in code.co_names)
+    steps = (step for code in _nested_code(value.__code__) for step in dis.get_instructions(code))
+    names = (step.argval for step in steps if step.opname == "LOAD_GLOBAL")
     variables = {name: value.__globals__[name] for name in names if name in value.__globals__}
     for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
         with suppress(ValueError):  # the variable is not assigned yet

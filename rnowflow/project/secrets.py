@@ -12,11 +12,11 @@ from rnowflow.utils.textfiles import display_path, read_text
 
 MAX_CHARACTERS = 2**20
 
-_FOR_THE_TRAINER = ("HF_TOKEN", "MLFLOW_TRACKING_")
+_EXPORTED_PREFIXES = ("HF_TOKEN", "MLFLOW_TRACKING_")
 
 
 def load_secrets(folder: Path, problems: Problems) -> dict[str, str]:
-    """Return its values, taken literally, and hide the secrets among them. A shell variable of a name wins."""
+    """Return the values of `.env`, unexpanded, and register its secrets. The shell's value of a name wins."""
     path, values = folder / ".env", {}
     if path.is_file():
         with problems.collecting():
@@ -24,12 +24,12 @@ def load_secrets(folder: Path, problems: Problems) -> dict[str, str]:
     redaction.register(values)
     secrets = {name: os.environ.get(name, value) for name, value in values.items()}
     redaction.register(secrets)
-    os.environ.update({name: value for name, value in secrets.items() if name.startswith(_FOR_THE_TRAINER)})
+    os.environ.update({name: value for name, value in secrets.items() if name.startswith(_EXPORTED_PREFIXES)})
     return secrets
 
 
 def known_secrets(folder: Path) -> dict[str, str]:
-    """All that may have been taken out of what this project stored."""
+    """Return every variable whose value may have been redacted from this project's stored files."""
     return {**os.environ, **load_secrets(folder, Problems())}
 
 

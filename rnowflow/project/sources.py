@@ -1,4 +1,4 @@
-"""Reads a project's Python: one module, and the project's others that it imports."""
+"""Reads a module of a project, and the project's other modules that it imports."""
 
 import ast
 import importlib.util
@@ -14,13 +14,15 @@ _MAX_CHARACTERS = 16 * 2**20
 
 @dataclass(frozen=True)
 class Source:
+    """A Python file of a project, read and parsed."""
+
     path: Path
     text: str
     tree: ast.Module
 
 
 def read_with_imports(folder: Path, module: str) -> dict[str, Source]:
-    """By module name. Only `import` statements are followed, wherever in a file they stand."""
+    """Return the sources by module name. Only `import` statements are followed, including those in functions."""
     sources: dict[str, Source] = {}
     pending = [module]
     while pending:
@@ -36,7 +38,7 @@ def read_with_imports(folder: Path, module: str) -> dict[str, Source]:
 
 
 def imported_modules(tree: ast.AST, package: str = "") -> Iterator[str]:
-    """Every name that may be a module which `tree` imports, the packages above it included."""
+    """Yield every name that may be a module which `tree` imports, and its parent packages."""
     for node in ast.walk(tree):
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]

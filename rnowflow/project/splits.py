@@ -1,4 +1,4 @@
-"""Keeps held-out prompts apart from the ones that are trained on."""
+"""Splits rows so that no prompt is both held out and trained on."""
 
 import hashlib
 import json
@@ -33,7 +33,7 @@ def task_key(entry: Entry, tools: Functions, *, with_system: bool = False) -> in
 def choose_held_out(keys: Sequence[int], candidates: Iterable[int], count: int) -> set[int]:
     """Choose keys, in the order of `candidates`, whose rows add up to about `count`.
 
-    A key whose rows would overshoot by more than they help is passed over. At least one key is always left to
+    A key is skipped if its rows would leave the total further from `count`. At least one key is left to
     train on, so the result is empty if every row has the same key.
     """
     sizes = Counter(keys)

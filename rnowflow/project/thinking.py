@@ -4,18 +4,18 @@ from rnowflow.config.schema import Rollout
 from rnowflow.errors import Refused
 from rnowflow.interfaces import ChatFormat
 
-_LEAST_TOKENS = 256
+_MIN_TOKENS = 256
 _ADVISED_TOKENS = 2048
 
 
 def check_room_to_answer(config: Rollout, chat: ChatFormat) -> None:
-    """A reply that is cut off in its thinking is empty, so every reward would be 0. This needs no weights.
+    """Refuse limits that would cut every reply off in its thinking, so that every reward would be 0.
 
-    A project whose `rollout.thinking_tokens` says that its model thinks more briefly than usual is believed.
+    The check needs no weights. A small `rollout.thinking_tokens` is trusted to mean that the model thinks briefly.
     """
     if not chat.thinks or config.ignore_eos:
         return
-    needed = _LEAST_TOKENS if config.thinking_tokens is None else min(_LEAST_TOKENS, config.thinking_tokens)
+    needed = _MIN_TOKENS if config.thinking_tokens is None else min(_MIN_TOKENS, config.thinking_tokens)
     if config.max_context_window < needed:
         setting = f"rollout.max_context_window={config.max_context_window}"
         fix = f"set rollout.max_context_window={2 * _ADVISED_TOKENS}"

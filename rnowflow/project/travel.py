@@ -1,58 +1,55 @@
-"""A project on another machine."""
+"""Prepares a project to be sent to another node, and to be used there."""
 
 import os
 from dataclasses import replace
 from pathlib import Path
 
 from rnowflow.project.functions import Functions
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.usercode.environment import project_python
 
-_ROWS = 256
-_LEFT_BEHIND = (".git", ".env", "__pycache__", "node_modules", ".mypy_cache", ".ruff_cache", ".pytest_cache")
-_MARKS = ("run.json", "pyvenv.cfg", "conda-meta")
+_ROWS_SENT = 256
+_EXCLUDED_NAMES = (".git", ".env", "__pycache__", "node_modules", ".mypy_cache", ".ruff_cache", ".pytest_cache")
+_EXCLUDED_IF_IT_HOLDS = ("run.json", "pyvenv.cfg", "conda-meta")
 
 
 def belongs_to_project(path: Path) -> bool:
-    """Not its runs or environments, and not `.env`, whose values travel by themselves."""
-    return path.name not in _LEFT_BEHIND and not any(os.path.exists(path / mark) for mark in _MARKS)  # noqa: PTH110
+    """Tell whether to send `path`. Runs and environments stay behind, and `.env`'s values are sent separately."""
+    is_run_or_environment = any(os.path.exists(path / name) for name in _EXCLUDED_IF_IT_HOLDS)  # noqa: PTH110
+    return path.name not in _EXCLUDED_NAMES and not is_run_or_environment
 
 
 def packed(project: Project) -> Project:
-    """One that can be pickled. Of its rows it keeps those that workers try out when they start."""
-    held_out = project.held_out.excerpt(_ROWS) if project.held_out else None
-    return replace(project, train=project.train.excerpt(_ROWS), held_out=held_out)
+    """Return a copy that can be pickled. It keeps only the rows that workers try out when they start."""
+    held_out = project.held_out.excerpt(_ROWS_SENT) if project.held_out else None
+    return replace(project, train=project.train.excerpt(_ROWS_SENT), held_out=held_out)
 
 
 def moved(project: Project, folder: Path) -> Project:
-    """With `folder` in the place of its own."""
+    """Return a copy that can be pickled, with all of its paths moved to `folder`."""
 
-    def there(path: Path) -> Path:
+    def new_path(path: Path) -> Path:
         return folder / path.relative_to(project.folder) if path.is_relative_to(project.folder) else path
 
-    def functions_there(functions: Functions) -> Functions:
-        sources = {name: replace(source, path=there(source.path)) for name, source in functions.sources.items()}
+    def with_new_paths(functions: Functions) -> Functions:
+        sources = {name: replace(source, path=new_path(source.path)) for name, source in functions.sources.items()}
         functions = replace(functions, folder=folder, sources=sources)
         if worker := functions.worker:
             functions.worker = replace(worker, folder=folder, sources=functions.shipped(folder))
         return functions
 
-    project_there = replace(
-        packed(project),
-        folder=folder,
-        rewards=functions_there(project.rewards),
-        tools=functions_there(project.tools),
-    )
-    for rows in project_there.data:
-        rows.path = there(rows.path)
-    return project_there
+    rewards, tools = with_new_paths(project.rewards), with_new_paths(project.tools)
+    copy = replace(packed(project), folder=folder, rewards=rewards, tools=tools)
+    for rows in copy.data:
+        rows.path = new_path(rows.path)
+    return copy
 
 
 def with_own_python(project: Project) -> Project:
-    """Its requirements are installed on this machine, unless they have been before."""
+    """Return the project with this node's interpreter for its workers, and install its requirements if needed."""
 
-    def here(functions: Functions) -> Functions:
+    def with_python(functions: Functions) -> Functions:
         worker = functions.worker and replace(functions.worker, python=project_python(project.folder))
         return replace(functions, worker=worker)
 
-    return replace(project, rewards=here(project.rewards), tools=here(project.tools))
+    return replace(project, rewards=with_python(project.rewards), tools=with_python(project.tools))

@@ -1,4 +1,4 @@
-"""The trainer's end of a worker, wherever that runs. It trusts nothing that comes back."""
+"""The trainer's connection to a worker, on the host or in a sandbox. It trusts nothing in a worker's replies."""
 
 import asyncio
 import json
@@ -20,16 +20,18 @@ ARGUMENTS = [
     "import sys; sys.path[:] = filter(None, sys.path); import json;"
     "first = json.loads(sys.stdin.buffer.readline()); exec(first.pop('worker')); serve(first)",
 ]
-"""Makes any Python a worker."""
+"""The command-line arguments that turn any Python interpreter into a worker."""
 
 _PACKAGE = Path(__file__).resolve().parent.parent
-_SHIPPED = (
+_SDK_FILES = (
     *("__init__.py", "sdk.py", "usercode/__init__.py", "usercode/signatures.py"),
     *(f"judge/{file.name}" for file in sorted(_PACKAGE.glob("judge/*.py"))),
 )
 
 
 class Channel(Protocol):
+    """The stdin and stdout of a worker's process."""
+
     stdout: asyncio.StreamReader
 
     async def write(self, data: bytes) -> None: ...
@@ -39,7 +41,7 @@ class Channel(Protocol):
 
 @dataclass(frozen=True)
 class FunctionInfo:
-    """What a worker says of a reward or a tool."""
+    """A reward or a tool as a worker describes it: its decorator's options, its signature and its location."""
 
     precondition: bool = False
     sandbox: bool = False
@@ -49,10 +51,12 @@ class FunctionInfo:
     description: str = ""
     parameters: dict[str, Any] = field(default_factory=dict)
     hidden: str | None = None
+    """The name of the tool's ToolArgs parameter, which the model doesn't see."""
     required_columns: list[str] = field(default_factory=list)
     """The keys of a row's `metadata` that a `trl_reward` can't be called without."""
     needs_trl_adapter: bool = False
     fault: str | None = None
+    """Why the function can't be called, if its signature is wrong."""
     file: str | None = None
     line: int | None = None
 
@@ -62,7 +66,7 @@ class FunctionInfo:
 
     @property
     def place(self) -> tuple[str | None, int | None]:
-        return self.file and display_path(Path(self.file)), self.line
+        return (display_path(Path(self.file)), self.line) if self.file else (None, None)
 
 
 class UserCodeError(Exception):
@@ -74,21 +78,23 @@ class UserCodeError(Exception):
 
     @property
     def kind(self) -> str:
-        """The exception's type, or else what became of the process."""
+        """The exception's type, or else how the process ended."""
         return self.summary.partition(":")[0][:80]
 
 
 class Worker:
+    """A worker process that takes one request at a time. It is killed if it times out or breaks the protocol."""
+
     def __init__(self, channel: Channel) -> None:
         self.alive = True
         self._channel = channel
 
     async def load(self, sources: dict[str, list[str]], *, folder: Path | None, **request: Any) -> dict[str, Any]:
-        """Without a `folder` the worker is in a sandbox, which learns no path of this machine."""
-        ours = _our_sources(str(_PACKAGE) if folder else "/rnowflow")
+        """Send the worker its code. `folder` is None for a sandbox, which is told no path of the host."""
+        sdk = _sdk_sources(str(_PACKAGE) if folder else "/rnowflow")
         request |= {
             "worker": _read("usercode/worker.py"),
-            "sources": sources | ours,
+            "sources": sources | sdk,
             "folder": folder and str(folder),
         }
         try:
@@ -98,7 +104,10 @@ class Worker:
             raise
 
     async def ask(self, request: dict[str, Any], timeout: float) -> dict[str, Any]:
-        """Raises Unavailable for a declared outage, Refused for a misconfigured judge, else UserCodeError."""
+        """Send a request and return the reply.
+
+        Raise Unavailable for a reported outage, Refused for a misconfigured judge, and otherwise UserCodeError.
+        """
         request = {"seconds": timeout} | request
         try:
             async with asyncio.timeout(timeout):
@@ -148,15 +157,15 @@ class Worker:
 
 
 def as_text(value: Any) -> str:
-    """A field of a reply, as text that can be tokenised and stored."""
+    """Return a field of a reply as text that can be tokenized and stored."""
     return UNDECODABLE.sub("\ufffd", value) if isinstance(value, str) else ""
 
 
-def _our_sources(root: str) -> dict[str, list[str]]:
-    modules = (f"rnowflow/{file}".removesuffix(".py").removesuffix("/__init__") for file in _SHIPPED)
+def _sdk_sources(root: str) -> dict[str, list[str]]:
+    modules = (f"rnowflow/{file}".removesuffix(".py").removesuffix("/__init__") for file in _SDK_FILES)
     return {
         name.replace("/", "."): [f"{root}/{file}", _read(file)]
-        for name, file in zip(modules, _SHIPPED, strict=True)
+        for name, file in zip(modules, _SDK_FILES, strict=True)
     }
 
 

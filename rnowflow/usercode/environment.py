@@ -21,7 +21,7 @@ _LOCAL_PACKAGE = re.compile(r"^\s*(?:-e\s+)?\.", re.MULTILINE)
 
 
 def project_python(folder: Path) -> str:
-    """The interpreter for a project's code: this one, unless the project has requirements."""
+    """Return the interpreter for a project's code, which is this process's unless the project has requirements."""
     requirements = folder / "requirements.txt"
     text = _with_includes(requirements, set()) if requirements.is_file() else ""
     if not any(line.partition("#")[0].strip() for line in text.splitlines()):
@@ -56,7 +56,9 @@ def _with_includes(path: Path, seen: set[Path]) -> str:
     text = read_text(path, 2**20)
     seen.add(path.resolve())
     included = [(path.parent / name).resolve() for name in _INCLUDE.findall(text)]
-    return "\n".join([text, *(_with_includes(one, seen) for one in included if one.is_file() and one not in seen)])
+    return "\n".join(
+        [text, *(_with_includes(file, seen) for file in included if file.is_file() and file not in seen)]
+    )
 
 
 def _uv(arguments: list[str], requirements: Path) -> None:
@@ -73,5 +75,8 @@ def _uv(arguments: list[str], requirements: Path) -> None:
         names = ((number, re.match(r"\s*([\w.-]+)", line)) for number, line in lines)
         line = next((number for number, name in names if name and name[1].lower() in output.lower()), None)
         raise Refused(
-            f"can't be installed:\n{output}", "correct the name or the version", display_path(requirements), line
+            f"the requirements can't be installed:\n{output}",
+            "correct the name or the version",
+            display_path(requirements),
+            line,
         )

@@ -1,4 +1,4 @@
-"""Workers on this machine."""
+"""Starts workers as child processes on this machine."""
 
 import asyncio
 import logging
@@ -21,6 +21,8 @@ _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM
 
 @dataclass(frozen=True)
 class WorkerSpec:
+    """Everything that is needed to start a reward or tool worker on this machine."""
+
     python: str
     folder: Path
     secrets: dict[str, str] = field(repr=False)
@@ -29,7 +31,7 @@ class WorkerSpec:
     plugins: dict[str, Any] | None = None
 
     async def start(self) -> tuple[Worker, dict[str, Any]]:
-        """A worker with its functions loaded, and what it says of them."""
+        """Start a worker and load its functions. Return it with their descriptions."""
         (program, *arguments), guard = guarded([self.python, *ARGUMENTS])
         # The cores belong to the model; a reward that imports numpy must not claim them all again.
         environment = {**os.environ, **_ONE_THREAD, **self.secrets}
@@ -37,14 +39,16 @@ class WorkerSpec:
         process = await asyncio.create_subprocess_exec(
             program, *arguments, cwd=self.folder, env=environment, **pipes, **guard
         )
-        worker = Worker(_Child(process))
+        worker = Worker(_ProcessChannel(process))
         loaded = await worker.load(
             self.sources, folder=self.folder, secrets=self.secrets, kind=self.kind, plugins=self.plugins
         )
         return worker, loaded["functions"]
 
 
-class _Child:
+class _ProcessChannel:
+    """The `Channel` to a child process."""
+
     def __init__(self, process: Process) -> None:
         assert process.stdin and process.stdout and process.stderr  # noqa: PT018
         self._process, self._stdin, self.stdout = process, process.stdin, process.stdout
@@ -66,14 +70,14 @@ class _Child:
 
 
 async def _relay(output: asyncio.StreamReader) -> None:
-    """What user code prints goes to the log, in whole lines so that a secret is never split in two."""
-    room = _MAX_OUTPUT_BYTES
-    while room > 0 and not output.at_eof():
+    """Log what user code prints, in whole lines so that a secret is never split in two."""
+    bytes_left = _MAX_OUTPUT_BYTES
+    while bytes_left > 0 and not output.at_eof():
         with suppress(ValueError):  # a line past the limit
             if line := await output.readline():
-                room -= len(line) + 100
+                bytes_left -= len(line) + 100
                 output_log.debug("%s", line.decode(errors="replace").rstrip())
-    if room <= 0:
+    if bytes_left <= 0:
         output_log.debug("(further output of this worker is dropped)")
     while await output.read(_MAX_LINE):
         pass

@@ -14,28 +14,28 @@ from rnowflow.usercode.host import WorkerSpec
 from rnowflow.utils.clock import Clock
 from rnowflow.utils.machine import usable_cores
 
-_FIRST_SIZE = 4
-_PATIENCE = 0.1
+_INITIAL_SIZE = 4
+_SLOW_CALL_SECONDS = 0.1
 _MEMORY_RESERVE = 2**30
 
 
 class WorkerPool:
-    """Workers start on demand, and are replaced when they crash or run out of time.
+    """A pool of workers that start on demand, and are replaced when they crash or time out.
 
-    The pool doubles, up to `most`, while calls queue behind slow ones and cores are idle.
+    The pool doubles, up to `max_workers`, while calls queue behind slow ones and cores are idle.
     """
 
-    def __init__(self, spec: WorkerSpec, most: int) -> None:
-        self._spec, self._most = spec, most
-        self._size = min(_FIRST_SIZE, most)
+    def __init__(self, spec: WorkerSpec, max_workers: int) -> None:
+        self._spec, self._max_workers = spec, max_workers
+        self._size = min(_INITIAL_SIZE, max_workers)
         self._slots = asyncio.Semaphore(self._size)
         self._idle: list[Worker] = []
         self._busy_since: dict[Worker, float] = {}
         self._queued = 0
-        self._grower: asyncio.Task[None] | None = None
+        self._growth_task: asyncio.Task[None] | None = None
 
     async def ask(self, request: dict[str, Any], timeout: float, clock: Clock) -> dict[str, Any]:
-        """Both time limits start when a ready worker takes the call."""
+        """Send a request to a free worker. `timeout` and `clock` run only once that worker has the request."""
         await self._take_slot()
         try:
             worker = await self._ready_worker()
@@ -51,12 +51,12 @@ class WorkerPool:
             self._slots.release()
 
     async def close(self) -> None:
-        if self._grower:
-            self._grower.cancel()
+        if self._growth_task:
+            self._growth_task.cancel()
         await asyncio.gather(*(worker.kill() for worker in self._idle))
 
     async def _ready_worker(self) -> Worker:
-        """What befalls a worker before it has the call is no fault of the model's."""
+        """Return a live worker. A failure at this stage is an outage, since the model can't have caused it."""
         while self._idle:
             if not (worker := self._idle.pop()).has_exited:
                 return worker
@@ -68,27 +68,27 @@ class WorkerPool:
 
     async def _take_slot(self) -> None:
         self._queued += 1
-        if self._slots.locked() and (self._grower is None or self._grower.done()):
-            self._grower = asyncio.create_task(self._grow_while_queued())
+        if self._slots.locked() and (self._growth_task is None or self._growth_task.done()):
+            self._growth_task = asyncio.create_task(self._grow_while_queued())
         try:
             await self._slots.acquire()
         finally:
             self._queued -= 1
 
     async def _grow_while_queued(self) -> None:
-        while self._queued and self._size < self._most:
-            await asyncio.sleep(_PATIENCE)
-            slow = any(time.monotonic() - since >= _PATIENCE for since in self._busy_since.values())
-            if slow and await asyncio.to_thread(_machine_has_room):
-                for _ in range(min(self._size, self._queued, self._most - self._size)):
+        while self._queued and self._size < self._max_workers:
+            await asyncio.sleep(_SLOW_CALL_SECONDS)
+            slow = any(time.monotonic() - since >= _SLOW_CALL_SECONDS for since in self._busy_since.values())
+            if slow and await asyncio.to_thread(_has_idle_capacity):
+                for _ in range(min(self._size, self._queued, self._max_workers - self._size)):
                     self._size += 1
                     self._slots.release()
 
 
-def _machine_has_room() -> bool:
+def _has_idle_capacity() -> bool:
     computing = 0
     for descendant in psutil.Process().children(recursive=True):
         with suppress(psutil.Error):
             computing += descendant.status() == psutil.STATUS_RUNNING
     cores = usable_cores(os.cpu_count() or 1)
-    return computing < max(_FIRST_SIZE, cores) and psutil.virtual_memory().available > _MEMORY_RESERVE
+    return computing < max(_INITIAL_SIZE, cores) and psutil.virtual_memory().available > _MEMORY_RESERVE

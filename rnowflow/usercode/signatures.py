@@ -1,4 +1,4 @@
-"""A tool's JSON schema, from its type hints, and its arguments as those types. This runs in the worker."""
+"""Builds a tool's JSON schema from its type hints, and converts its arguments to those types, in the worker."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from typing import Any
 
 from rnowflow.sdk import ToolArgs
 
-_NAMES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
+_JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", type(None): "null"}
 _UNIONS = (typing.Union, getattr(types, "UnionType", typing.Union))
 _LISTS = (list, abc.Sequence, abc.MutableSequence, abc.Iterable, abc.Collection)
 _SETS = (set, frozenset, abc.Set, abc.MutableSet)
@@ -34,7 +34,7 @@ _FROM_TEXT: dict[Any, tuple[str | None, abc.Callable[[str], Any]]] = {
 
 
 def describe_tool(function: abc.Callable[..., Any]) -> dict[str, Any]:
-    """Its `description`, the schema of its `parameters`, and the name of the `hidden` one that takes ToolArgs."""
+    """Return a tool's `description`, the schema of its `parameters`, and its `hidden` ToolArgs parameter."""
     hints = parameter_hints(function)
     schema: dict[str, Any] = {"type": "object", "properties": {}, "required": []}
     hidden = None
@@ -56,13 +56,13 @@ def describe_tool(function: abc.Callable[..., Any]) -> dict[str, Any]:
 
 
 def typed_arguments(function: abc.Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """JSON arguments that fit the tool's schema, converted to the types that it declares."""
+    """Convert JSON arguments that fit the tool's schema to the types that it declares."""
     hints = parameter_hints(function)
-    return {name: _typed(value, hints.get(name, Any)) for name, value in arguments.items()}
+    return {name: _convert(value, hints.get(name, Any)) for name, value in arguments.items()}
 
 
 def parameter_hints(function: abc.Callable[..., Any]) -> dict[str, Any]:
-    """Not the result's, which may name a type that is imported for type checkers only."""
+    """Resolve the parameters' type hints. The return type is skipped, since only type checkers may import it."""
     written = {name: hint for name, hint in getattr(function, "__annotations__", {}).items() if name != "return"}
     scope = getattr(inspect.unwrap(function), "__globals__", {})
     holder = types.ModuleType("hints")
@@ -71,49 +71,49 @@ def parameter_hints(function: abc.Callable[..., Any]) -> dict[str, Any]:
 
 
 def _schema(hint: Any, parameter: str, inside: tuple[Any, ...] = ()) -> dict[str, Any]:
-    """`inside` holds the record types that enclose this one, where a recursive type stops."""
+    """Return the JSON schema of a type. `inside` holds the enclosing types, which stops a recursive one."""
     hint = getattr(hint, "__supertype__", hint)
     origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
 
-    def of(part: Any) -> dict[str, Any]:
+    def schema_of(part: Any) -> dict[str, Any]:
         return _schema(part, parameter, (*inside, hint))
 
     if hint in (Any, object):
         return {}
     if origin is typing.Annotated:
         notes = " ".join(note for note in inner[1:] if isinstance(note, str))
-        return of(inner[0]) | ({"description": notes} if notes else {})
-    if origin in _NAMES:
-        return {"type": _NAMES[origin]}
+        return schema_of(inner[0]) | ({"description": notes} if notes else {})
+    if origin in _JSON_TYPES:
+        return {"type": _JSON_TYPES[origin]}
     if origin in _FROM_TEXT:
         return {"type": "string"} | ({"format": _FROM_TEXT[origin][0]} if _FROM_TEXT[origin][0] else {})
     if origin in _UNIONS:
-        return {"anyOf": [of(option) for option in inner]}
+        return {"anyOf": [schema_of(option) for option in inner]}
     members: list[Any] = list(hint) if isinstance(hint, enum.EnumMeta) else []
     values = [member.value for member in members] or list(inner)
-    if (origin is typing.Literal or members) and set(map(type, values)) <= _NAMES.keys():
-        kinds = {_NAMES[type(value)] for value in values}
+    if (origin is typing.Literal or members) and set(map(type, values)) <= _JSON_TYPES.keys():
+        kinds = {_JSON_TYPES[type(value)] for value in values}
         return ({"type": kinds.pop()} if len(kinds) == 1 else {}) | {"enum": values}
     if origin is tuple and inner and inner[-1] is not ...:
-        items = [of(item) for item in inner]
+        items = [schema_of(item) for item in inner]
         shape = {"items": items[0]} if items.count(items[0]) == len(items) else {"prefixItems": items, "items": {}}
         return {"type": "array", **shape, "minItems": len(items), "maxItems": len(items)}
     if origin in (tuple, *_LISTS, *_SETS):
-        return {"type": "array", "items": of(inner[0]) if inner else {}}
+        return {"type": "array", "items": schema_of(inner[0]) if inner else {}}
     if origin in _MAPPINGS:
-        others = of(inner[1]) if inner else {}
-        return {"type": "object"} | ({"additionalProperties": others} if others else {})
-    if (record := _record(hint)) is None:
+        value_schema = schema_of(inner[1]) if inner else {}
+        return {"type": "object"} | ({"additionalProperties": value_schema} if value_schema else {})
+    if (record := _record_fields(hint)) is None:
         name = getattr(hint, "__name__", hint)
         raise TypeError(f"its parameter {parameter} has the type {name}, which a model can't write as JSON")
     if hint in inside:
         return {"type": "object"}
-    properties = {name: of(field) for name, field in record[0].items()}
+    properties = {name: schema_of(field) for name, field in record[0].items()}
     return {"type": "object", "properties": properties, "required": record[1], "additionalProperties": False}
 
 
-def _record(hint: Any) -> tuple[dict[str, Any], list[str]] | None:
-    """The fields of a TypedDict, NamedTuple, dataclass or pydantic model: their types, and the required names."""
+def _record_fields(hint: Any) -> tuple[dict[str, Any], list[str]] | None:
+    """Return the field types and required names of a TypedDict, NamedTuple, dataclass or pydantic model."""
     if hasattr(hint, "__required_keys__"):
         fields = typing.get_type_hints(hint)
         return fields, [name for name in fields if name in hint.__required_keys__]
@@ -126,31 +126,31 @@ def _record(hint: Any) -> tuple[dict[str, Any], list[str]] | None:
     return {name: hints.get(name, field) for name, field in written.items()}, required
 
 
-def _typed(value: Any, hint: Any) -> Any:
+def _convert(value: Any, hint: Any) -> Any:
     hint = getattr(hint, "__supertype__", hint)
     origin, inner = typing.get_origin(hint) or hint, typing.get_args(hint)
     if origin is typing.Annotated:
-        return _typed(value, inner[0])
+        return _convert(value, inner[0])
     if origin in _UNIONS:
-        return _typed(value, _option_for(value, inner))
+        return _convert(value, _union_member_for(value, inner))
     if isinstance(hint, enum.EnumMeta):
         return hint(value)
     if isinstance(value, str) and origin in _FROM_TEXT:
         return _FROM_TEXT[origin][1](value)
     if isinstance(value, list) and origin in (tuple, *_LISTS, *_SETS):
         fixed = origin is tuple and len(inner) == len(value) and ... not in inner
-        items = map(_typed, value, inner if fixed else [inner[0] if inner else Any] * len(value))
+        items = map(_convert, value, inner if fixed else [inner[0] if inner else Any] * len(value))
         return origin(items) if origin in (tuple, frozenset) else set(items) if origin in _SETS else list(items)
     if isinstance(value, dict) and origin in _MAPPINGS and inner:
-        return {key: _typed(item, inner[1]) for key, item in value.items()}
-    if isinstance(value, dict) and (record := _record(hint)):
-        return hint(**{name: _typed(item, record[0].get(name, Any)) for name, item in value.items()})
+        return {key: _convert(item, inner[1]) for key, item in value.items()}
+    if isinstance(value, dict) and (record := _record_fields(hint)):
+        return hint(**{name: _convert(item, record[0].get(name, Any)) for name, item in value.items()})
     return value
 
 
-def _option_for(value: Any, options: tuple[Any, ...]) -> Any:
-    """The member of a union that a JSON value belongs to, or Any if it is one of them as it stands."""
-    kind = {list: "array", dict: "object", **_NAMES}[type(value)]
+def _union_member_for(value: Any, options: tuple[Any, ...]) -> Any:
+    """Return the member of a union that a JSON value belongs to, or Any if the value needs no conversion."""
+    kind = {list: "array", dict: "object", **_JSON_TYPES}[type(value)]
     for option in () if type(value) in options else options:
         schema = _schema(option, "")
         if value in schema["enum"] if "enum" in schema else schema.get("type") == kind:

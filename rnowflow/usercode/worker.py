@@ -1,7 +1,7 @@
 """The process that runs rewards or tools: one call at a time, on its main thread, so that signals work in them.
 
-It needs only Python 3.9 and its standard library, and reads no file: this source, ours that user code imports and
-the project's all arrive in the first request. So it runs in any sandbox, and an edit can't disturb a run.
+It needs only Python 3.9 and its standard library, and reads no file: its own source, the SDK's and the project's
+all arrive in the first request. So it runs in any sandbox, and editing a file can't disturb a run.
 It reads one JSON request a line, and answers each with one line.
 """
 
@@ -28,10 +28,10 @@ _SDK_NAMES = ("RewardArgs", "ToolArgs", "Unavailable", "get_response", "llm_judg
 """The names of `rnowflow` that user code imports. Its other names need the trainer's packages."""
 
 _SHIPPED_ROOTS = ("/project/", "/rnowflow/", "/opt/rnowflow/packages/")
-"""In a sandbox, the folders of the project's code, of ours, and of the project's requirements."""
+"""In a sandbox, the folders of the project's code, of the SDK, and of the project's requirements."""
 
 
-class Sources:
+class SourceImporter:
     """An import hook for modules that were sent as `{name: [file, text]}`."""
 
     def __init__(self, modules: dict[str, list[str]]) -> None:
@@ -59,6 +59,8 @@ class Sources:
 
 
 class Worker:
+    """Handles requests. A request's `do` names the method: `load` once, and then `score` or `call`."""
+
     def __init__(self) -> None:
         self._functions: dict[str, Callable[..., Any]] = {}
         self._secrets: dict[str, str] = {}
@@ -71,7 +73,7 @@ class Worker:
         try:
             reply: dict[str, Any] = getattr(self, do)(**request)
         except BaseException as error:  # user code may call sys.exit
-            reply = (do != "load" and _declared(error, self._sandboxed)) or _failure(error)
+            reply = (do != "load" and _infrastructure_failure(error, self._sandboxed)) or _failure(error)
         return reply
 
     def load(
@@ -84,7 +86,7 @@ class Worker:
     ) -> dict[str, Any]:
         """Import the rewards of `plugins`, or else the project's module for this kind of function."""
         self._secrets, self._sandboxed = secrets, folder is None
-        sys.meta_path.insert(0, Sources(sources))
+        sys.meta_path.insert(0, SourceImporter(sources))
         if plugins is None:
             _provide_sdk()
             # A sandbox's working folder comes last, since the model may have written a json.py there.
@@ -104,15 +106,17 @@ class Worker:
     def score(
         self, name: str, metadata: Any, variables: Any, messages: Any, seed: int, prompt_length: int | None = None
     ) -> dict[str, Any]:
+        """Run a reward."""
         from rnowflow.sdk import RewardArgs
 
         args = RewardArgs(metadata, variables, dict(self._secrets), prompt_length)
         result = self._run(name, seed, args, messages)
         if not hasattr(result, "__float__") or not math.isfinite(result):
-            raise TypeError(f"the reward {name} must return a finite number, not {_shortened(repr(result), 80)}")
+            raise TypeError(f"the reward {name} must return a finite number, not {_truncated(repr(result), 80)}")
         return {"score": float(result)}
 
     def call(self, name: str, arguments: dict[str, Any], hidden: dict[str, Any], seed: int) -> dict[str, Any]:
+        """Run a tool. `hidden` maps its ToolArgs parameter, if it has one, to the row's metadata."""
         from rnowflow.sdk import ToolArgs
         from rnowflow.usercode.signatures import typed_arguments
 
@@ -135,19 +139,20 @@ class Worker:
         while inspect.isawaitable(result):
             import asyncio
 
-            # One loop for good, since clients made at module level stay bound to the first that they meet.
+            # Keep one loop, since a client that is created at module level stays bound to the first loop it uses.
             self._loop = self._loop or asyncio.new_event_loop()
             result = self._loop.run_until_complete(result)
         return result
 
 
 def _options(member: Any, kind: str) -> dict[str, Any]:
-    # Not getattr: a lazy module or a mock would claim any attribute.
+    # getattr would find any attribute on a lazy module or a mock.
     options: dict[str, Any] = inspect.getattr_static(member, f"rnowflow_{kind}", {})
     return options
 
 
 def _describe(function: Callable[..., Any], kind: str) -> dict[str, Any]:
+    """Return the fields of the function's `client.FunctionInfo`."""
     code = getattr(inspect.unwrap(function), "__code__", None)
     described = _options(function, kind) | {
         "file": code and code.co_filename,
@@ -203,17 +208,17 @@ def _provide_sdk() -> None:
     vars(sys.modules["rnow"]).update(core=sys.modules["rnow.core"], models=sys.modules["rnow.models"])
 
 
-def _declared(error: BaseException, sandboxed: bool) -> dict[str, Any] | None:
-    """The reply for an outage or a misconfigured judge, unless the model's code may have raised it."""
+def _infrastructure_failure(error: BaseException, sandboxed: bool) -> dict[str, Any] | None:
+    """Return the reply for an outage or a misconfigured judge, unless the model's code may have raised it."""
     *_, (frame, _) = traceback.walk_tb(error.__traceback__)
     file = frame.f_code.co_filename
     installed = file.startswith(_SHIPPED_ROOTS) or "/site-packages/" in file or "/dist-packages/" in file
     if file.startswith("<") or (sandboxed and not installed):
         return None
     if isinstance(error, getattr(sys.modules.get("rnowflow.sdk"), "Unavailable", ())):
-        return {"error": _shortened(str(error) or type(error).__name__), "unavailable": True}
+        return {"error": _truncated(str(error) or type(error).__name__), "unavailable": True}
     if isinstance(error, getattr(sys.modules.get("rnowflow.judge"), "JudgeMisconfigured", ())):
-        return {"error": _shortened(str(error)), "fix": vars(error)["fix"]}
+        return {"error": _truncated(str(error)), "fix": vars(error)["fix"]}
     return None
 
 
@@ -224,23 +229,24 @@ def _failure(error: BaseException) -> dict[str, Any]:
     if isinstance(error, SyntaxError):
         places.append([error.filename, error.lineno])
     summary, text = f"{type(error).__name__}: {error}", "".join(report.format())
-    return {"error": _shortened(summary), "traceback": _shortened(text), "places": places[-100:]}
+    return {"error": _truncated(summary), "traceback": _truncated(text), "places": places[-100:]}
 
 
-def _shortened(text: str, limit: int = MAX_ERROR) -> str:
-    """Cut between words, since half of a secret would not be recognised and redacted."""
+def _truncated(text: str, limit: int = MAX_ERROR) -> str:
+    """Truncate between words, since half of a secret would not be recognised and redacted."""
     return text if len(text) <= limit else text[:limit].rpartition(" ")[0] + " ..."
 
 
 def serve(request: dict[str, Any]) -> None:
+    """Answer `request`, and then each request on stdin until it closes."""
     # The protocol moves off the standard streams, so that user code can print and read as it likes.
     requests, replies = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    worker, own = Worker(), os.getpid()
+    worker, pid = Worker(), os.getpid()
     while request:
         reply = worker.answer(**request)
-        if os.getpid() != own:  # or fork, and return twice
+        if os.getpid() != pid:  # user code forked, and only the parent may reply
             os._exit(0)
         replies.write(json.dumps(reply).encode() + b"\n")
         replies.flush()

@@ -32,18 +32,18 @@ _SETTING_NAME = re.compile(
     r"|(?:^|_)(?:BOS|CLS|END|EOS|EOT|MASK|MAX|MAX_[A-Z]+|PAD|PER|SEP|START|STOP|THINK|UNK)_TOKEN$"
     r"|^(?:FIRST|SECOND)_PASS$"
 )
-_STAND_IN = re.compile(
+_DUMMY_VALUE = re.compile(
     r"true|false|none|null|empty|dummy|test|unused|local|ollama|always|never|auto|basic|bearer"
     r"|</?\|?[a-z_]+\|?>|\[[a-z]+\]|0\.\d+",  # a special token, or a price
     re.IGNORECASE,
 )
 
-_ISSUED = re.compile(
+_KNOWN_KEY_FORMAT = re.compile(
     r"\b(?:(?:[spr]k[-_]|glpat-|xox[a-z]-|tvly-)[\w-]{8}|(?:hf|gh[opsu]|gsk)_[A-Za-z\d]{12}|A[KS]IA[A-Z\d]{16})"
     r"|\beyJ[\w-]+\.eyJ|PRIVATE KEY-----|\bBearer \S{8}|://[^\s/:@]*:[^\s/]+@"
 )
 _PASSWORD_LIKE = re.compile(
-    r"\S*(?<![a-z])(?:secret|passw(?:or)?d|token|key)(?![a-z])\S*"  # it says so
+    r"\S*(?<![a-z])(?:secret|passw(?:or)?d|token|key)(?![a-z])\S*"  # it contains a word such as `secret`
     r"|[a-z]+(?:[-_.][a-z]+){3,}"  # a passphrase
     r"|(?:[a-z]{4} ){3}[a-z]{4}"  # an app password
     r"|[a-z]+(?:[-_]?\d{3,}|\d[a-z]{3,})"  # Summer2024, open4business
@@ -58,34 +58,38 @@ _UNPRONOUNCEABLE = re.compile(r"[^aeiouy]{6}|q[^uwl][a-z]{3}|[a-z]{21}", re.IGNO
 
 
 def is_secret(name: str, value: str) -> bool:
-    """Whether a variable that the user gave the project is a secret.
+    """Tell whether a variable that the user gave the project is a secret.
 
-    A short value is one only under a secret's name, since hiding it garbles other text.
+    A short value is a secret only under a secret's name, since hiding it garbles other text.
     """
-    if _is_path(value) or _STAND_IN.fullmatch(value):
+    if _is_path(value) or _DUMMY_VALUE.fullmatch(value):
         return False
     if _is_secret_name(name):
         return len(value) >= 4
     if len(value) < 8:
         return False
-    if _ISSUED.search(value) or looks_random(_HOST.sub("", value)):
+    if _KNOWN_KEY_FORMAT.search(value) or looks_random(_HOST.sub("", value)):
         return True
-    is_setting = _SETTING_NAME.search(_in_capitals(name)) and "=" not in value
+    is_setting = _SETTING_NAME.search(_upper_snake_case(name)) and "=" not in value
     return not is_setting and _PASSWORD_LIKE.fullmatch(value[:1000]) is not None
 
 
 def is_shell_secret(name: str, value: str) -> bool:
-    """A shell is full of hashes and session ids, so looking random is not enough there."""
-    return len(value) >= 8 and bool(_is_secret_name(name) or _ISSUED.search(value)) and is_secret(name, value)
+    """Tell whether a shell variable is a secret. Looking random isn't enough, since many hold hashes or ids."""
+    return (
+        len(value) >= 8
+        and bool(_is_secret_name(name) or _KNOWN_KEY_FORMAT.search(value))
+        and is_secret(name, value)
+    )
 
 
 def is_issued_key(text: str) -> bool:
     """Tell whether a whole string has the form of a key that a known service issues, such as `sk-...`."""
-    return bool(_ISSUED.match(text)) and len(text.split()) == 1 and looks_random(text)
+    return bool(_KNOWN_KEY_FORMAT.match(text)) and len(text.split()) == 1 and looks_random(text)
 
 
 def looks_random(text: str) -> bool:
-    """Whether any of it is neither words, nor numbers, nor the short codes in names like `Qwen3-30B-A3B`."""
+    """Tell whether `text` holds more than words, numbers and the short codes in names like `Qwen3-30B-A3B`."""
     pieces = re.findall(r"[A-Za-z\d]+", text)
     codes = [piece for piece in pieces if not _is_word_or_number(piece)]
     return any(len(code) > 6 for code in codes) or sum(map(len, codes)) > 12
@@ -102,16 +106,16 @@ def _is_word_or_number(piece: str) -> bool:
 
 
 def _is_secret_name(name: str) -> bool:
-    name = _in_capitals(name)
+    name = _upper_snake_case(name)
     return bool(_OWNED_CREDENTIAL.search(name) or (_SECRET_WORD.search(name) and not _SETTING_NAME.search(name)))
 
 
-def _in_capitals(name: str) -> str:
-    """`tavilyApiKey` and `x-api-key` as `TAVILY_API_KEY` and `X_API_KEY`."""
+def _upper_snake_case(name: str) -> str:
+    """Convert `tavilyApiKey` to `TAVILY_API_KEY`, and `x-api-key` to `X_API_KEY`."""
     return re.sub(r"(?<=[a-z])(?=[A-Z])|[-.]", "_", name).upper()
 
 
 def _is_path(value: str) -> bool:
-    """Whether it exists, or could be made in a folder that does. pathlib would raise for a long value."""
+    """Tell whether `value` is a path in a folder that exists. pathlib would raise for a long value."""
     folder = os.path.dirname(value)  # noqa: PTH120
     return "/" in value and os.path.exists(folder if folder.strip("/") else value)  # noqa: PTH110

@@ -1,4 +1,4 @@
-"""uv ignores pip's settings, and would go to the public index where the user has named another."""
+"""Passes pip's index settings to uv, which would otherwise use the public index where the user named another."""
 
 import os
 import re
@@ -9,7 +9,7 @@ _VARIABLES = {"index-url": "UV_INDEX_URL", "extra-index-url": "UV_EXTRA_INDEX_UR
 
 
 def uv_environment() -> dict[str, str]:
-    """This process's environment, with the variables that make uv use the indexes that pip would."""
+    """Return this process's environment, with the variables that make uv use the indexes that pip would."""
     if "UV_DEFAULT_INDEX" in os.environ:
         return dict(os.environ)
     listing = subprocess.run([sys.executable, "-m", "pip", "config", "list"], capture_output=True, text=True)

@@ -6,10 +6,11 @@ The registry is process-wide on purpose: a secret must not depend on being hande
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 from urllib.parse import quote, quote_plus
 
+from rnowflow.sdk import replace_secrets
 from rnowflow.utils.credentials import is_secret, is_shell_secret, looks_random
 
 _IN_URL = re.compile(
@@ -35,17 +36,21 @@ def register(variables: Mapping[str, str]) -> None:
 
 
 def redact(data: Any) -> Any:
-    """Text, or JSON-like data, with each secret replaced by `<secret:NAME>`."""
+    """Return text or JSON-like data with each secret, and any credentials in URLs, replaced by `<secret:NAME>`."""
     return _map_text(data, _redact_text)
 
 
-def conceal(data: Any) -> Any:
-    """For data that will be used again. It hides the known secrets, but not what merely looks like one."""
-    return _map_text(data, _without_secrets)
+def conceal(data: Any, also: Iterable[str] = ()) -> Any:
+    """Replace the registered secrets only, for data that will be used again and must otherwise stay as it is.
+
+    `also` holds further secrets that no variable names, such as a key in a URL. Each becomes `<secret>`.
+    """
+    unnamed = {spelling: "<secret>" for value in also for spelling in _spellings(value)}
+    return _map_text(data, lambda text: _without_secrets(text, unnamed))
 
 
 def restore(data: Any, secrets: Mapping[str, str]) -> Any:
-    """Undo `redact` as far as the variables at hand allow, whether or not they count as secrets."""
+    """Undo `redact` for the variables in `secrets`, whether or not they count as secrets."""
 
     def value_of(placeholder: re.Match[str]) -> str:
         name = placeholder[1].partition("#")[0]
@@ -56,6 +61,7 @@ def restore(data: Any, secrets: Mapping[str, str]) -> Any:
 
 
 def is_redacted(text: str) -> bool:
+    """Tell whether `text` holds a secret's placeholder."""
     return _PLACEHOLDER.search(text) is not None
 
 
@@ -77,24 +83,23 @@ def _spellings(value: str) -> list[str]:
 
 
 def _parts(name: str, value: str) -> dict[str, str]:
-    """A program may print only one line of a key file, the token after `Bearer` or the password in a URL."""
+    """Return the parts of a secret that may be printed alone: a key file's lines, a token, a URL's password."""
     lines = [line for line in value.splitlines() if len(line) >= 8]
     tokens = filter(looks_random, re.findall(r"[\w.+%~-]{12,}", value))
     return {f"{name}#{number}": part for number, part in enumerate([*lines, *tokens], 1)}
 
 
 def _redact_text(text: str) -> str:
-    return _IN_URL.sub(_without_credentials, _without_secrets(text))
+    return _IN_URL.sub(_without_credentials, _without_secrets(text, {}))
 
 
-def _without_secrets(text: str) -> str:
-    if present := [value for value in _names_by_value if value in text]:
-        # A placeholder stays as it is, even if a password is the word `secret`.
-        replacements = {f"<secret:{name}>": f"<secret:{name}>" for name in ("url", *_names_by_value.values())}
-        replacements |= {value: f"<secret:{_names_by_value[value]}>" for value in present}
-        pattern = "|".join(map(re.escape, sorted(replacements, key=len, reverse=True)))
-        text = re.sub(pattern, lambda found: replacements[found[0]], text)
-    return text
+def _without_secrets(text: str, unnamed: Mapping[str, str]) -> str:
+    named = {value: f"<secret:{name}>" for value, name in _names_by_value.items() if value in text}
+    if not (named or unnamed):
+        return text
+    # A placeholder stays as it is, even if a password is the word `secret`.
+    kept = {f"<secret:{name}>": f"<secret:{name}>" for name in ("url", *_names_by_value.values())}
+    return replace_secrets(text, {**kept, **unnamed, **named})
 
 
 def _without_credentials(found: re.Match[str]) -> str:

@@ -1,0 +1,94 @@
+"""The `Project` class, which `load_project` returns."""
+
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
+from typing import Any, Self
+
+from rnowflow.config.schema import SUPERVISED
+from rnowflow.config.validate import Settings
+from rnowflow.errors import Refused
+from rnowflow.interfaces import ChatFormat, ChatOptions, RemoteEngine
+from rnowflow.project.dataset import Dataset
+from rnowflow.project.functions import Functions
+from rnowflow.runs.sources import ModelSource
+
+
+@dataclass(frozen=True)
+class Project:
+    """A project folder after loading and validation: its settings, models, rows, rewards, tools and secrets."""
+
+    folder: Path
+    settings: Settings
+    models: list[ModelSource]
+    """Several models make a sweep, with one run for each."""
+    teacher: ModelSource | None
+    dataset_type: str
+    train: Dataset
+    held_out: Dataset | None
+    rewards: Functions
+    tools: Functions
+    secrets: dict[str, str]
+    notices: list[str]
+    leaked_lines: frozenset[int] = frozenset()
+    """The lines of the held-out rows whose prompt is also among the training rows."""
+
+    @property
+    def supervised(self) -> bool:
+        return self.dataset_type in SUPERVISED
+
+    @property
+    def data(self) -> list[Dataset]:
+        return [rows for rows in (self.train, self.held_out) if rows]
+
+    @property
+    def name(self) -> str:
+        return self.settings.config.project_name or self.folder.name or "project"
+
+    @property
+    def model(self) -> ModelSource:
+        if len(self.models) > 1:
+            raise Refused("model.path lists several models", "choose one with --model")
+        return self.models[0]
+
+    @property
+    def code(self) -> list[str]:
+        """The source of the tools' and the rewards' modules."""
+        return [source.text for functions in (self.tools, self.rewards) for source in functions.sources.values()]
+
+    @property
+    def has_tools(self) -> bool:
+        return bool(self.tools.defined or self.settings.config.rollout.mcp_url)
+
+    def chat_options(self, now: datetime) -> ChatOptions:
+        rollout = self.settings.config.rollout
+        return ChatOptions(
+            reasoning_mode=rollout.reasoning_mode,
+            tool_format=rollout.tool_format,
+            now=now,
+            uses_tools=self.has_tools or any(data.shows_tools for data in self.data),
+            teaches_reasoning=self.train.has_reasoning,
+        )
+
+    def load_format(self, now: datetime) -> ChatFormat:
+        """Load the first model's chat format with this project's options. This call blocks."""
+        return self.models[0].load_format(self.settings.model, self.chat_options(now))
+
+    def pinned(self) -> Self:
+        """Return the project with its models fixed to a Hub commit or a fingerprint, as a run records them."""
+        if isinstance(self.settings.engine, RemoteEngine):
+            return self
+        return replace(self, models=[self.model.pinned()], teacher=self.teacher and self.teacher.pinned())
+
+    def context(self, model_limit: int | None) -> int:
+        """Return the context window in tokens: the lower of the config's limit and the model's."""
+        return min(filter(None, (self.settings.config.rollout.max_context_window, model_limit)))
+
+    def config_to_store(self, run_dir: str | None) -> dict[str, Any]:
+        """Return the whole config, unredacted, with model paths that resolve from any folder."""
+        resolved = self.settings.resolved()
+        resolved["model"]["path"], resolved["run"]["dir"] = self.model.path, run_dir
+        resolved["model"]["revision"] = self.model.revision
+        resolved["model"]["base"] = self.model.base if resolved["model"]["base"] and self.model.adapter else None
+        resolved["teacher"]["path"] = self.teacher and self.teacher.path
+        return resolved
