@@ -24,7 +24,7 @@ YES = chat('{"score": 1}')
 
 
 @pytest.fixture(autouse=True)
-def hasty_and_keyless(monkeypatch, tmp_path):
+def no_keys_and_no_backoff(monkeypatch, tmp_path):
     for name in ("OPENAI_API_KEY", "LLM_JUDGE_API_KEY", "LLM_JUDGE_API_URL", "LLM_JUDGE_CONCURRENCY"):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(sending, "_jittered", lambda seconds: 0.002)
@@ -101,8 +101,8 @@ def test_the_choice_of_url_and_key(given, url, is_chat, key):
 def test_bad_settings_give_no_target(url, key, settings, cause):
     with pytest.raises(JudgeMisconfigured) as raised:
         choose_target(url, key, settings)
-    assert cause in (said := f"{raised.value}; {raised.value.fix}")
-    assert KEY not in said
+    assert cause in (message := f"{raised.value}; {raised.value.fix}")
+    assert KEY not in message
 
 
 OWN_HOST = {"LLM_JUDGE_API_URL": "https://host.test/v1", "LLM_JUDGE_API_KEY": "judge"}
@@ -259,7 +259,8 @@ def test_no_verdict_is_an_error_that_says_whose_fault_it_is_without_the_key(kind
     ("script", "status", "outcome"),
     [
         ([chat(refusal="no")], 1, {"total": 0, "failure": "reward judge: JudgeError"}),
-        ([Answer(YES, delay=30), YES], 0, {"errors": []}),  # silent for longer than the reward's limit
+        # The judge is silent for longer than the reward's limit.
+        pytest.param([Answer(YES, delay=30), YES], 0, {"errors": []}, marks=pytest.mark.slow),
         ([error(401, "no key")], 2, None),
     ],
 )

@@ -34,14 +34,14 @@ def load(tmp_path):
 
 def test_rows_arrive_unchanged(load):
     data, _ = load(CLEAN)
-    assert [entry.messages for entry in data] == [one["messages"] for one in ROWS]
+    assert [entry.messages for entry in data] == [given["messages"] for given in ROWS]
     assert [entry.metadata for entry in data] == [{"a": 1}, {"b": "x"}, {}]
     assert data[1].variables == {"v": [None, {"w": 1e-4}]}
 
 
 SAVED_AS = {
     "bom": CLEAN.encode("utf-8-sig"),
-    "concatenated-boms": b"".join(jsonl([one]).encode("utf-8-sig") for one in ROWS),
+    "concatenated-boms": b"".join(jsonl([given]).encode("utf-8-sig") for given in ROWS),
     "utf-16": CLEAN.encode("utf-16"),
     "utf-16-le": CLEAN.encode("utf-16-le"),
     "utf-16-be": CLEAN.encode("utf-16-be"),
@@ -54,7 +54,7 @@ SAVED_AS = {
     "upper-case-roles": CLEAN.replace('"user"', '"USER"'),
     "array": json.dumps(ROWS),
     "indented-array": json.dumps(ROWS, indent=2, ensure_ascii=False).replace("\n", "\r\n").encode("utf-16"),
-    "indented-objects": "\n".join(json.dumps(one, indent=2) for one in ROWS),
+    "indented-objects": "\n".join(json.dumps(given, indent=2) for given in ROWS),
 }
 
 
@@ -71,7 +71,7 @@ def test_an_array_reads_the_same_wherever_its_chunks_are_cut(seed, load, monkeyp
     text = json.dumps(ROWS * 3, indent=1)
     data, problems = load(text)
     assert not problems
-    assert [entry.messages for entry in data] == [one["messages"] for one in ROWS * 3]
+    assert [entry.messages for entry in data] == [given["messages"] for given in ROWS * 3]
     assert [entry.line for entry in data] == [n for n, line in enumerate(text.split("\n"), 1) if line == " {"]
 
 
@@ -80,7 +80,7 @@ def nested(levels):
 
 
 @pytest.mark.parametrize(
-    ("broken", "said"),
+    ("broken", "expected"),
     [
         ('{"messages": [', "not valid JSON"),
         ("{'messages': []}", "double quotes"),
@@ -110,14 +110,14 @@ def nested(levels):
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_a_broken_row_is_named_by_line_quickly_and_the_rest_are_still_read(broken, said, load):
+def test_a_broken_row_is_named_by_line_quickly_and_the_rest_are_still_read(broken, expected, load):
     broken = broken if isinstance(broken, bytes) else broken.encode()
     started = time.process_time()
     data, problems = load(f"{GOOD}\n".encode() + broken.rstrip() + f"\n{GOOD}".encode())
     assert time.process_time() - started < 2
     (problem,) = problems.found
     assert problem.line == 3
-    assert said in str(problem)
+    assert expected in str(problem)
     assert [entry.line for entry in data] == [1, 4]
 
 
@@ -130,7 +130,7 @@ def test_a_row_at_the_nesting_limit_is_read(load):
 
 
 @pytest.mark.parametrize(
-    ("text", "line", "said"),
+    ("text", "line", "expected"),
     [
         (f'[\n{GOOD},\n{{"a": oops}},\n{GOOD}]', 4, "not valid JSON"),
         (f"[\n{GOOD}", 3, "never closed"),
@@ -141,19 +141,20 @@ def test_a_row_at_the_nesting_limit_is_read(load):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_a_broken_array_is_refused(text, line, said, load):
+def test_a_broken_array_is_refused(text, line, expected, load):
     (problem,) = load(text)[1].found
     assert problem.line == line
-    assert said in problem.cause
+    assert expected in problem.cause
 
 
-def test_one_fault_in_many_rows_is_said_once_and_counted(load):
+def test_one_fault_in_many_rows_is_reported_once_and_counted(load):
     _, problems = load(GOOD.replace("letters", "leters") * (MAX_PROBLEMS + 5))
     assert len(problems) == MAX_PROBLEMS + 5
     assert len(str(problems).splitlines()) == 4
     assert "also on line 2, 3, 4" in str(problems)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("join", [jsonl, json.dumps])
 def test_rows_are_not_held_in_memory(join, tmp_path):
     path = tmp_path / "many.jsonl"

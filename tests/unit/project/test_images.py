@@ -115,6 +115,7 @@ class Host(BaseHTTPRequestHandler):
         self.server.asked.append(self.path)
         route = self.path.partition("?")[0]
         redirects = {"/moved": "/a%20cat.png", "/away": f"http://localhost:{self.server.server_port}/a%20cat.png"}
+        redirects["/loop"] = "/loop"
         self.send_response(302 if route in redirects else 404 if route == "/missing" else 200)
         if route in redirects:
             self.send_header("Location", redirects[route])
@@ -160,10 +161,18 @@ def test_a_url_is_fetched_when_it_is_needed_and_not_by_the_check(route, host, fo
         ("/away", "redirects to http://localhost"),
     ],
 )
-def test_a_bad_download_is_an_error_that_keeps_the_urls_key(route, cause, host, folder, monkeypatch):
+def test_a_bad_download_is_an_error_that_hides_the_urls_key(route, cause, host, folder, monkeypatch):
     if route == "/slow":
         monkeypatch.setattr(images, "DOWNLOAD_SECONDS", 0.2)
     with pytest.raises(ValueError, match=cause) as raised:
         inlined(image_part(f"{host.url}{route}?key=hunter2"), folder)
     assert "hunter2" not in str(raised.value)
     assert len(host.asked) == 1
+
+
+def test_a_loop_of_redirects_and_a_user_name_are_errors(host, folder):
+    with pytest.raises(ValueError, match="user name in the URL"):
+        inlined(image_part(host.url.replace("//", "//me:hunter2@")), folder)
+    assert not host.asked
+    with pytest.raises(ValueError, match="redirects more than 10 times"):
+        inlined(image_part(f"{host.url}/loop"), folder)

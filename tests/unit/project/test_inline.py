@@ -94,6 +94,20 @@ def test_every_kind_of_callable_is_a_reward(tmp_path):
     assert not vars(waits)
 
 
+@pytest.mark.slow
+def test_a_reward_from_an_installed_package(tmp_path):
+    from trl.rewards import think_format_reward
+
+    rewards = {"format": reward(weight=0.1)(trl_reward(think_format_reward))}
+    project = load_project(write(tmp_path / "inline", [{"prompt": MESSAGES[:1]}], rewards=rewards))
+    assert (scores(project), project.rewards.defined["format"].weight) == ({"format": 0}, 0.1)
+
+
+def test_a_reward_in_trls_form_needs_the_adapter(tmp_path):
+    with pytest.raises(Refused, match=r"^the reward reward_1 has TRL's form"):
+        load_project(write(tmp_path / "inline", rewards=lambda completions, **columns: [1]))
+
+
 def test_tools_keep_their_schemas_and_hide_bound_arguments(tmp_path):
     @tool(timeout=3)
     def lookup(day: "datetime.date", table: dict) -> str:

@@ -9,15 +9,15 @@ from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import EntryRules, is_taught
 from tests.support.projects import jsonl
 
-ASKED = {"role": "user", "content": "Hi"}
-ANSWERED = {"role": "assistant", "content": "Hello"}
+QUESTION = {"role": "user", "content": "Hi"}
+ANSWER = {"role": "assistant", "content": "Hello"}
 TEXT = {"type": "text", "text": "Hello"}
 
 
 @pytest.fixture
 def load(tmp_path):
     def load(*messages, **fields):
-        (tmp_path / "train.jsonl").write_text(jsonl([{"messages": [ASKED, *messages], **fields}]))
+        (tmp_path / "train.jsonl").write_text(jsonl([{"messages": [QUESTION, *messages], **fields}]))
         problems = Problems()
         data = Dataset(tmp_path / "train.jsonl", EntryRules(None, dataset_type="sft"), problems)
         return str(problems) or data
@@ -29,9 +29,9 @@ def load(tmp_path):
     "marker", [{"weight": 0}, {"loss": False}, {"loss_weight": 0.0}, {"train": False}, {"masked": True}], ids=str
 )
 def test_a_masked_turn_is_context_only(marker, load):
-    (entry,) = load(ANSWERED | marker, ASKED, ANSWERED | {"loss": True, "loss_weight": 1})
+    (entry,) = load(ANSWER | marker, QUESTION, ANSWER | {"loss": True, "loss_weight": 1})
     assert [is_taught(message) for message in entry.messages] == [False, False, False, True]
-    assert "no assistant turn to learn" in load(ANSWERED | marker)
+    assert "no assistant turn to learn" in load(ANSWER | marker)
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_a_masked_turn_is_context_only(marker, load):
     ],
 )
 def test_reasoning_is_found_under_any_usual_name(turn, load):
-    data = load(ANSWERED | turn)
+    data = load(ANSWER | turn)
     content = [TEXT] if "content" in turn else "Hello"
     assert data[0].messages[1] == {"role": "assistant", "content": content, "reasoning_content": "Greet."}
     assert data.has_reasoning
@@ -55,7 +55,7 @@ def test_reasoning_is_found_under_any_usual_name(turn, load):
     ("content", "expected"), [("<think>a</think>b", True), ("a\n</think>b", True), ("<think>\n</think>b", False)]
 )
 def test_inline_reasoning_is_noted(content, expected, load):
-    data = load(ANSWERED | {"content": content})
+    data = load(ANSWER | {"content": content})
     assert (data.has_reasoning, data.shows_tools) == (expected, False)
 
 
@@ -89,6 +89,6 @@ def test_call_arguments_are_decoded_to_their_letters(encodings, load):
     ],
 )
 def test_what_would_be_taught_wrongly_is_refused(turn, fields, cause, load):
-    refusal = load(ANSWERED | turn, **fields)
+    refusal = load(ANSWER | turn, **fields)
     assert "train.jsonl:1: " in refusal
     assert cause in refusal

@@ -145,6 +145,13 @@ def test_a_secret_is_found_escaped_and_in_part():
     assert redaction.restore(hidden, {"DATABASE": database}) == f"app can't log in with {token}"
 
 
+def test_keys_without_a_name_are_concealed_beside_the_registered_ones():
+    redaction.register({"PASSWORD": "opensesame"})
+    text = "opensesame, a/b c, a%2Fb%20c and secret"
+    concealed = redaction.conceal(text, also=["opensesame", "a/b c", "secret", ""])
+    assert concealed == "<secret:PASSWORD>, <secret>, <secret> and <secret>"
+
+
 def test_the_shell_has_secrets_only_by_name_or_by_an_issuers_format(monkeypatch):
     shell = {"COMMIT": "9f86d081884c7d659a2f", "MY_TOKEN": "opensesame", "WORK": "ghp_abcdefghijkl"}
     for name, value in shell.items():
@@ -158,10 +165,12 @@ def test_an_ordinary_value_garbles_no_generated_row(rnowflow, tmp_path):
     rewards = "@reward\ndef letters(args, messages): return 1"
     agent = write_agent(tmp_path / "production", "", rewards=rewards, rows=[row()], files={".env": dotenv})
     with FakeEndpoint(chat("production uses sk-12345678")) as api:
-        said = rnowflow("generate", "-d", agent, "--model", "big", "--api-url", api.url, "-o", "production.jsonl")
+        result = rnowflow(
+            "generate", "-d", agent, "--model", "big", "--api-url", api.url, "-o", "production.jsonl"
+        )
     reply = json.loads((tmp_path / "production.jsonl").read_text())["messages"][-1]["content"]
     assert reply == "production uses <secret:JUDGE>"
-    assert "APP_ENV" not in said.out + said.err
+    assert "APP_ENV" not in result.out + result.err
 
 
 def test_a_stored_config_that_hid_an_ordinary_value_is_restored(tmp_path):

@@ -13,7 +13,7 @@ from tests.support.projects import rollouts, write_project
 from tests.support.tiny import make_model
 
 
-def saved(folder, family, *, weights=True):
+def save_model(folder, family, *, weights=True):
     tokenizer = tokenizer_of(family)
     tokenizer.save_pretrained(folder)
     make_model("qwen3", vocab_size=len(tokenizer)).save_pretrained(folder)
@@ -40,7 +40,7 @@ def test_the_demo_and_the_templates_leave_every_kind_of_model_room_to_answer():
 def test_only_a_model_that_cannot_stop_thinking_gets_more_tokens(family, limit, prompt_end, rnowflow, tmp_path):
     small = "trainer.max_steps=1", "data.batch_size=1", "data.group_size=2", "data.eval_file=false", "tracker=none"
     limits = "rollout.thinking_tokens=8", "rollout.ignore_eos=true"
-    rnowflow("run", "-m", saved(tmp_path / "base", family), *small, *limits, "run.dir=run")
+    rnowflow("run", "-m", save_model(tmp_path / "base", family), *small, *limits, "run.dir=run")
     for episode in rollouts(tmp_path / "run"):
         (segment,) = episode["segments"]
         assert len(segment["sampled"]) == limit
@@ -59,12 +59,12 @@ def test_only_a_model_that_cannot_stop_thinking_gets_more_tokens(family, limit, 
     ids=" ".join,
 )
 def test_too_few_tokens_are_refused_before_the_weights_load(command, rnowflow, tmp_path):
-    write_project(tmp_path, saved(tmp_path / "base", "qwen3", weights=False))
+    write_project(tmp_path, save_model(tmp_path / "base", "qwen3", weights=False))
     Path("eval.jsonl").write_text(Path("train.jsonl").read_text().replace("question", "other"))
-    said = rnowflow(*command, status=2).err
-    assert "rollout.max_tokens=6 leaves no room for an answer" in said
-    assert "rollout.thinking_tokens=2048" in said
-    assert "rollout.reasoning_mode=disabled" in said
+    stderr = rnowflow(*command, status=2).err
+    assert "rollout.max_tokens=6 leaves no room for an answer" in stderr
+    assert "rollout.thinking_tokens=2048" in stderr
+    assert "rollout.reasoning_mode=disabled" in stderr
     assert not list(tmp_path.glob("runs/*"))
 
 

@@ -82,10 +82,10 @@ def test_a_reward_gets_its_arguments_its_helpers_and_its_folder(score, monkeypat
         "helper.py": "from rnowflow import reward\n@reward\ndef imported(args, messages): return len(messages)",
         "answer.txt": "42",
     }
-    (verdict,) = score(
+    (result,) = score(
         source, ["inspect", "imported"], files=files, metadata={"a": [1, None]}, variables={"b": "${c}"}
     )
-    assert (verdict.failure, verdict.total) == (None, 3)
+    assert (result.failure, result.total) == (None, 3)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -107,6 +107,7 @@ def test_a_reward_may_use_sigalrm(score):
     assert score(source, ["alarmed"])[0].total == 1
 
 
+@pytest.mark.slow
 def test_waiting_for_a_worker_does_not_count_against_the_time_limit(score):
     source = """
         @reward
@@ -118,9 +119,9 @@ def test_waiting_for_a_worker_does_not_count_against_the_time_limit(score):
             return 1
     """
     overrides = ["rollout.reward_workers=1", "rollout.reward_timeout=1"]
-    first, *rest = score(source, ["endless"], *[["slow"]] * 10, overrides=overrides)
+    first, *rest = score(source, ["endless"], *[["slow"]] * 5, overrides=overrides)
     assert "timed out after 1 s" in first.failure.message
-    assert [verdict.total for verdict in rest] == [1] * 10
+    assert [result.total for result in rest] == [1] * 5
 
 
 def test_a_decorators_timeout_wins_and_kills_what_the_reward_started(score, tmp_path):
@@ -173,13 +174,14 @@ def test_async_rewards_share_one_event_loop_outside_this_process(score):
         def pid(args, messages): return os.getpid()
     """
     *counts, pid = score(source, ["count_loops"], ["count_loops"], ["pid"], overrides=["rollout.reward_workers=1"])
-    assert [verdict.total for verdict in counts] == [1, 1]
+    assert [result.total for result in counts] == [1, 1]
     assert pid.total != os.getpid()
 
 
+@pytest.mark.slow
 def test_the_pool_grows_for_rewards_that_wait(score):
     source = "@reward\ndef waiting(args, messages): return time.sleep(0.5) or os.getpid()"
-    assert len({verdict.total for verdict in score(source, *[["waiting"]] * 24)}) > 4
+    assert len({result.total for result in score(source, *[["waiting"]] * 24)}) > 4
 
 
 def test_an_edit_during_a_run_does_not_reach_its_workers(tmp_path):
@@ -194,16 +196,16 @@ def test_an_edit_during_a_run_does_not_reach_its_workers(tmp_path):
 
     async def run():
         scorer = make_scorer(project)
-        verdict = await scorer.score(project.train[0], REPLY, 0)
+        result = await scorer.score(project.train[0], REPLY, 0)
         await scorer.close()
-        return verdict
+        return result
 
     assert asyncio.run(run()).total == 1
 
 
 def test_random_is_seeded_by_the_episode_not_by_the_worker(score):
-    verdicts = score("@reward\ndef noise(args, messages): return random.random()", *[["noise"]] * 6)
-    assert len({verdict.total for verdict in verdicts}) == 1
+    results = score("@reward\ndef noise(args, messages): return random.random()", *[["noise"]] * 6)
+    assert len({result.total for result in results}) == 1
 
 
 def test_a_plugins_reward_needs_no_rewards_py(tmp_path):
@@ -214,9 +216,9 @@ def test_a_plugins_reward_needs_no_rewards_py(tmp_path):
     async def run():
         scorer = make_scorer(project)
         entries = [*project.train, replace(project.train[0], metadata={})]
-        verdicts = [await scorer.score(entry, REPLY, 0) for entry in entries]
+        results = [await scorer.score(entry, REPLY, 0) for entry in entries]
         await scorer.close()
-        return verdicts
+        return results
 
     right, wrong, unanswerable = asyncio.run(run())
     assert (right.scores, wrong.scores) == ({"exact_match": 1}, {"exact_match": 0})

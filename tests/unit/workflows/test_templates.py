@@ -33,11 +33,13 @@ REINFORCENOW = [
     "blank",
 ]
 SANDBOXED = {"coding-agent": "docker_image", "rl-browser": "browser_settings", "kernel": "browser_settings"}
-WITH_LESSONS = ["rl-tools", "tutorial-tool", "mcp-tavily", "skyrl-sql", "coding-agent", "rl-browser"]
+WITH_WARM_START = ["rl-tools", "tutorial-tool", "mcp-tavily", "skyrl-sql", "coding-agent", "rl-browser"]
 
 
-def marked(names):
-    return [pytest.param(name, marks=[pytest.mark.docker] if name in SANDBOXED else []) for name in names]
+def marked(names, quick):
+    """Mark the templates that need Docker, and the others as slow unless they are in `quick`."""
+    marks = dict.fromkeys(quick, ()) | dict.fromkeys(SANDBOXED, pytest.mark.docker)
+    return [pytest.param(name, marks=marks.get(name, pytest.mark.slow)) for name in names]
 
 
 def rows(file):
@@ -46,7 +48,7 @@ def rows(file):
 
 @pytest.fixture
 def generated(rnowflow, request):
-    """Writes a template here, and gives the overrides that this machine's sandboxes need."""
+    """Write a template into the current folder, and return the overrides that this machine's sandboxes need."""
 
     def generate(name):
         rnowflow("init", "-t", name)
@@ -62,9 +64,8 @@ def replay(rnowflow):
     def play(row, turns, overrides=()):
         Path("one.jsonl").write_text(jsonl([row]))
         with FakeEndpoint(scripted(*turns)) as api:
-            return rnowflow("test", "--json", "--api-url", api.url, "data.train_file=one.jsonl", *overrides).json[
-                0
-            ]
+            result = rnowflow("test", "--json", "--api-url", api.url, "data.train_file=one.jsonl", *overrides)
+        return result.json[0]
 
     return play
 
@@ -74,7 +75,7 @@ def test_each_of_reinforcenows_templates_has_a_counterpart(rnowflow):
     assert all(name in rnowflow("init", "--list").out for name in ("kernel", "blank"))
 
 
-@pytest.mark.parametrize("name", marked(templates()))
+@pytest.mark.parametrize("name", marked(templates(), quick=["first-rl"]))
 def test_a_template_trains(name, generated, rnowflow, tiny_model, tmp_path):
     overrides, model = generated(name), tiny_model
     if name == "kernel":
@@ -90,7 +91,7 @@ def test_a_template_trains(name, generated, rnowflow, tiny_model, tmp_path):
     assert json.loads(Path("run/evals/step-000001.json").read_text())["errors"] == 0
 
 
-@pytest.mark.parametrize("name", marked(WITH_LESSONS))
+@pytest.mark.parametrize("name", marked(WITH_WARM_START, quick=["rl-tools"]))
 def test_a_warm_start_shows_what_the_tools_do_and_earns_the_reward(name, generated, replay):
     overrides, lessons = generated(name), rows("warm_start.jsonl")
     held_out = {row["messages"][-1]["content"] for row in rows("eval.jsonl")}
@@ -120,7 +121,7 @@ def test_a_right_reply_earns_every_reward_and_a_wrong_one_none(name, best, worst
     assert replay(row, [worst])["total"] == 0
 
 
-@pytest.mark.parametrize("name", ["rl-tools", "mcp-tavily"])
+@pytest.mark.parametrize("name", marked(["rl-tools", "mcp-tavily"], quick=["rl-tools"]))
 def test_a_model_that_is_always_right_still_has_something_to_learn(name, generated, replay):
     generated(name)
     row = rows("train.jsonl")[0]
@@ -134,6 +135,7 @@ def test_full_tuning_never_gets_an_adapters_learning_rate(folder):
     assert load_settings(folder, ["model.tuning=full"]).config.trainer.learning_rate <= 1e-5
 
 
+@pytest.mark.slow
 def test_the_command_that_init_prints_brings_both_splits_of_gsm8k(rnowflow, replay):
     """The folder `openai/gsm8k` stands for the Hub's repository, whose layout and columns it has."""
     import pyarrow.parquet
@@ -165,7 +167,7 @@ def test_the_sql_tool_only_reads_and_always_ends(generated, replay):
     generated("skyrl-sql")
     endless = "WITH RECURSIVE n(x) AS (SELECT 1 UNION ALL SELECT x + 1 FROM n) SELECT MAX(x) FROM n"
     queries = "DROP TABLE orders", "ATTACH 'made.db' AS made", "VACUUM INTO 'made.db'", endless
-    episode = replay(rows("train.jsonl")[0], [[("run_sql", {"query": one}) for one in queries]])
+    episode = replay(rows("train.jsonl")[0], [[("run_sql", {"query": query}) for query in queries]])
     assert [call["outcome"] for call in episode["calls"]] == ["failed"] * 4
     assert not Path("made.db").exists()
 
@@ -181,7 +183,7 @@ def test_a_solution_that_only_exits_passes_no_test(generated, replay):
     ("body", "share"),
     [
         ("print('noise'); return 2 * x", 1),
-        ("while x > 1: print(x)\n    return 2 * x", 2 / 40),
+        pytest.param("while x > 1: print(x)\n    return 2 * x", 2 / 40, marks=pytest.mark.slow),
         ("import os\n    while x == 1: os.write(1, b'x' * 9999)\n    return 2 * x", 2 / 3),
     ],
 )
