@@ -54,7 +54,7 @@ def name_functions(kind: Kind, given: GivenFunctions) -> dict[str, Function | No
             raise Refused(f"a {kind} can't be named {name!r}", naming_fix)
         if name in functions:
             raise Refused(f"two {kind}s are named {name}", naming_fix)
-        functions[name] = None if is_built_in else function
+        functions[name] = function if callable(function) else None
     return functions
 
 

@@ -224,17 +224,13 @@ def _local_folder(package: str) -> Path | None:
         spec = importlib.util.find_spec(package)
     except ValueError:  # a module that was made at run time
         return None
-    locations = (
-        [*(spec.submodule_search_locations or [spec.origin if spec.has_location else None])] if spec else []
-    )
-    if not (spec and locations and locations[0]):
+    if spec is None or not (spec.has_location or spec.submodule_search_locations):
         return None
-    folder = Path(locations[0]).absolute().parent
-    if str(folder) in sysconfig.get_paths().values() or (
-        spec.origin and _installed_origin(package) == spec.origin
-    ):
+    location = next(iter(spec.submodule_search_locations or [str(spec.origin)]))
+    folder = Path(location).absolute().parent
+    if str(folder) in sysconfig.get_paths().values():
         return None
-    return folder
+    return None if spec.origin and _installed_origin(package) == spec.origin else folder
 
 
 @functools.cache

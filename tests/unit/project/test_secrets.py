@@ -183,7 +183,7 @@ def test_a_stored_config_that_hid_an_ordinary_value_is_restored(tmp_path):
 KEY = "sk-" + "x7Kq2mP9vL4nR8sT" * 3
 
 
-@pytest.mark.parametrize("padding", [0, 30, 2**20 - 30])
+@pytest.mark.parametrize("padding", [0, 30, pytest.param(2**20 - 30, marks=pytest.mark.slow)])
 def test_no_part_of_a_secret_in_a_result_reaches_the_model_or_the_record(padding, play):
     tools = "@tool\ndef show(padding: int): return ' ' * padding + os.environ['SEARCH'] + os.environ['APP_ENV']"
     limits = ["rollout.max_tool_response=20"] if padding == 30 else ["rollout.max_context_window=9000000"]

@@ -75,6 +75,16 @@ def test_held_out_rows_that_are_trained_on_are_found(dataset, no_tools):
     assert also_trained_on(held_out, train, no_tools) == [2, 3]
 
 
+def test_val_split_keeps_repeats_together_unless_it_is_by_row(tmp_path):
+    write_project(tmp_path, rows=[row(f"question {n}") for n in range(6)] * 5)
+    by_prompt, by_row = (
+        load_project(tmp_path, ["data.val_split=0.3"], split_by_row=flag) for flag in (False, True)
+    )
+    assert (len(by_prompt.held_out), by_prompt.leaked_lines) == (10, frozenset())
+    assert (len(by_row.held_out), len(by_row.leaked_lines)) == (9, 9)
+
+
+@pytest.mark.slow
 def test_val_split_keeps_repeats_together_and_an_older_run_resumes_on_its_rows(rnowflow, tmp_path, tiny_model):
     project = write_project(tmp_path / "p", tiny_model, rows=[row(f"question {n}") for n in range(6)] * 5)
     rnowflow("-d", project, "data.val_split=0.3", "trainer.max_steps=1", "data.eval_rows=1", "run.dir=run")
