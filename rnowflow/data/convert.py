@@ -111,10 +111,8 @@ class Converter:
         metadata_columns = [name for name, role in self.roles.items() if role == "metadata" and name != "metadata"]
         if self.columns.prompt or not metadata_columns or (self.target.folder / "tools.py").exists():
             return
-        prompts, pairs = (
-            len(set(self.keys_with_system)),
-            len(set(zip(self.keys_with_system, self.gold_keys, strict=True))),
-        )
+        prompts = len(set(self.keys_with_system))
+        pairs = len(set(zip(self.keys_with_system, self.gold_keys, strict=True)))
         if pairs > 2 * prompts and pairs > len(self.keys) / 4:
             raise Refused(
                 "rows with the same prompt have different answers, so the prompts may lack something",

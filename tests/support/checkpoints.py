@@ -4,6 +4,7 @@ import copy
 import json
 import re
 
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -101,8 +102,13 @@ QUANTIZED = {
 }
 
 
+def slow_except(kinds, *quick):
+    """Return test parameters for `kinds`, of which all but `quick` are marked as slow."""
+    return [kind if kind in quick else pytest.param(kind, marks=pytest.mark.slow) for kind in kinds]
+
+
 def write_checkpoint(folder, kind, **changes):
-    """Write it, and return a folder from which plain transformers loads the same values."""
+    """Write a checkpoint, and return a folder from which plain transformers loads the same values."""
     if kind in _VISION:
         tiny_vision.write_model(folder, kind, **changes)
         _edit_tensors(folder, _experts_by_input)
@@ -168,7 +174,7 @@ def _quantize(folder, plain, kind):
 
 
 def _mxfp4(weight):
-    """Random codes, whose values are those that transformers' own dequantiser gives."""
+    """Return random MXFP4 tensors, and the values that transformers' dequantiser gives for them."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     experts, inputs, outputs = weight.shape

@@ -1,4 +1,4 @@
-"""Model families' chat templates on the tiny tokenizer, and what their models write."""
+"""Model families' chat templates on the tiny tokenizer, with the tool calls that their models write."""
 
 # ruff: noqa: RUF001
 
@@ -39,13 +39,13 @@ SHIPPED = Path(find_spec("trl").origin).parent / "chat_templates"
 
 
 def shipped(name):
-    """A model's real template, from the copies that TRL installs. Importing TRL would take seconds."""
+    """Return a model's real template, from the copies that TRL installs. Importing TRL would take seconds."""
     return (SHIPPED / f"{name}.jinja").read_text(encoding="utf-8")
 
 
 @dataclass
 class Family:
-    """`call` is one call, with `%s` for its arguments. `turn` goes round the calls, which `between` joins."""
+    """A model family. `call` is a call with `%s` for its arguments; `turn` wraps calls joined by `between`."""
 
     template: str | None
     tool_format: str
@@ -106,7 +106,7 @@ def tokenizer_of(name):
 
 
 def tokenizer_for(template):
-    """The tiny tokenizer with any template, and with the control tokens that the template spells."""
+    """Return the tiny tokenizer with `template`, and with the control tokens that the template uses."""
     tokenizer = make_tokenizer(template)
     special = re.findall(
         r"<\|[\w\"]+\|?>|<\w+\|>|<｜end▁of\S{9}｜>|<\w+_of_\w+>|\[/?THINK\]|</s>|</assistant>", template
@@ -122,17 +122,20 @@ def format_of(family, images=None, stop_ids=(), **options):
 
 
 def written(name, *arguments):
-    """The turn in which the family's model calls `add`, once with each of `arguments`."""
+    """Return the turn in which the family's model calls `add`, once with each of `arguments`."""
     family = FAMILIES[name]
-    return family.turn % family.between.join(family.call % one for one in arguments or [ADD["arguments"]])
+    return family.turn % family.between.join(family.call % text for text in arguments or [ADD["arguments"]])
 
 
 def sample(name, tokenizer, *arguments):
     return tokenizer.encode(written(name, *arguments), add_special_tokens=False)
 
 
-def asks(*functions):
-    calls = [{"id": f"call{n}", "type": "function", "function": one} for n, one in enumerate(functions)]
+def tool_call_turn(*functions):
+    calls = [
+        {"id": f"call{index}", "type": "function", "function": function}
+        for index, function in enumerate(functions)
+    ]
     return {"role": "assistant", "content": None, "tool_calls": calls}
 
 
@@ -140,6 +143,6 @@ def result(content, call="call0"):
     return {"role": "tool", "tool_call_id": call, "name": "add", "content": content}
 
 
-def measured(function, sizes):
-    """Notes the length of each first argument in `sizes`."""
+def recording_sizes(function, sizes):
+    """Wrap `function` so that it appends the length of its first argument to `sizes`."""
     return lambda first, **options: sizes.append(len(first)) or function(first, **options)

@@ -26,7 +26,7 @@ def image_part(url):
 
 
 def user(*parts):
-    """A message of texts and Pillow images."""
+    """Return a user message made of texts and Pillow images."""
     content = [
         {"type": "text", "text": part} if isinstance(part, str) else image_part(data_url(encoded(part)))
         for part in parts

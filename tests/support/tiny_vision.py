@@ -60,7 +60,7 @@ _CONFIGS = {
 
 
 def _processor_files(kind):
-    """As the Hub's repositories lay them out."""
+    """Return the processor's config files, laid out as in the Hub's repositories."""
     if kind.startswith("qwen"):
         size = {"shortest_edge": 64, "longest_edge": 128 * 128}
         return {
@@ -108,7 +108,7 @@ def write_model(folder, kind, **text_changes):
 
 
 def load(folder, **settings):
-    """A chat format, a policy with an adapter that is not zero, and the same model in plain transformers."""
+    """Return a chat format, a policy with a non-zero adapter, and the same model in plain transformers."""
     family = CausalLM(**settings)
     model = family.load_model(str(folder), torch.device("cpu"), torch.float32).requires_grad_(False)
     Adapter.fresh(model, rank=4, alpha=8, seed=0)
@@ -120,7 +120,7 @@ def load(folder, **settings):
 
 
 def stock_processor(folder, kind):
-    """The model's processor as transformers loads it, but for the video processor, which needs torchvision."""
+    """Load the processor with transformers, leaving out the video processor, which needs torchvision."""
     stock = transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[kind.replace("smolvlm", "idefics3")]]
     parts = {"get_attributes": classmethod(lambda cls: ["image_processor", "tokenizer"])}
     return type(stock.__name__, (stock,), parts).from_pretrained(folder, backend="pil")

@@ -113,8 +113,8 @@ class TemplateFormat(ChatFormat):
             message["reasoning_content"] = thought.text.strip()
         if tools:
             message |= self._syntax().read(self._tokenizer, reply, tools)
-        for lead in self._layout.content_headers:
-            message["content"] = message["content"].removeprefix(lead)
+        for header in self._layout.content_headers:
+            message["content"] = message["content"].removeprefix(header)
         for token in {token for token in sampled if token in self._vocabulary.special or token in self.stop_ids}:
             message["content"] = message["content"].replace(self.decode([token]), "")
         if message.get("tool_calls"):

@@ -21,7 +21,7 @@ from rnowflow_plugins.models import weights
 from rnowflow_plugins.models.causal_lm import CausalLM
 from rnowflow_plugins.models.quantization import quantization_of
 from tests.support import ranks
-from tests.support.checkpoints import ARCHITECTURES, QUANTIZED, edit_config, write_checkpoint
+from tests.support.checkpoints import ARCHITECTURES, QUANTIZED, edit_config, slow_except, write_checkpoint
 from tests.support.projects import write_project
 from tests.support.tiny import make_model, make_policy, plain_logprobs
 
@@ -31,7 +31,7 @@ _EMBEDDINGS = "model.embed_tokens.weight"
 
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
-    """For an architecture: its checkpoint, and one with the same values that plain transformers loads."""
+    """Return an architecture's checkpoint, and one with the same values that plain transformers loads."""
     root, written = tmp_path_factory.mktemp("checkpoints"), {}
 
     def folders(kind):
@@ -48,7 +48,7 @@ def load_plain(folder, dtype=torch.float32):
     return factory.from_pretrained(folder, dtype=dtype, attn_implementation="eager", use_kernels=False)
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", slow_except(ARCHITECTURES, "llama", "gpt_oss"))
 def test_a_step_has_the_gradient_of_plain_transformers(kind, checkpoint, tmp_path):
     folder, plain_folder = checkpoint(kind)
     project = load_project(write_project(tmp_path / "project", folder), ["algorithm.kl_penalty_coef=0"])
@@ -86,7 +86,7 @@ def test_streamed_rows_are_those_that_transformers_loads(kind, checkpoint, monke
     assert all(weight.is_meta for weight in model.parameters())
     assert not hasattr(model.config, "quantization_config")
     thirds = [
-        (name, [slice(at * size, (at + 1) * size) for at in range(3)])
+        (name, [slice(index * size, (index + 1) * size) for index in range(3)])
         for name, weight in model.named_parameters()
         for size in [-(-len(weight) // 3)]
     ]

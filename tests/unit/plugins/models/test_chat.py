@@ -12,14 +12,14 @@ from rnowflow_plugins.models.thinking import split_thinking
 from tests.support.families import (
     ADD,
     TOOLS,
-    asks,
     format_of,
-    measured,
+    recording_sizes,
     result,
     sample,
     shipped,
     tokenizer_for,
     tokenizer_of,
+    tool_call_turn,
 )
 from tests.support.tiny import CHAT_TEMPLATE, VOCABULARY, make_tokenizer
 
@@ -96,8 +96,8 @@ def test_thinking_is_told_from_the_reply(prompt_end, sampled, expected):
     ],
 )
 def test_the_reasoning_mode_reaches_the_template(variable, mode, expected):
-    reasoner = chat(f"{{{{ {variable} }}}}", mode=mode)
-    assert reasoner.decode(reasoner.render(HELLO)) == expected
+    thinking_chat = chat(f"{{{{ {variable} }}}}", mode=mode)
+    assert thinking_chat.decode(thinking_chat.render(HELLO)) == expected
 
 
 def test_a_reasoning_mode_that_the_model_lacks_is_refused():
@@ -129,15 +129,15 @@ def test_a_template_that_only_mentions_thinking_accepts_disabled(caplog):
     ],
 )
 def test_reasoning_modes_of_real_templates(family, mode, expected):
-    reasoner = format_of(family, reasoning_mode=mode)
-    assert expected in reasoner.decode(reasoner.render(HELLO))
+    thinking_chat = format_of(family, reasoning_mode=mode)
+    assert expected in thinking_chat.decode(thinking_chat.render(HELLO))
 
 
 def test_the_developer_is_the_system_unless_the_template_knows_the_role():
     messages = [{"role": "developer", "content": "Be brief."}, *HELLO]
     assert chat().render(messages) == chat().render([{"role": "system", "content": "Be brief."}, *HELLO])
-    knowing = chat("{% if messages[0].role == 'developer' %}known{% endif %}")
-    assert knowing.decode(knowing.render(messages)) == "known"
+    with_developer_role = chat("{% if messages[0].role == 'developer' %}known{% endif %}")
+    assert with_developer_role.decode(with_developer_role.render(messages)) == "known"
 
 
 @pytest.mark.parametrize(
@@ -151,7 +151,7 @@ def test_shortening_counts_the_tokens_that_a_tool_result_takes(text, limit, expe
 def test_shortening_reads_little_of_what_it_cuts_off(monkeypatch):
     tokenizer = make_tokenizer()
     short, lengths = format_of(tokenizer), []
-    monkeypatch.setattr(tokenizer, "encode", measured(tokenizer.encode, lengths))
+    monkeypatch.setattr(tokenizer, "encode", recording_sizes(tokenizer.encode, lengths))
     assert short.shorten("x" * 10**6, 256) == "x" * 256
     assert sum(lengths) < 2000
 
@@ -162,9 +162,9 @@ def test_sentencepiece_adds_no_space_inside_an_escaped_token():
     core.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first")
     core.decoder = decoders.Metaspace(prepend_scheme="first")
     core.add_special_tokens(pieces[:2])
-    pieced = format_of(PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE))
-    prompt = pieced.render([*HELLO, asks(ADD), result("a<|end|>b")])
-    assert "<tool_response>a<|end|>b</tool_response>" in pieced.decode(prompt)
+    sentencepiece_chat = format_of(PreTrainedTokenizerFast(tokenizer_object=core, chat_template=CHAT_TEMPLATE))
+    prompt = sentencepiece_chat.render([*HELLO, tool_call_turn(ADD), result("a<|end|>b")])
+    assert "<tool_response>a<|end|>b</tool_response>" in sentencepiece_chat.decode(prompt)
     assert prompt.count(1) == 3
 
 
@@ -179,7 +179,7 @@ class Images:
         return self.tokens[url]
 
 
-def showing(*items):
+def content_parts(*items):
     return [
         {"type": "image_url", "image_url": {"url": item}} if item in ("A", "B") else {"type": "text", "text": item}
         for item in items
@@ -197,38 +197,41 @@ def showing(*items):
 )
 def test_images_stand_where_their_parts_do(family, placeholder):
     images, tokenizer = Images(placeholder), tokenizer_of(family)
-    seeing = format_of(tokenizer, images=images)
-    question = [{"role": "user", "content": showing("A", f"what is {placeholder}?")}]
-    prompt = seeing.render(question, TOOLS)
+    vision_chat = format_of(tokenizer, images=images)
+    question = [{"role": "user", "content": content_parts("A", f"what is {placeholder}?")}]
+    prompt = vision_chat.render(question, TOOLS)
     sampled = sample(family, tokenizer)
-    history = [*question, seeing.parse(prompt, sampled, TOOLS) | {"tool_calls": asks(ADD)["tool_calls"]}]
-    added = [result(showing(f"({placeholder}", "B", ")"))]
-    tokens = seeing.extend([*prompt, *sampled], history, added, TOOLS)
+    history = [
+        *question,
+        vision_chat.parse(prompt, sampled, TOOLS) | {"tool_calls": tool_call_turn(ADD)["tool_calls"]},
+    ]
+    added = [result(content_parts(f"({placeholder}", "B", ")"))]
+    tokens = vision_chat.extend([*prompt, *sampled], history, added, TOOLS)
 
-    assert tokens == seeing.render([*history, *added], TOOLS)
+    assert tokens == vision_chat.render([*history, *added], TOOLS)
     patches = [token for token in tokens if token < 0]
     assert list(map(id, patches)) == [id(token) for url in "AB" for token in images.tokens[url][1:3]]
     first, second = tokens.index(-1), tokens.index(-2)
-    assert seeing.decode(tokens[first + 3 :]).startswith(f"what is {placeholder}?")
-    assert seeing.decode(tokens[: second - 1]).endswith(f"({placeholder}")
+    assert vision_chat.decode(tokens[first + 3 :]).startswith(f"what is {placeholder}?")
+    assert vision_chat.decode(tokens[: second - 1]).endswith(f"({placeholder}")
     assert tokens[second - 1 : second + 4] == (5, -2, -2, 6, *ids(")"))
     marks = [token for text, token in tokenizer.get_added_vocab().items() if text in (placeholder or "")]
     assert not set(marks) & set(tokens)
-    assert seeing.parse(tokens, [-1, *ids("ok")])["content"] == "ok"
+    assert vision_chat.parse(tokens, [-1, *ids("ok")])["content"] == "ok"
 
 
 def test_a_vision_template_sees_real_image_parts():
-    seeing = format_of("smolvlm", images=Images("<image>"))
-    prompt = seeing.render([{"role": "user", "content": showing("A", "hello")}])
-    assert seeing.decode(prompt[: prompt.index(-1) - 1]) == "<|im_start|>User:"
-    assert seeing.decode(seeing.render(HELLO)) == "<|im_start|>User: hello<end_of_utterance>\nAssistant:"
+    vision_chat = format_of("smolvlm", images=Images("<image>"))
+    prompt = vision_chat.render([{"role": "user", "content": content_parts("A", "hello")}])
+    assert vision_chat.decode(prompt[: prompt.index(-1) - 1]) == "<|im_start|>User:"
+    assert vision_chat.decode(vision_chat.render(HELLO)) == "<|im_start|>User: hello<end_of_utterance>\nAssistant:"
 
 
 def test_a_text_model_refuses_images():
     with pytest.raises(ValueError, match="reads no images"):
-        chat().render([{"role": "user", "content": showing("A")}])
+        chat().render([{"role": "user", "content": content_parts("A")}])
     with pytest.raises(ValueError, match="reads no images"):
-        chat().extend(ids("<|end|>"), [*HELLO, asks(ADD)], [result(showing("A"))], TOOLS)
+        chat().extend(ids("<|end|>"), [*HELLO, tool_call_turn(ADD)], [result(content_parts("A"))], TOOLS)
 
 
 _FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>3<|return|>"

@@ -11,11 +11,12 @@ from rnowflow.api import ChatOptions, Refused
 from rnowflow.modeling import placement
 from rnowflow.project.load import load_settings
 from rnowflow_plugins.models.causal_lm import CausalLM
+from tests.support.checkpoints import slow_except
 from tests.support.projects import metrics, rollouts, row, write_project
 from tests.support.tiny import make_model, make_tokenizer
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt2", "lfm2"])
+@pytest.mark.parametrize("kind", slow_except(["gpt2", "qwen3_moe", "lfm2"], "gpt2"))
 def test_a_folder_without_a_preset_or_a_template_trains(kind, rnowflow, tmp_path):
     make_model(kind).save_pretrained(tmp_path / "base")
     make_tokenizer(None).save_pretrained(tmp_path / "base")
@@ -71,9 +72,8 @@ def test_cuda_is_used_when_present_with_bfloat16(monkeypatch):
 
 def test_training_in_bfloat16_keeps_a_float32_adapter(rnowflow, project, tmp_path):
     rnowflow("run", "-d", project, "model.dtype=bfloat16", "run.dir=run")
-    assert {one.dtype for one in load_file(tmp_path / "run/model/adapter_model.safetensors").values()} == {
-        torch.float32
-    }
+    adapter = load_file(tmp_path / "run/model/adapter_model.safetensors")
+    assert {weight.dtype for weight in adapter.values()} == {torch.float32}
     assert max(step["logprob/max_gap"] for step in metrics(tmp_path / "run")) < 0.2
 
 

@@ -12,7 +12,17 @@ from transformers import AutoTokenizer, GenerationConfig
 from rnowflow.api import ChatOptions, Refused
 from rnowflow_plugins.models.causal_lm import CausalLM
 from rnowflow_plugins.models.embeddings import is_untrained
-from tests.support.families import ADD, KIMI, TOOLS, asks, format_of, result, shipped, tokenizer_for, tokenizer_of
+from tests.support.families import (
+    ADD,
+    KIMI,
+    TOOLS,
+    format_of,
+    result,
+    shipped,
+    tokenizer_for,
+    tokenizer_of,
+    tool_call_turn,
+)
 from tests.support.tiny import VOCABULARY, make_model, make_tokenizer
 
 HELLO = [{"role": "user", "content": "hello"}]
@@ -31,9 +41,9 @@ def served(folder, messages, **variables):
 
 @pytest.mark.parametrize("family", ["smollm2", "deepseek_v3.1", "qwen3"])
 def test_a_project_without_tools_saves_the_models_own_template(family, tmp_path):
-    own = tokenizer_of(family).chat_template
+    original = tokenizer_of(family).chat_template
     format_of(family).save(tmp_path / "plain")
-    assert (tmp_path / "plain/chat_template.jinja").read_text(encoding="utf-8") == own
+    assert (tmp_path / "plain/chat_template.jinja").read_text(encoding="utf-8") == original
     (chat := format_of(family, uses_tools=True)).save(tmp_path / "agent")
     assert served(tmp_path / "agent", HELLO, tools=TOOLS) == chat.render(HELLO, TOOLS)
 
@@ -139,7 +149,7 @@ def test_a_control_token_that_the_model_lacks_is_refused_only_where_it_is_used(t
     tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
     tokenizer.save_pretrained(tmp_path)
     chat = load(tmp_path)
-    assert max(chat.render([*HELLO, asks(ADD), result("<image_soft_token>")])) < len(tokenizer) - 1
+    assert max(chat.render([*HELLO, tool_call_turn(ADD), result("<image_soft_token>")])) < len(tokenizer) - 1
     with pytest.raises(Refused, match="can't read '<image_soft_token>'"):
         chat.render([{"role": "user", "content": "<image_soft_token>"}])
 

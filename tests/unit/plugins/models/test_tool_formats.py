@@ -11,20 +11,20 @@ from tests.support.families import (
     ADD,
     FAMILIES,
     TOOLS,
-    asks,
     format_of,
-    measured,
+    recording_sizes,
     result,
     sample,
     shipped,
     tokenizer_of,
+    tool_call_turn,
     written,
 )
 from tests.support.tiny import make_tokenizer
 
 QUESTION = {"role": "user", "content": "1 + 2?"}
 GO_ON = {"role": "user", "content": "Go on."}
-KEEPING = [name for name in FAMILIES if name != "deepseek_r1"]
+KEEP_HISTORY = [name for name in FAMILIES if name != "deepseek_r1"]
 """The families whose templates leave history alone while tools are being called."""
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -43,8 +43,8 @@ class Dialogue:
         self.tokenizer, self.chat, self.messages = tokenizer, chat, [QUESTION]
         self.tokens, self.segments = chat.render(self.messages, TOOLS), 1
 
-    def says(self, *pieces):
-        """Each piece is tokenised apart."""
+    def add_reply(self, *pieces):
+        """Add a model turn. Each piece is tokenized separately."""
         sampled = [token for piece in pieces for token in self.tokenizer.encode(piece, add_special_tokens=False)]
         reply = self.chat.parse(self.tokens, sampled, TOOLS)
         for number, call in enumerate(reply.get("tool_calls", [])):
@@ -53,10 +53,10 @@ class Dialogue:
         self.messages.append(reply)
         return reply
 
-    def hears(self, *added):
-        """Returns the text that was appended. A string is the result of the next call."""
+    def add_messages(self, *added):
+        """Add messages, and return the text appended to the prompt. A string is the next call's result."""
         calls = iter(self.messages[-1].get("tool_calls", []))
-        added = [result(one, next(calls)["id"]) if isinstance(one, str) else one for one in added]
+        added = [result(item, next(calls)["id"]) if isinstance(item, str) else item for item in added]
         before, self.tokens = self.tokens, self.chat.extend(self.tokens, self.messages, added, TOOLS)
         self.messages += added
         self.segments += self.tokens[: len(before)] != before
@@ -91,23 +91,23 @@ def test_the_format_is_recognised_and_the_prompt_describes_the_tools(family):
     assert last in dialogue.chat.stop_ids or written(family).endswith(dialogue.chat.stop_texts)
 
 
-@pytest.mark.parametrize("family", KEEPING)
+@pytest.mark.parametrize("family", KEEP_HISTORY)
 def test_appended_ids_equal_a_full_render(family):
     dialogue = start(family)
     for answer in ("3", 'a "line"\nand é', "", "4", "5"):
-        reply = dialogue.says(written(family))
+        reply = dialogue.add_reply(written(family))
         assert (reply["content"], functions(reply)) == ("", [ADD])
-        dialogue.hears(answer)
+        dialogue.add_messages(answer)
         assert dialogue.tokens == dialogue.rendered()
     assert dialogue.segments == 1
 
 
-@pytest.mark.parametrize("family", KEEPING)
+@pytest.mark.parametrize("family", KEEP_HISTORY)
 def test_sampled_ids_are_kept_however_they_spell_the_call(family):
     dialogue = start(family)
     before, after = written(family, '{ "ab":1 }').split("ab")
-    dialogue.says(before + "a", "b" + after)
-    assert "17" in dialogue.hears("17")
+    dialogue.add_reply(before + "a", "b" + after)
+    assert "17" in dialogue.add_messages("17")
     assert dialogue.segments == 1
     assert dialogue.tokens != dialogue.rendered()
 
@@ -115,11 +115,11 @@ def test_sampled_ids_are_kept_however_they_spell_the_call(family):
 @every_family
 def test_several_calls_in_a_turn(family):
     dialogue = start(family)
-    reply = dialogue.says(written(family, '{"a": 1}', '{"a": 2}'))
-    assert [one["arguments"] for one in functions(reply)] == ['{"a": 1}', '{"a": 2}']
-    dialogue.hears("first result", "second result")
+    reply = dialogue.add_reply(written(family, '{"a": 1}', '{"a": 2}'))
+    assert [function["arguments"] for function in functions(reply)] == ['{"a": 1}', '{"a": 2}']
+    dialogue.add_messages("first result", "second result")
     assert dialogue.text.index("first result") < dialogue.text.index("second result")
-    assert dialogue.segments == (1 if family in KEEPING else 2)
+    assert dialogue.segments == (1 if family in KEEP_HISTORY else 2)
     if family not in ("llama3", "gpt_oss"):  # whose templates can print only one call a turn
         assert dialogue.tokens == dialogue.rendered()
 
@@ -128,10 +128,10 @@ def test_several_calls_in_a_turn(family):
 @pytest.mark.parametrize("arguments", ['{"a": 1, CUT', '{"a": one}', '{"a": ' + "[" * 2000])
 def test_a_broken_call_is_a_call_with_its_text_as_arguments(family, arguments):
     dialogue = start(family)
-    [function] = functions(dialogue.says(written(family, arguments).partition(" CUT")[0]))
+    [function] = functions(dialogue.add_reply(written(family, arguments).partition(" CUT")[0]))
     assert function["name"] == "add"
     assert arguments.removesuffix(" CUT") in function["arguments"]
-    dialogue.hears("not JSON")
+    dialogue.add_messages("not JSON")
     assert "not JSON" in dialogue.text
     assert "not JSON" in dialogue.chat.decode(dialogue.rendered())
 
@@ -141,8 +141,8 @@ def test_any_start_of_a_turn_can_be_parsed_and_answered(family):
     whole = written(family)
     for length in range(1, len(whole), 17):
         dialogue = start(family)
-        reply = dialogue.says(whole[:length])
-        dialogue.hears(*["Go on."] * len(functions(reply)) or [GO_ON])
+        reply = dialogue.add_reply(whole[:length])
+        dialogue.add_messages(*["Go on."] * len(functions(reply)) or [GO_ON])
         assert "Go on." in dialogue.text
         assert "Go on." in dialogue.chat.decode(dialogue.rendered())
 
@@ -151,8 +151,8 @@ def test_any_start_of_a_turn_can_be_parsed_and_answered(family):
 @pytest.mark.parametrize("arguments", ["[1]", '{"a": "\\ud800"}', '{"a": ' + "[" * 600 + "]" * 600 + "}"])
 def test_odd_but_valid_json_does_not_break_later_turns(family, arguments):
     dialogue = start(family)
-    json.dumps(dialogue.says(written(family, arguments)), ensure_ascii=False).encode()
-    dialogue.hears("half a pair: \ud801")
+    json.dumps(dialogue.add_reply(written(family, arguments)), ensure_ascii=False).encode()
+    dialogue.add_messages("half a pair: \ud801")
     assert "half a pair: \ufffd" in dialogue.chat.decode(dialogue.rendered())
 
 
@@ -176,7 +176,7 @@ def test_odd_but_valid_json_does_not_break_later_turns(family, arguments):
     ],
 )
 def test_what_counts_as_a_call(family, text, content, expected):
-    reply = start(family).says(text)
+    reply = start(family).add_reply(text)
     assert (reply["content"], functions(reply)) == (content, expected)
 
 
@@ -199,8 +199,8 @@ def test_without_tools_all_is_content():
 )
 def test_a_turn_is_closed_once_however_it_ended(family, ending, appended):
     dialogue = start(family)
-    dialogue.says("3" + ending)
-    assert dialogue.hears(GO_ON).startswith(appended)
+    dialogue.add_reply("3" + ending)
+    assert dialogue.add_messages(GO_ON).startswith(appended)
     assert dialogue.segments == 1
 
 
@@ -218,8 +218,8 @@ def test_a_turn_is_closed_once_however_it_ended(family, ending, appended):
 )
 def test_a_template_that_rewrites_history_starts_a_new_segment(family, options, turn):
     dialogue = start(family, **options)
-    assert dialogue.says(turn)["content"] == "3"
-    dialogue.hears(GO_ON)
+    assert dialogue.add_reply(turn)["content"] == "3"
+    dialogue.add_messages(GO_ON)
     assert dialogue.segments == 2
     assert dialogue.tokens == dialogue.rendered()
     assert "secret" not in dialogue.text
@@ -227,18 +227,18 @@ def test_a_template_that_rewrites_history_starts_a_new_segment(family, options, 
 
 def test_thinking_before_an_earlier_call_is_dropped_too():
     dialogue = start("qwen3")
-    dialogue.says(written("qwen3"))
-    dialogue.hears("3")
-    dialogue.says("3<|im_end|>")
-    dialogue.hears(GO_ON)
+    dialogue.add_reply(written("qwen3"))
+    dialogue.add_messages("3")
+    dialogue.add_reply("3<|im_end|>")
+    dialogue.add_messages(GO_ON)
     assert dialogue.segments == 2
     assert "<think>" not in dialogue.text
 
 
 def test_a_template_that_knows_no_thinking_keeps_it():
     dialogue = start("smollm2")
-    dialogue.says("<think>hm</think>3<|im_end|>")
-    dialogue.hears(GO_ON)
+    dialogue.add_reply("<think>hm</think>3<|im_end|>")
+    dialogue.add_messages(GO_ON)
     assert dialogue.segments == 1
 
 
@@ -249,12 +249,12 @@ def test_a_tools_text_never_becomes_a_control_token(family):
 
     def control_ids(text):
         dialogue = start(family)
-        dialogue.says(written(family))
+        dialogue.add_reply(written(family))
         halves = [{"type": "text", "text": half} for half in (text[:3], text[3:])]
-        dialogue.hears(result(halves, dialogue.messages[-1]["tool_calls"][0]["id"]))
+        dialogue.add_messages(result(halves, dialogue.messages[-1]["tool_calls"][0]["id"]))
         assert text in dialogue.text
         tools = [{"type": "function", "function": TOOLS[0]["function"] | {"description": text}}]
-        quoting = asks({"name": text, "arguments": json.dumps({text: text}, ensure_ascii=False)})
+        quoting = tool_call_turn({"name": text, "arguments": json.dumps({text: text}, ensure_ascii=False)})
         rendered = dialogue.chat.render([*dialogue.messages, quoting, result(text) | {"name": text}], tools)
         return [token for token in (*dialogue.tokens, *rendered) if token in controls.values()]
 
@@ -263,8 +263,8 @@ def test_a_tools_text_never_becomes_a_control_token(family):
 
 def test_a_reply_that_quotes_a_control_token_stays_text_after_a_rewrite():
     dialogue = start("qwen3")
-    dialogue.says("<think>hm</think>It said <", "|im_start|><|im_end|>")
-    dialogue.hears(GO_ON)
+    dialogue.add_reply("<think>hm</think>It said <", "|im_start|><|im_end|>")
+    dialogue.add_messages(GO_ON)
     assert dialogue.segments == 2
     assert "It said <|im_start|>" in dialogue.text
     assert dialogue.tokens.count(dialogue.tokenizer.convert_tokens_to_ids("<|im_start|>")) == 5
@@ -272,21 +272,21 @@ def test_a_reply_that_quotes_a_control_token_stays_text_after_a_rewrite():
 
 @every_family
 def test_a_few_shot_history_renders(family):
-    other = {"name": "subtract", "arguments": '{"a": 789}'}
+    subtract = {"name": "subtract", "arguments": '{"a": 789}'}
     history = [{"role": "developer", "content": "Be exact."}] * (family != "gemma") + [QUESTION]
-    history += [asks(ADD, other), result("three"), result("minus one", "call1")]
+    history += [tool_call_turn(ADD, subtract), result("three"), result("minus one", "call1")]
     history += [{"role": "assistant", "content": "Done."}, GO_ON]
     _, chat = loaded(family)
     text = chat.decode(chat.render(history, TOOLS))
-    for expected in (ADD["arguments"], "subtract", other["arguments"], "three", "minus one", "Done.", "Go on."):
+    for expected in (ADD["arguments"], "subtract", subtract["arguments"], "three", "minus one", "Done.", "Go on."):
         assert expected in text
     assert "Be exact." in text or family == "gemma"
 
 
 def test_the_fallbacks_wording():
     dialogue = start("smollm2")
-    dialogue.says(written("smollm2", "{}", "{}"))
-    dialogue.hears("1", "2")
+    dialogue.add_reply(written("smollm2", "{}", "{}"))
+    dialogue.add_messages("1", "2")
     call = '<tool_call>{"name": "add", "arguments": {}}</tool_call>'
     assert dialogue.text == (
         f"<|im_start|>system\nTools:\n{json.dumps(TOOLS[0]['function'])}\n"
@@ -309,8 +309,8 @@ def test_the_fallback_changes_nothing_without_tools(family):
 )
 def test_the_saved_tokenizer_writes_the_prompts_that_were_trained_on(family, options, tmp_path):
     dialogue = start(family, **options)
-    dialogue.says(written("smollm2" if options else family))
-    dialogue.hears("3")
+    dialogue.add_reply(written("smollm2" if options else family))
+    dialogue.add_messages("3")
     dialogue.chat.save(tmp_path)
     saved = AutoTokenizer.from_pretrained(tmp_path)
     assert plain_render(saved, dialogue.messages) == dialogue.tokens
@@ -324,9 +324,9 @@ def test_the_saved_tokenizer_writes_the_prompts_that_were_trained_on(family, opt
 @pytest.mark.parametrize("family", ["qwen3", "llama3", "gpt_oss"])
 def test_a_native_format_is_what_transformers_renders(family):
     dialogue = start(family)
-    reply = dialogue.says(written(family))
-    dialogue.hears("3")
-    parsed = asks({"name": "add", "arguments": {"a": 1, "b": 2}}) | {"content": ""}
+    reply = dialogue.add_reply(written(family))
+    dialogue.add_messages("3")
+    parsed = tool_call_turn({"name": "add", "arguments": {"a": 1, "b": 2}}) | {"content": ""}
     thinking = dict.fromkeys(("reasoning_content", "thinking"), "hm") if "reasoning_content" in reply else {}
     assert plain_render(tokenizer_of(family), [QUESTION, parsed | thinking, result("3")]) == dialogue.tokens
 
@@ -343,9 +343,9 @@ def test_an_unknown_syntax_is_refused_once_there_are_tools():
     with pytest.raises(Refused, match="tool_format=fallback"):
         chat.render([QUESTION], TOOLS)
     tokenizer = xml_tokenizer()
-    assert functions(Dialogue(tokenizer, format_of(tokenizer, tool_format="fallback")).says(written("qwen3"))) == [
-        ADD
-    ]
+    assert functions(
+        Dialogue(tokenizer, format_of(tokenizer, tool_format="fallback")).add_reply(written("qwen3"))
+    ) == [ADD]
 
 
 def test_a_tokenizers_response_template_reads_another_syntax():
@@ -362,15 +362,15 @@ def test_a_tokenizers_response_template_reads_another_syntax():
     tokenizer.response_template = {"start_anchor": "<|im_start|>assistant\n", "fields": fields}
     dialogue = Dialogue(tokenizer, format_of(tokenizer))
     parameters = "<parameter=a>\n1\n</parameter>\n<parameter=b>\n2\n</parameter>"
-    reply = dialogue.says(f"<tool_call>\n<function=add>\n{parameters}\n</function>\n</tool_call><|im_end|>")
+    reply = dialogue.add_reply(f"<tool_call>\n<function=add>\n{parameters}\n</function>\n</tool_call><|im_end|>")
     assert functions(reply) == [ADD]
-    dialogue.hears("3")
+    dialogue.add_messages("3")
     assert (dialogue.segments, dialogue.tokens) == (1, dialogue.rendered())
 
     calls |= {"content": "json", "content_args": {}}  # which makes transformers raise on a cut
     cut = '<tool_call>\n<function=add>{"a": '
-    assert functions(dialogue.says(cut)) == [{"name": "", "arguments": cut.strip()}]
-    assert "broken" in dialogue.hears("broken")
+    assert functions(dialogue.add_reply(cut)) == [{"name": "", "arguments": cut.strip()}]
+    assert "broken" in dialogue.add_messages("broken")
 
 
 @pytest.mark.parametrize(
@@ -385,11 +385,11 @@ def test_a_tool_format_that_cannot_work_is_refused(name, message):
 def test_a_turns_cost_does_not_grow_with_the_history(monkeypatch):
     tokenizer, printed, encoded = tokenizer_of("qwen3"), [], []
     dialogue = Dialogue(tokenizer, format_of(tokenizer))
-    dialogue.messages += [asks(ADD), result("long " * 100)] * 50
-    dialogue.says(written("qwen3"))
+    dialogue.messages += [tool_call_turn(ADD), result("long " * 100)] * 50
+    dialogue.add_reply(written("qwen3"))
     for name, sizes in {"apply_chat_template": printed, "encode": encoded}.items():
-        monkeypatch.setattr(tokenizer, name, measured(getattr(tokenizer, name), sizes))
-    dialogue.hears("3")
+        monkeypatch.setattr(tokenizer, name, recording_sizes(getattr(tokenizer, name), sizes))
+    dialogue.add_messages("3")
     assert max(printed) < 10
     assert 0 < sum(encoded) < 200
 
@@ -407,14 +407,14 @@ def test_real_tokenizers_use_the_fallback_exactly(model, family, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(model)
     dialogue = Dialogue(tokenizer, format_of(tokenizer))
     for answer in ("3", " two\n\nlines, é 🙂 "):
-        assert functions(dialogue.says(written(family))) == [ADD]
-        dialogue.hears(answer)
+        assert functions(dialogue.add_reply(written(family))) == [ADD]
+        dialogue.add_messages(answer)
         assert dialogue.tokens == dialogue.rendered()
     dialogue.chat.save(tmp_path)
     assert plain_render(AutoTokenizer.from_pretrained(tmp_path), dialogue.messages) == dialogue.tokens
 
-    dialogue.says(written(family))
+    dialogue.add_reply(written(family))
     stops = dialogue.tokens.count(tokenizer.eos_token_id)
-    assert tokenizer.eos_token * 9 in dialogue.hears(tokenizer.eos_token * 9)
+    assert tokenizer.eos_token * 9 in dialogue.add_messages(tokenizer.eos_token * 9)
     assert dialogue.tokens.count(tokenizer.eos_token_id) <= stops + 1
     assert dialogue.segments == 1

@@ -14,17 +14,18 @@ from rnowflow_plugins.engines.torch import TorchEngine
 from rnowflow_plugins.models.causal_lm import CausalLM
 from rnowflow_plugins.models.vision import decoding, tower
 from rnowflow_plugins.models.vision.architectures import ARCHITECTURES
+from tests.support.checkpoints import slow_except
 from tests.support.pictures import data_url, encoded, image_part, noise, user
 from tests.support.tiny import make_model, make_tokenizer
 from tests.support.tiny_vision import OPTIONS, load, segment, stock_logprobs, stock_processor, write_model
 
-WIDE, OTHER, TALL = noise(0, (32, 16)), noise(1, (32, 16)), noise(2, (16, 40))
+WIDE, ALSO_WIDE, TALL = noise(0, (32, 16)), noise(1, (32, 16)), noise(2, (16, 40))
 REPLY = {"role": "assistant", "content": "a dog"}
 CONVERSATIONS = [
     [(WIDE, "What?")],
-    [(OTHER, "What?")],
+    [(ALSO_WIDE, "What?")],
     [(WIDE, "What?"), ("And ", TALL)],
-    [(WIDE, "What?"), ("And ", OTHER)],
+    [(WIDE, "What?"), ("And ", ALSO_WIDE)],
     [("Which: ", TALL, WIDE, " or ", TALL, "?")],
     [("What?",)],
 ]
@@ -49,17 +50,17 @@ def patches(chat, picture):
     return [token for token in chat.render([user(picture)]) if isinstance(token, Patch)]
 
 
-@pytest.mark.parametrize(("kind", "split"), [(kind, kind == "idefics3") for kind in ARCHITECTURES])
-def test_ids_logprobs_and_gradients_are_those_of_plain_transformers(kind, split, folder_of):
+@pytest.mark.parametrize("kind", slow_except(ARCHITECTURES, "idefics3", "qwen3_vl"))
+def test_ids_logprobs_and_gradients_are_those_of_plain_transformers(kind, folder_of):
+    split = kind == "idefics3"
     chat, policy, plain = load(folder_of(kind), split_images=split)
     processor = stock_processor(folder_of(kind), kind)
     processor.image_processor.do_image_splitting = split
     segments, expected = [], []
     for index, turns in enumerate(CONVERSATIONS):
         prompt, inputs = chat.render(messages_of(turns)), stock_inputs(processor, turns)
-        assert [processor.image_token_id if token < 0 else token for token in prompt] == inputs.input_ids[
-            0
-        ].tolist()
+        with_placeholders = [processor.image_token_id if token < 0 else token for token in prompt]
+        assert with_placeholders == inputs.input_ids[0].tolist()
         for reply in [[7, 8, 9], [7, 30]][: 1 + (index == 0)]:
             segments.append(segment(prompt, reply))
             expected.append(stock_logprobs(plain, inputs, reply))
@@ -78,7 +79,7 @@ def test_ids_logprobs_and_gradients_are_those_of_plain_transformers(kind, split,
 
 
 def sample(policy, chat, prompts):
-    """Two turns of each prompt, where the second adds an image to what is cached."""
+    """Sample two turns for each prompt. The second adds an image to the cached prefix."""
 
     async def episode(sampler, prompt, seed):
         first = await sampler.generate(Request(prompt=prompt, max_tokens=3, seed=seed, continues=True))
@@ -97,7 +98,7 @@ def sample(policy, chat, prompts):
 
 @pytest.fixture
 def encodings(monkeypatch):
-    """Grows by one whenever an image goes through the tower."""
+    """A list that grows by one whenever an image goes through the vision tower."""
     calls, stock = [], tower._decoder_arguments
     monkeypatch.setattr(tower, "_decoder_arguments", lambda *arguments: calls.append(1) or stock(*arguments))
     return calls
@@ -107,7 +108,7 @@ def encodings(monkeypatch):
 def test_the_sampler_agrees_with_the_learner_and_each_image_is_encoded_once(kind, folder_of, encodings):
     chat, policy, _ = load(folder_of(kind))
     prompts = [chat.render(messages_of(turns)) for turns in CONVERSATIONS]
-    inside = next(at for at, token in enumerate(prompts[0]) if token < 0) + 3
+    inside = next(index for index, token in enumerate(prompts[0]) if token < 0) + 3
     placeholder_as_text = (*prompts[0], policy.model.config.image_token_id)
     segments, sampled = sample(policy, chat, [prompts[0][:inside], *prompts, prompts[0], placeholder_as_text])
 
@@ -132,13 +133,13 @@ def test_a_sampled_placeholder_is_an_ordinary_token(folder_of):
     torch.testing.assert_close(actual[1], stock_logprobs(plain, inputs, [9, 7])[1])
 
 
-@pytest.mark.parametrize("room", [0.5, 1])
-def test_features_that_were_evicted_are_computed_again(room, folder_of, encodings, monkeypatch):
+@pytest.mark.parametrize("capacity", [0.5, 1])
+def test_features_that_were_evicted_are_computed_again(capacity, folder_of, encodings, monkeypatch):
     one_image = 4 * 32 * 4
-    monkeypatch.setattr(tower, "free_memory", lambda device: int(room * one_image * tower._MEMORY_SHARE))
+    monkeypatch.setattr(tower, "free_memory", lambda device: int(capacity * one_image * tower._MEMORY_SHARE))
     chat, policy, _ = load(folder_of("idefics3"))
-    wide, other = ([segment(chat.render([user(picture)]), [7])] for picture in (WIDE, OTHER))
-    first, _, again = (policy.logprobs(one, 1.0) for one in (wide, other, wide))
+    wide, also_wide = ([segment(chat.render([user(picture)]), [7])] for picture in (WIDE, ALSO_WIDE))
+    first, _, again = (policy.logprobs(segments, 1.0) for segments in (wide, also_wide, wide))
     assert first == again
     assert len(encodings) == 3
 
@@ -146,7 +147,7 @@ def test_features_that_were_evicted_are_computed_again(room, folder_of, encoding
 def test_patches_follow_from_the_images_content(folder_of):
     chat, twin = (CausalLM().load_format(str(folder_of("qwen3_vl")), OPTIONS) for _ in range(2))
     assert patches(chat, WIDE) == patches(twin, WIDE)
-    assert len({*patches(chat, WIDE), *patches(chat, OTHER)}) == 2 * 8
+    assert len({*patches(chat, WIDE), *patches(chat, ALSO_WIDE)}) == 2 * 8
 
 
 @pytest.mark.parametrize(
@@ -253,7 +254,7 @@ def test_a_photograph_is_turned_upright():
 
 
 def _claiming(width, height):
-    """A small file whose header promises many pixels."""
+    """Return a small file whose header claims many pixels."""
     data = encoded(WIDE, "bmp")
     return data[:18] + width.to_bytes(4, "little") + height.to_bytes(4, "little") + data[26:]
 
