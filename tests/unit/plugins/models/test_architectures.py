@@ -61,7 +61,7 @@ def test_a_step_has_the_gradient_of_plain_transformers(kind, checkpoint, tmp_pat
     plain = PeftModel.from_pretrained(load_plain(plain_folder), tmp_path / "adapter", is_trainable=True).eval()
     before = {name: weight.detach().clone() for name, weight in trained.items()}
 
-    batch = make_batch(project.settings.algorithm, ranks.played(learner_worker.chat, 0, [3], images=False))
+    batch = make_batch(project.settings.algorithm, ranks.make_groups(learner_worker.chat, 0, [3], images=False))
     asyncio.run(learner_worker.update(batch, 1.0, 0))
     for example in batch:
         (segment,) = example.segments
