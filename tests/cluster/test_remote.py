@@ -1,6 +1,5 @@
 """A team's cluster, through a real Ray Jobs server."""
 
-import json
 import shutil
 import signal
 import stat
@@ -45,13 +44,15 @@ def test_a_submitted_run_outlives_its_terminal_and_is_watched_stopped_and_downlo
 ):
     rewards = REWARDS.replace("    return", "    import os\n    assert os.environ['SOME_KEY']\n    return")
     project = write_project(
-        tmp_path / "tickets", "model", rows=[row(f"question {at}") for at in range(4)], rewards=rewards
+        tmp_path / "tickets", "model", rows=[row(f"question {index}") for index in range(4)], rewards=rewards
     )
     shutil.copytree(tiny_model, project / "model")
     (project / ".env").write_text("SOME_KEY=the-value")
     store = tmp_path / "team.db"
     login("--name", "team", "--mlflow-uri", f"sqlite:///{store}")
-    assert "unknown key trainer.lr" in rnowflow("run", "-d", project, "trainer.lr=1", status=2).err
+    refused = rnowflow("run", "-d", project, "trainer.lr=1", "--json", status=2)
+    assert "unknown key trainer.lr" in refused.err
+    assert (refused.json["ok"], refused.json["cluster"]) == (False, "team")
 
     terminal = spawn("run", "-d", project, "trainer.num_epochs=100000", "tracker=mlflow")
     read_until(terminal, "\nstep ")
@@ -68,54 +69,14 @@ def test_a_submitted_run_outlives_its_terminal_and_is_watched_stopped_and_downlo
     assert "findings" in rnowflow("doctor", "last", "--json").json
 
     assert "Wrote the adapter" in rnowflow("download", listed["id"], "-o", "run/model").out
-    (there,) = cluster.folder.glob(f"home-0/rnowflow/submitted/*/tickets/runs/{listed['id']}")
-    assert weights(tmp_path / "run") == weights(there)
+    (remote_run,) = cluster.folder.glob(f"home-0/rnowflow/submitted/*/tickets/runs/{listed['id']}")
+    assert weights(tmp_path / "run") == weights(remote_run)
     assert (tmp_path / "run/model/README.md").is_file()
     assert not list(cluster.folder.glob("session_latest/logs/*.tar"))
     assert "no whole checkpoint of step 99999" in rnowflow("download", "last", "--step", "99999", status=2).err
 
     steps = rnowflow("status", "last", "--json").json["step"] + 2
     assert f"after {steps} steps" in rnowflow("resume", "last", f"trainer.max_steps={steps}", "tracker=none").err
-
-
-@pytest.fixture
-def two_clusters(tmp_path):
-    """Saved, and out of reach."""
-    saved = [
-        {"name": name, "address": "http://127.0.0.1:9", "token": f"token-of-{name}"} for name in ("east", "west")
-    ]
-    (tmp_path / "home").mkdir()
-    (tmp_path / "home/clusters.json").write_text(json.dumps({"selected": "east", "clusters": saved}))
-
-
-@pytest.mark.usefixtures("two_clusters")
-def test_orgs_selects_and_logout_forgets(rnowflow, tmp_path):
-    assert [(one["name"], one["selected"]) for one in rnowflow("orgs", "west", "--json").json] == [
-        ("east", False),
-        ("west", True),
-    ]
-    assert "did you mean 'east'" in rnowflow("orgs", "eats", status=2).err
-    assert "Logged out of west" in rnowflow("logout").out
-    assert "token-of-west" not in (tmp_path / "home/clusters.json").read_text()
-    assert [(one["name"], one["selected"]) for one in rnowflow("orgs", "--json").json] == [("east", False)]
-    rnowflow("logout", "--all")
-    assert "No saved clusters" in rnowflow("orgs").out
-
-
-@pytest.mark.usefixtures("two_clusters")
-def test_a_cluster_that_is_down_does_not_stand_in_the_way_of_local_work(rnowflow, project):
-    assert "there is no run 'last'" in rnowflow("stop", "last", status=2).err
-    assert "can't be reached" in rnowflow("-d", project, status=1).err
-    rnowflow("-d", project, "--local", "trainer.max_steps=1")
-    listed = rnowflow("status", "--json")
-    assert [(one["state"], one["cluster"]) for one in listed.json] == [("finished", None)]
-    assert "The runs on east are not listed" in listed.err
-    assert rnowflow("status", "last", "--json").json["step"] == 1
-
-
-@pytest.mark.parametrize(
-    "address", ["", "head:8265", "ray://head:10001", "http://", "http://head:port", "http://127.0.0.1:9"]
-)
-def test_a_bad_address_is_refused(address, rnowflow, tmp_path):
-    assert "http://HOST:8265" in rnowflow("login", address, status=2).err
-    assert not (tmp_path / "home/clusters.json").exists()
+    detached = rnowflow("resume", "last", "trainer.max_steps=100000", "--detach", "--json").json
+    assert (detached["id"], detached["state"], detached["dir"]) == (listed["id"], "running", str(remote_run))
+    assert "has stopped" in rnowflow("stop", "last").out

@@ -1,4 +1,4 @@
-"""The product as others get it: installed elsewhere, with other packages beside it."""
+"""rnowflow as users get it: installed in another environment, with plugins and a project's own requirements."""
 
 import json
 import shutil
@@ -46,36 +46,28 @@ def call(*command):
 
 @pytest.fixture
 def source(tmp_path):
-    """A repository of the working tree, so that building leaves nothing in the checkout."""
+    """A git repository with a copy of the working tree, so that building leaves nothing in the checkout."""
     folder, ignored = tmp_path / "source", shutil.ignore_patterns("build", "*.egg-info", "__pycache__")
     for name in ("conf", "docs", "plugins", "rnowflow", "sandboxes"):
         shutil.copytree(ROOT / name, folder / name, ignore=ignored)
     for name in (".gitignore", "README.md", "pyproject.toml"):
         shutil.copy(ROOT / name, folder)
-    git = (
-        "git",
-        "-C",
-        folder,
-        "-c",
-        "user.name=test",
-        "-c",
-        "user.email=test@localhost",
-        "-c",
-        "commit.gpgsign=false",
-    )
+    options = "-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=false"
     for command in (["init"], ["add", "."], ["commit", "-m", "test"]):
-        call(*git, *command)
+        call("git", "-C", folder, *options, *command)
     return folder
 
 
 def install(folder, *packages):
-    """A new environment. It borrows this one's dependencies, but not its editable link to the checkout."""
+    """Install into a new environment, which borrows this one's dependencies but not its link to the checkout."""
     venv.create(folder)
-    (own,) = folder.glob("lib/*/site-packages")
+    (site_packages,) = folder.glob("lib/*/site-packages")
     call(sys.executable, "-m", "pip", "--python", folder / "bin/python", "install", "--no-deps", *packages)
-    (own / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
-    assert call(folder / "bin/python", "-c", "import rnowflow; print(rnowflow.__file__)").startswith(str(own))
-    assert not (own / "rnow").exists()
+    (site_packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    assert call(folder / "bin/python", "-c", "import rnowflow; print(rnowflow.__file__)").startswith(
+        str(site_packages)
+    )
+    assert not (site_packages / "rnow").exists()
     return folder / "bin/rnowflow"
 
 
@@ -98,7 +90,10 @@ def test_a_wheel_and_the_example_plugin_install_and_train(source, project, tmp_p
     shutil.rmtree(source)
 
     listed = json.loads(call(command, "plugins", "--json"))
-    assert [one["name"] for one in listed if one["package"] == "rnowflow-example 0.1.0"] == ["median", "brevity"]
+    assert [part["name"] for part in listed if part["package"] == "rnowflow-example 0.1.0"] == [
+        "median",
+        "brevity",
+    ]
     assert "median" in call(command, "--help")
     assert "characters: 40" in call(command, "reward=brevity", "--cfg", "job")
     call(command, "-d", project, "algo=median", "reward=terse", "reward.characters=2", "run.dir=run")

@@ -1,3 +1,5 @@
+"""`check`, mistaken command lines, and what the light commands import."""
+
 import subprocess
 import sys
 
@@ -31,7 +33,7 @@ def test_every_problem_is_reported_at_once(rnowflow, tmp_path):
         },
     )
     result = rnowflow("check", "--json", status=2)
-    assert [(one["file"], one["line"]) for one in result.json["problems"]] == [
+    assert [(problem["file"], problem["line"]) for problem in result.json["problems"]] == [
         (".env", 3),
         ("config.yml", 5),
         ("config.yml", 10),
@@ -48,12 +50,12 @@ def test_every_problem_is_reported_at_once(rnowflow, tmp_path):
 
 def test_the_data_is_checked_even_if_the_config_cannot_be_parsed(rnowflow, tmp_path):
     write_project(tmp_path, config="a: [", rows=[row(rewards=["leters"])])
-    found = rnowflow("check", "--json", status=2).json["problems"]
-    assert [one["file"] for one in found] == ["config.yml", "train.jsonl"]
+    problems = rnowflow("check", "--json", status=2).json["problems"]
+    assert [problem["file"] for problem in problems] == ["config.yml", "train.jsonl"]
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"),
+    ("old", "new", "message"),
     [
         ("-> float:", "-> float", "rewards.py:5: SyntaxError"),
         ("@reward", "@reward(sandbox=True)", "train.jsonl:1: the row has no `docker`, but the reward letters"),
@@ -63,13 +65,13 @@ def test_the_data_is_checked_even_if_the_config_cannot_be_parsed(rnowflow, tmp_p
         ("@reward", "import os; os._exit(3)\n@reward", "crashed"),
     ],
 )
-def test_a_fault_in_rewards_py_is_placed(old, new, said, rnowflow, tmp_path):
+def test_a_fault_in_rewards_py_is_placed(old, new, message, rnowflow, tmp_path):
     write_project(tmp_path, rewards=REWARDS.replace(old, new))
-    assert said in rnowflow("check", status=2).err
+    assert message in rnowflow("check", status=2).err
 
 
 @pytest.mark.parametrize(
-    ("arguments", "said"),
+    ("arguments", "message"),
     [
         (["check", "-d", "nowhere"], "no such folder"),
         (["check"], "config.yml: is missing"),
@@ -82,8 +84,8 @@ def test_a_fault_in_rewards_py_is_placed(old, new, said, rnowflow, tmp_path):
         (["run", "-m", "demo-20200101-000000-abcd"], "no run"),
     ],
 )
-def test_a_mistaken_command_is_refused(arguments, said, rnowflow):
-    assert said in rnowflow(*arguments, status=2).err
+def test_a_mistaken_command_is_refused(arguments, message, rnowflow):
+    assert message in rnowflow(*arguments, status=2).err
 
 
 def test_half_a_project_is_not_mistaken_for_no_project(rnowflow, tmp_path):
@@ -96,12 +98,16 @@ def test_text_from_files_cannot_drive_the_terminal(rnowflow, tmp_path):
     assert "\\x1b[2J[bold]" in rnowflow("check", status=2).err
 
 
-@pytest.mark.parametrize("command", ["--help", "check", "status", "plugins", "--cfg=job"])
-def test_light_commands_import_nothing_heavy(command, tmp_path):
+def test_light_commands_import_nothing_heavy(tmp_path):
     write_project(tmp_path)
-    script = (
-        "import sys; from rnowflow.cli import run; status = run(sys.argv[1:]);"
-        "sys.exit(status or ' '.join({'torch', 'transformers', 'ray', 'mlflow', 'numpy'} & set(sys.modules)) or 0)"
-    )
-    result = subprocess.run([sys.executable, "-c", script, command], capture_output=True, text=True)
+    script = """
+import sys
+from rnowflow.cli import run
+
+for command in ("--help", "check", "status", "plugins", "--cfg=job"):
+    assert run([command]) == 0, command
+    heavy = {"torch", "transformers", "ray", "mlflow", "numpy"} & set(sys.modules)
+    assert not heavy, (command, heavy)
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr

@@ -1,3 +1,5 @@
+"""Shell completion."""
+
 import os
 import shutil
 import subprocess
@@ -21,26 +23,37 @@ import pytest
         ("eval -m smolvlm-2", "smolvlm-256m"),
         ("stop ", "my-run last"),
         ("run -d ", ""),
+        ("status --json ", "my-run last"),
+        ("status my-run ", ""),
+        ("compare last m", "my-run my-eval"),
+        ("doctor l", "last"),
+        ("report last m", "my-run"),
+        ("eval --eval-id ", "my-eval"),
+        ("episodes my", "my-run my-eval"),
+        ("completion z", "zsh"),
+        ("run --no-such-flag --par", ""),
+        ("--multi", "--multirun"),
     ],
 )
 def test_what_is_offered(line, expected, rnowflow):
-    Path("home/runs/my-run").mkdir(parents=True)
-    Path("home/runs/my-run/run.json").touch()
+    for file in (Path("home/runs/my-run/run.json"), Path("home/evals/my-eval/eval.json")):
+        file.parent.mkdir(parents=True)
+        file.touch()
     assert rnowflow("--complete", f"rnowflow {line}").out.split() == expected.split()
 
 
-ASKING = {
+SHELL_COMMANDS = {
     "bash": 'eval "$(rnowflow completion bash)"; COMP_LINE="rnowflow run algo=gs" COMP_POINT=20;'
     ' _rnowflow rnowflow; echo "algo=$COMPREPLY"',
     "fish": "rnowflow completion fish | source; complete -C 'rnowflow run algo=gs'",
 }
 
 
-@pytest.mark.parametrize("shell", ASKING)
+@pytest.mark.slow
+@pytest.mark.parametrize("shell", SHELL_COMMANDS)
 def test_a_real_shell_completes(shell):
     if not shutil.which(shell):
         pytest.skip(f"{shell} is not installed")
     environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-    assert subprocess.check_output([shell, "-c", ASKING[shell]], env=environment, text=True).split() == [
-        "algo=gspo"
-    ]
+    output = subprocess.check_output([shell, "-c", SHELL_COMMANDS[shell]], env=environment, text=True)
+    assert output.split() == ["algo=gspo"]

@@ -10,12 +10,13 @@ from tests.support.projects import metrics, row, wait_until, write_project
 
 ADD = "@tool\ndef add(a: int, b: int): return a + b"
 REWARDS = "@reward\ndef letters(args, messages): return args.metadata['score'] * (get_response(messages) == '3')"
+ONE_WORKER_EACH = "rollout.reward_workers=1", "rollout.tool_workers=1"
 SOLVING = scripted(("ad", {}), ("add", {"a": 1, "b": 2}), "3")
 
 
 @pytest.fixture
 def agent(tmp_path, tiny_model):
-    rows = [row(f"q{n}", metadata={"score": score}) for n, score in enumerate([1, 0.5, 1, 0])]
+    rows = [row(f"q{index}", metadata={"score": score}) for index, score in enumerate([1, 0.5, 1, 0])]
     return write_agent(tmp_path / "agent", ADD, tiny_model, rewards=REWARDS, rows=rows)
 
 
@@ -24,22 +25,19 @@ def written(tmp_path):
 
 
 def command(agent, api):
-    return "generate", "-d", agent, "-o", "sft/train.jsonl", "--model", "big", "--api-url", api.url, "--json"
+    teacher = "--model", "big", "--api-url", api.url
+    return "generate", "-d", agent, "-o", "sft/train.jsonl", *teacher, "--json", *ONE_WORKER_EACH
 
 
 def test_what_passes_is_written_as_a_project_that_sft_can_train(agent, rnowflow, tmp_path, tiny_model):
     with FakeEndpoint(SOLVING) as api:
         report = rnowflow(*command(agent, api), "-n", 2).json
-        assert (report["kept"], report["duplicates"], report["below_threshold"], len(api.requests)) == (
-            2,
-            2,
-            4,
-            24,
-        )
+        assert (report["kept"], report["duplicates"], report["below_threshold"]) == (2, 2, 4)
+        assert len(api.requests) == 24
         assert rnowflow(*command(agent, api), "--pass-threshold", 0.5).json["kept"] == 3
         assert len(api.requests) == 24
     rows = written(tmp_path)
-    assert [one["messages"][0]["content"] for one in rows] == ["q0", "q1", "q2"]
+    assert [sft_row["messages"][0]["content"] for sft_row in rows] == ["q0", "q1", "q2"]
     assert [message.get("weight") for message in rows[0]["messages"]] == [None, 0, None, None, None, None]
     assert rows[0]["tools"][0]["function"]["name"] == "add"
 
@@ -49,6 +47,7 @@ def test_what_passes_is_written_as_a_project_that_sft_can_train(agent, rnowflow,
     assert metrics(tmp_path / "run")[0]["tokens/trained"] == 3 * (len(taught) + 2)
 
 
+@pytest.mark.slow
 def test_after_kill_9_no_answered_request_is_sent_again(agent, rnowflow, spawn, tmp_path):
     stalling = [True]
 
@@ -99,10 +98,8 @@ def length(args, messages): return -0.03
         result = rnowflow(*command(agent, api))
     assert [result.json[key] for key in ("kept", "failed", "below_threshold", "errors")] == [2, 1, 1, 0]
     assert "ValueError" in result.err
-    assert [(one["messages"][-1]["content"], one["messages"][-1].get("weight")) for one in written(tmp_path)] == [
-        ("7", None),
-        ("07", None),
-    ]
+    replies = [sft_row["messages"][-1] for sft_row in written(tmp_path)]
+    assert [(reply["content"], reply.get("weight")) for reply in replies] == [("7", None), ("07", None)]
 
 
 def test_a_local_teacher_needs_no_rewards_and_no_file_is_overwritten(rnowflow, tmp_path, tiny_model):
