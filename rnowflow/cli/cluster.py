@@ -11,7 +11,6 @@ from rnowflow.remote import runs
 from rnowflow.remote.accounts import Account
 from rnowflow.remote.jobs import Answer, JobInfo
 from rnowflow.remote.runs import JobProgress, RemoteRun
-from rnowflow.utils.textfiles import display_path
 
 
 def submit(
@@ -50,18 +49,8 @@ class ClusterCommands:
             return self.forward("logs", *([] if lines is None else ["-n", str(lines)]))
         return self.run.follow(job.submission_id, terminal.note, tail=lines).status or 0
 
-    def resume(self, overrides: Sequence[str], *, detach: bool, as_json: bool = False) -> int:
+    def resume(self, overrides: Sequence[str], *, detach: bool, as_json: bool) -> int:
         return self.watch(self.run.resume([*["--json"] * as_json, *overrides]), detach=detach, as_json=as_json)
-
-    def download(self, output: Path, options: Sequence[str]) -> int:
-        terminal.note(f"Packing the model on {self.run.cluster} ...")
-        answer = self.run.download(output, options)
-        if answer.status:
-            return _say_answer(answer)
-        if answer.err:
-            terminal.note(answer.err.rstrip("\n"))
-        terminal.say(f"{answer.out.rpartition(' to ')[0]} to {display_path(output)}")
-        return 0
 
     def watch(self, job_id: str, *, detach: bool, as_json: bool) -> int:
         """Show a job's output until it ends, or with `detach` until it has started, so that a refusal is seen."""

@@ -47,7 +47,3 @@ def _row(job: JobResult) -> list[str]:
         held_out = terminal.with_note(score["value"], score["note"])
     reward = terminal.with_note(metrics.get("reward/mean"), counts)
     return [job.label, job.state, reward, held_out, display_path(job.folder)]
-
-
-def sweep(project: Project, jobs: list[list[str]]) -> int:
-    return train_sweep(project, jobs, as_json=False)

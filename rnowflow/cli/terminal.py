@@ -117,8 +117,3 @@ def cell(value: Any) -> str:
 def with_note(score: object, note: str) -> str:
     """Format a score with a note beside it, such as the count of its failed episodes."""
     return cell(score) + (f" ({note})" if note else "")
-
-
-def duration(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    return f"{minutes // 60}:{minutes % 60:02d}:{seconds:02d}" if minutes >= 60 else f"{minutes}:{seconds:02d}"

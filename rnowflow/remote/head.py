@@ -58,7 +58,8 @@ def pack(*arguments: str) -> Answer:
     """Run `download`, and archive the model in Ray's log folder, from where the client can fetch it."""
     home().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home()) as scratch:
-        answer = ask("download", *arguments, "-o", scratch)
+        answer = ask("download", *arguments, "-o", scratch, "--json")
+        answer = replace(answer, out="", document=json.loads(answer.out or "null"))
         if answer.status:
             return answer
         with tarfile.open(archive := _log_folder() / f"rnowflow-{token_hex(8)}.tar", "w") as tar:

@@ -70,6 +70,8 @@ class Answer:
     """Whether the run that the command names had a folder on the cluster."""
     version: str | None = None
     """The cluster's version of rnowflow."""
+    document: dict[str, Any] | None = None
+    """What `download --json` printed, for the action `pack`."""
     file: str = ""
     sha256: str = ""
     node: str | None = None

@@ -14,7 +14,7 @@ from rnowflow.project.splits import task_key
 from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.runtime.rollouts import make_demonstrations
 from rnowflow.types import Entry
-from rnowflow.workflows.callbacks import ProgressBar, no_progress_bar
+from rnowflow.workflows.progress import TextDisplay
 
 _MAX_TOKENIZED_ROWS = 5000
 _MAX_LISTED_LINES = 10
@@ -58,7 +58,7 @@ class DataStats:
     """The held-out rows whose prompts are also trained on."""
 
 
-def data_stats(project: Project, progress_bar: ProgressBar = no_progress_bar) -> DataStats:
+def data_stats(project: Project, display: TextDisplay) -> DataStats:
     """Measure a project's rows. Of the model, only the tokenizer is loaded."""
     chat = project.load_format(datetime.now())
     trained: set[int] = set()
@@ -75,7 +75,7 @@ def data_stats(project: Project, progress_bar: ProgressBar = no_progress_bar) ->
             seen.add(key)
         trained = seen
         sample = data.at_most(_MAX_TOKENIZED_ROWS, project.settings.config.seed)
-        with progress_bar(f"Measuring {data.file}", len(sample)) as advance:
+        with display.counting(f"Measuring {data.file}", len(sample)) as advance:
             tokens, too_long = asyncio.run(_measure_lengths(project, chat, sample, advance))
         splits.append(
             SplitStats(data.file, len(data), len(sample), FlaggedRows.on_lines(duplicates), tokens, too_long)

@@ -22,7 +22,7 @@ from rnowflow.runtime.rollouts import make_rubric
 from rnowflow.types import Entry, Episode
 from rnowflow.utils.tasks import for_each
 from rnowflow.utils.textfiles import display_path
-from rnowflow.workflows.callbacks import ProgressBar, no_progress_bar
+from rnowflow.workflows.progress import TextDisplay
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ def with_teacher(project: Project) -> Project:
 
 
 def generate_rows(
-    project: Project, output: Path, rollouts: int, threshold: float, progress_bar: ProgressBar = no_progress_bar
+    project: Project, output: Path, rollouts: int, threshold: float, display: TextDisplay
 ) -> GenerationCounts:
     """Sample `rollouts` episodes for each prompt, and write those that reach `threshold` to `output`.
 
@@ -83,7 +83,7 @@ def generate_rows(
         if output.exists() and _digest(output) not in journal:
             raise would_overwrite
         generation = _Generation(project, journal, rollouts)
-        asyncio.run(generation.sample_missing(progress_bar))
+        asyncio.run(generation.sample_missing(display))
         counts: Counter[str] = Counter()
         rows, staged = generation.kept_rows(threshold, counts), output.with_name(f".{output.name}.new")
         atomic.write_lines(staged, (json.dumps(row, ensure_ascii=False) + "\n" for row in rows))
@@ -111,7 +111,7 @@ class _Generation:
         self._failures, self._any_scored, self._consecutive_unscored = FailureTally(), False, 0
         self._failed_keys: set[str] = set()
 
-    async def sample_missing(self, progress_bar: ProgressBar) -> None:
+    async def sample_missing(self, display: TextDisplay) -> None:
         total, missing = len(self._project.train) * self._attempts_per_entry, sum(1 for _ in self._missing())
         if missing < total:
             self._any_scored = True
@@ -121,7 +121,7 @@ class _Generation:
         temperature = self._project.settings.config.rollout.temperature
         with_cache = partial(CachingEndpoint, self._journal, self._teacher_key)
         async with start_rollouts(self._project, with_cache) as rollouts:
-            with progress_bar("Generating", total, done=total - missing) as advance:
+            with display.counting("Generating", total, done=total - missing) as advance:
 
                 async def play(attempt: tuple[Entry, str]) -> None:
                     entry, label = attempt

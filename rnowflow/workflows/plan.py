@@ -8,8 +8,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from rnowflow.config.engines import on_rented_gpus
 from rnowflow.config.groups import config_groups
-from rnowflow.config.implied import on_rented_gpus
 from rnowflow.errors import Problem, Refused
 from rnowflow.interfaces import GIB, RemoteEngine
 from rnowflow.project.load import DEMO, Project, load_project, project_or_demo

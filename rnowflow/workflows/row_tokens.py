@@ -46,7 +46,7 @@ def row_tokens(project: Project, *, held_out: bool, number: int | None, line: in
     data, entry = _choose_row(project, held_out, number, line)
     # A secret that is split into tokens could no longer be found, so it is removed first.
     entry = replace(entry, messages=redact(entry.messages), text=redact(entry.text))
-    chat, context = project.load_format(datetime.now()), project.context(None)
+    chat, context = project.load_format(datetime.now()), project.settings.context(None)
     try:
         segments, is_cut = _segments(project, chat, entry, context)
     except ValueError as error:

@@ -21,7 +21,7 @@ from rnowflow.types import Entry, Episode, Group
 from rnowflow.utils.redaction import redact
 from rnowflow.utils.tasks import for_each
 from rnowflow.workflows import loading
-from rnowflow.workflows.callbacks import ProgressBar, no_progress_bar
+from rnowflow.workflows.progress import TextDisplay
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +70,7 @@ def load_for_trial(folder: Path | None, overrides: list[str], model: str | None,
 
 
 def play_trial(
-    project: Project, indices: Sequence[int], rollouts: int, progress_bar: ProgressBar = no_progress_bar
+    project: Project, indices: Sequence[int], rollouts: int, display: TextDisplay
 ) -> list[TrialEpisode]:
     """Play `rollouts` episodes on each entry in `indices`. With no indices, play that many on random entries."""
     if indices:
@@ -78,7 +78,7 @@ def play_trial(
     else:
         entries = list(project.train.at_most(rollouts, project.settings.config.seed))
         group_size = math.ceil(rollouts / len(entries))
-    groups = asyncio.run(_play_groups(project, entries, group_size, progress_bar))
+    groups = asyncio.run(_play_groups(project, entries, group_size, display))
     episodes = [TrialEpisode(group.entry, episode) for group in groups for episode in group.episodes]
     return episodes if indices else episodes[:rollouts]
 
@@ -108,12 +108,12 @@ def _is_small(project: Project) -> bool:
 
 
 async def _play_groups(
-    project: Project, entries: Sequence[Entry], group_size: int, progress_bar: ProgressBar
+    project: Project, entries: Sequence[Entry], group_size: int, display: TextDisplay
 ) -> list[Group]:
     groups: dict[int, Group] = {}
     temperature = project.settings.config.rollout.temperature
     async with start_rollouts(project) as rollouts:
-        with progress_bar("Playing", len(entries)) as advance:
+        with display.counting("Playing", len(entries)) as advance:
 
             async def play(entry: Entry) -> None:
                 groups[entry.index] = await rollouts.group(entry, group_size, "test", temperature)

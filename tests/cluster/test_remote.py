@@ -73,7 +73,9 @@ def test_a_submitted_run_outlives_its_terminal_and_is_watched_stopped_and_downlo
     assert weights(tmp_path / "run") == weights(remote_run)
     assert (tmp_path / "run/model/README.md").is_file()
     assert not list(cluster.folder.glob("session_latest/logs/*.tar"))
-    assert "no whole checkpoint of step 99999" in rnowflow("download", "last", "--step", "99999", status=2).err
+    refused = rnowflow("download", "last", "--step", "99999", "--json", status=2)
+    assert "no whole checkpoint of step 99999" in refused.err
+    assert refused.json["ok"] is False
 
     steps = rnowflow("status", "last", "--json").json["step"] + 2
     assert f"after {steps} steps" in rnowflow("resume", "last", f"trainer.max_steps={steps}", "tracker=none").err

@@ -134,4 +134,4 @@ def test_a_project_that_pins_math_verify_runs_in_a_cached_environment_of_its_own
 
 def test_requirements_that_cannot_be_met_are_refused_by_line(rnowflow, tmp_path):
     write_project(tmp_path, files={"requirements.txt": "# pins\nmath-verify==0.0.0.0.1\n"})
-    assert "requirements.txt:2: can't be installed" in rnowflow("check", status=2).err
+    assert "requirements.txt:2: the requirements can't be installed" in rnowflow("check", status=2).err

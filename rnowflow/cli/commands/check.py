@@ -52,6 +52,8 @@ def check(
 
 
 def _say_dry_run(report: "DryRunReport") -> None:
+    from rnowflow.workflows.progress import duration
+
     measurements = [
         ("Mean reward", report.reward, ".3g"),
         ("Groups whose rewards differ", report.spread, ".0%"),
@@ -68,7 +70,7 @@ def _say_dry_run(report: "DryRunReport") -> None:
     ]
     rows = [(label, f"{value:{style}}") for label, value, style in measurements if value is not None]
     cost = f", ${report.cost:,.2f}" if report.cost else ""
-    time = f"{report.step_seconds:.1f} s a step, {terminal.duration(report.seconds)} in all{cost}"
+    time = f"{report.step_seconds:.1f} s a step, {duration(report.seconds)} in all{cost}"
     rows += [("Time, without evals", time), ("Peak memory", f"{report.peak_gib:.1f} GiB")]
     terminal.say(f"\nIn {report.episodes} episodes of the model as it is now:")
     terminal.say_table([[f"  {label}", value] for label, value in rows])

@@ -21,7 +21,7 @@ def stats(overrides: Overrides = None, folder: Folder = None, model: Model = Non
     from rnowflow.workflows import loading
     from rnowflow.workflows.data_stats import data_stats
 
-    report = data_stats(loading.load_with_model(folder, overrides or [], model, None), TerminalDisplay().counting)
+    report = data_stats(loading.load_with_model(folder, overrides or [], model, None), TerminalDisplay())
     if as_json:
         terminal.say_json(asdict(report))
         return 0

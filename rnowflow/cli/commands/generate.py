@@ -39,7 +39,7 @@ def generate(
     project = loading.load_with_model(folder, overrides or [], model, api_url, file, prompts=True)
     teacher = project if model else with_teacher(project)
     try:
-        result = generate_rows(teacher, output, rollouts, threshold, TerminalDisplay().counting)
+        result = generate_rows(teacher, output, rollouts, threshold, TerminalDisplay())
     except KeyboardInterrupt:
         terminal.note("Stopped. Run the same command to continue.")
         raise

@@ -77,6 +77,7 @@ def _describe(name: str, as_json: bool) -> int:
 def _columns(run: dict[str, Any]) -> dict[str, Any]:
     """Format a run's JSON status for the table. That of a run on a cluster may lack some keys."""
     from rnowflow.evaluation.results import count_episodes
+    from rnowflow.workflows.progress import duration
 
     counts = count_episodes(run.get("failed"), run.get("errors") or 0, run.get("episodes") or 0)
     held_out = None
@@ -90,6 +91,6 @@ def _columns(run: dict[str, Any]) -> dict[str, Any]:
         "reward": terminal.with_note(run["reward"], "" if run["reward"] is None else counts),
         "loss": run["loss"] if run["reward"] is None else None,
         "held-out": held_out,
-        "duration": terminal.duration(run["seconds"]),
+        "duration": duration(run["seconds"]),
         "cost": None if run["cost"] is None else f"${run['cost']:,.2f}",
     } | ({"cluster": run["cluster"]} if "cluster" in run else {})

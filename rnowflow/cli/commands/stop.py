@@ -18,8 +18,8 @@ def stop(
     yes: Annotated[bool, Option("-y", "--yes", help="Don't ask for confirmation.")] = False,
 ) -> int:
     """Stop a run, after it has saved a checkpoint."""
-    from rnowflow.cli.watching import usage
     from rnowflow.runs.folder import RunFolder
+    from rnowflow.workflows.run import usage
     from rnowflow.workflows.status import run_status
     from rnowflow.workflows.stop import save_latest_model, stop_run
 

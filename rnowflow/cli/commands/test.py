@@ -45,7 +45,7 @@ def play(
     row_count = project.train.rows_in_file
     indices = range(row_count) if all_entries else _parse_indices(entries or [], row_count)
 
-    trial = play_trial(project, indices, rollouts, TerminalDisplay().counting)
+    trial = play_trial(project, indices, rollouts, TerminalDisplay())
     if as_json:
         terminal.say_json([played.summary() for played in trial])
     else:

@@ -74,7 +74,7 @@ def test_a_fault_in_rewards_py_is_placed(old, new, message, rnowflow, tmp_path):
     ("arguments", "message"),
     [
         (["check", "-d", "nowhere"], "no such folder"),
-        (["check"], "config.yml: is missing"),
+        (["check"], "config.yml: the project's config file is missing"),
         (["chek"], "did you mean 'check'"),
         (["check", "--jsn"], "--json"),
         (["run", "-e", "many"], "--epochs"),

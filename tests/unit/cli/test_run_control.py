@@ -8,8 +8,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rnowflow.cli.terminal import duration
 from rnowflow.runs.folder import RunFolder
+from rnowflow.workflows.progress import duration
 from tests.support.projects import REWARDS, metrics, wait_until, write_project
 
 # While the file `hold` is there, a run stays in its third step.
