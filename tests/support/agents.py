@@ -1,4 +1,4 @@
-"""Projects with tools, played by a scripted model."""
+"""Writes projects with tools, and plays their episodes against a scripted model."""
 
 import textwrap
 
@@ -13,6 +13,8 @@ from typing import Annotated, Any, Literal, Optional, Union
 from rnow.core import RewardArgs, ToolArgs, get_response, llm_judge, reward, tool
 """
 AGENT = CONFIG.replace("max_tokens: 6", "max_tokens: 6\n  max_turns: 8")
+ONE_WORKER = "rollout.reward_workers=1", "rollout.tool_workers=1"
+"""Overrides for tests that are not about concurrency. Starting a worker costs more than most of them."""
 
 
 def write_agent(folder, tools, model="some/model", *, rewards=None, files=None, **options):
@@ -22,7 +24,7 @@ def write_agent(folder, tools, model="some/model", *, rewards=None, files=None, 
 
 
 def scripted(*turns):
-    """A model whose n-th turn is the n-th of these in every episode: a call, a list of calls, or a reply."""
+    """Return a model that plays these turns in every episode. Each is a call, a list of calls, or a reply."""
 
     def answer(request):
         turn = sum(message["role"] == "assistant" for message in request.body["messages"])
@@ -38,7 +40,7 @@ def results(episode):
 
 @pytest.fixture
 def play(rnowflow, tmp_path):
-    """`rnowflow test` on every row. The requests that the model got are left in `play.requests`."""
+    """Run `rnowflow test` on every row. `play.requests` then holds the model's requests."""
 
     def play(tools, *turns, overrides=(), status=0, model=None, rows=None, **options):
         project = write_agent(tmp_path / "agent", tools, rows=rows or [row()], **options)

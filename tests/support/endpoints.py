@@ -35,23 +35,23 @@ HANG_UP = Answer(status=0)
 
 
 def chat(content=None, *, calls=(), finish=None, tokens=10, **fields):
-    """A Chat Completions body. `calls` are (name, arguments) pairs; arguments in text are sent as written."""
+    """Return a Chat Completions body. `calls` are (name, arguments) pairs; string arguments are sent as is."""
     message = {"role": "assistant", "content": content, **fields}
     if calls:
         message["tool_calls"] = [
             {
                 "id": f"call_{index}",
                 "type": "function",
-                "function": {"name": name, "arguments": given if isinstance(given, str) else json.dumps(given)},
+                "function": {"name": name, "arguments": args if isinstance(args, str) else json.dumps(args)},
             }
-            for index, (name, given) in enumerate(calls)
+            for index, (name, args) in enumerate(calls)
         ]
     choice = {"index": 0, "message": message, "finish_reason": finish or ("tool_calls" if calls else "stop")}
     return {"object": "chat.completion", "choices": [choice], "usage": {"total_tokens": tokens}}
 
 
 def response(text, **fields):
-    """A Responses body, from a model that reasons first."""
+    """Return a Responses body from a model that reasons first."""
     message = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
     output = [{"type": "reasoning", "summary": []}, message]
     return {"object": "response", "status": "completed", "error": None, "output": output, **fields}

@@ -20,8 +20,8 @@ class Paged(MCPServer):
     async def _handle_list_tools(self, ctx, params):
         tools = (await super()._handle_list_tools(ctx, params)).tools
         start = int((params and params.cursor) or 0)
-        more = str(start + 4) if start + 4 < len(tools) else None
-        return types.ListToolsResult(tools=tools[start : start + 4], next_cursor=more)
+        next_cursor = str(start + 4) if start + 4 < len(tools) else None
+        return types.ListToolsResult(tools=tools[start : start + 4], next_cursor=next_cursor)
 
 
 def make_server():

@@ -29,7 +29,7 @@ KEY = "tvly-very/secret+key"
 TOOLS = ["add", "fail", "meet", "screenshot", "flood", "whereabouts", "crash"]
 
 
-def in_a_loop(test):
+def async_test(test):
     @wraps(test)
     def run(*arguments, **fixtures):
         asyncio.run(asyncio.wait_for(test(*arguments, **fixtures), 60))
@@ -100,7 +100,7 @@ async def exercise(server):
 
 
 @pytest.mark.parametrize("transport", ["http", "legacy", "sse"])
-@in_a_loop
+@async_test
 async def test_tools_over_http_with_a_key_that_is_never_logged(serve, transport, caplog):
     caplog.set_level(logging.DEBUG)
     served = serve(transport)
@@ -113,7 +113,7 @@ async def test_tools_over_http_with_a_key_that_is_never_logged(serve, transport,
         await adds(server)
 
 
-@in_a_loop
+@async_test
 async def test_tools_over_stdio_with_only_the_variables_that_are_named(tmp_path, caplog, monkeypatch):
     caplog.set_level(logging.DEBUG, "rnowflow.output")
     monkeypatch.setenv("OF_THE_SHELL", "plain")
@@ -130,7 +130,8 @@ async def test_tools_over_stdio_with_only_the_variables_that_are_named(tmp_path,
     assert {"a stray print", "a word on stderr"} <= set(caplog.messages)
 
 
-@in_a_loop
+@pytest.mark.slow
+@async_test
 async def test_a_call_that_crashes_its_server_fails_and_the_calls_beside_it_meet_an_outage():
     async with opened(f"stdio:python '{MCP_SERVER}'") as server:
         calls = server.call("crash", {}, 10), server.call("meet", {"crowd": 2}, 1)
@@ -161,7 +162,7 @@ def test_structured_content_is_kept_unless_the_text_holds_it(texts, structured, 
     assert result.text == "\n".join(texts + [json.dumps(structured)] * added)
 
 
-@in_a_loop
+@async_test
 async def test_a_command_that_fails_says_why():
     with pytest.raises(Unavailable, match="no program no-such-server"):
         await open_server("stdio:no-such-server")
@@ -169,6 +170,7 @@ async def test_a_command_that_fails_says_why():
         await open_server("stdio:sh -c 'echo bad key $0 >&2' ${TOY_KEY}")
 
 
+@pytest.mark.slow
 def test_a_stdio_server_dies_with_a_killed_trainer(tmp_path):
     script = f"""
 import asyncio, pathlib
@@ -184,7 +186,7 @@ asyncio.run(McpServer.open(address, folder=pathlib.Path(), python={sys.executabl
     wait_until(lambda: not any(is_running(int(pid)) for pid in (tmp_path / "pids").read_text().split()), 10)
 
 
-@in_a_loop
+@async_test
 async def test_the_second_server_answers_after_the_first_is_closed(serve):
     first, second = await open_server(serve("sse").url), await open_server(serve().url)
     await first.close()
@@ -194,7 +196,7 @@ async def test_the_second_server_answers_after_the_first_is_closed(serve):
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # the server's, cut short by its crash
 @pytest.mark.parametrize("transport", ["http", "legacy", "sse"])
-@in_a_loop
+@async_test
 async def test_a_lost_server_is_unavailable_until_it_is_back(serve, transport):
     served = serve(transport)
     async with opened(served.url) as server:
@@ -209,8 +211,9 @@ async def test_a_lost_server_is_unavailable_until_it_is_back(serve, transport):
         assert await asyncio.gather(adds(server), adds(server)) == [True, True]
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize(("transport", "status"), [("http", 429), ("legacy", 404), ("sse", 503)])
-@in_a_loop
+@async_test
 async def test_an_http_error_is_not_blamed_on_the_model(serve, transport, status):
     served = serve(transport)
     async with opened(served.url) as server:
@@ -221,7 +224,7 @@ async def test_an_http_error_is_not_blamed_on_the_model(serve, transport, status
         assert await adds(server)
 
 
-@in_a_loop
+@async_test
 async def test_a_rejected_key_is_reported_without_the_key(serve):
     served = serve()
     served.intercept = lambda scope: Response(status_code=401)
@@ -231,7 +234,7 @@ async def test_a_rejected_key_is_reported_without_the_key(serve):
 
 
 @pytest.mark.parametrize("transport", ["http", "sse"])
-@in_a_loop
+@async_test
 async def test_a_server_in_a_sandbox_is_awaited_and_reached_only_through_its_streams(
     serve, transport, monkeypatch
 ):
@@ -250,7 +253,7 @@ async def test_a_server_in_a_sandbox_is_awaited_and_reached_only_through_its_str
     assert not proxy.requests
 
 
-@in_a_loop
+@async_test
 async def test_calls_into_a_sandbox_reuse_their_connections(serve):
     served = serve("legacy")
     async with opened("localhost:8931", connect=tunnel(served)) as server:
@@ -259,7 +262,7 @@ async def test_calls_into_a_sandbox_reuse_their_connections(serve):
     assert len({request["client"] for request in served.requests}) <= 6
 
 
-@in_a_loop
+@async_test
 async def test_a_sandbox_that_is_silent_lost_or_missing():
     def raising(error):
         async def connect(port):
@@ -277,7 +280,7 @@ async def test_a_sandbox_that_is_silent_lost_or_missing():
         await open_server("localhost:8931")
 
 
-@in_a_loop
+@async_test
 async def test_a_result_that_is_too_large_for_sse_is_no_outage(serve, monkeypatch):
     monkeypatch.setattr(mcp_http, "MAX_BYTES", 2**16)
     async with opened(serve("sse").url) as server:
@@ -286,7 +289,7 @@ async def test_a_result_that_is_too_large_for_sse_is_no_outage(serve, monkeypatc
 
 
 @pytest.mark.parametrize("transport", ["legacy", "json"])
-@in_a_loop
+@async_test
 async def test_what_a_sandbox_sends_is_bounded_and_leads_nowhere_else(serve, transport, monkeypatch):
     monkeypatch.setattr(mcp_http, "MAX_BYTES", 2**16)
     served = serve(transport)

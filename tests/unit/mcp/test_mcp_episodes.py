@@ -1,4 +1,4 @@
-"""MCP servers as a project uses them."""
+"""MCP servers in a project's episodes."""
 
 import shutil
 
@@ -16,7 +16,7 @@ def served():
     server.stop()
 
 
-def test_a_servers_tools_stand_beside_the_projects(served, play):
+def test_a_servers_tools_are_offered_with_the_projects(served, play):
     calls = [("add", {"a": "1", "b": 2}), ("fail", {}), ("own", {}), ("meet", {"crowd": 1})]
     rows = [row(tools=["add", "fail", "own"])]
     (episode,) = play(
@@ -27,24 +27,24 @@ def test_a_servers_tools_stand_beside_the_projects(served, play):
 
 
 @pytest.mark.parametrize(
-    ("tools", "names", "copies", "said"),
+    ("tools", "names", "copies", "message"),
     [
         ("@tool\ndef add(): ...", None, 1, "and tools.py both have a tool named add"),
         ("", None, 2, "both have a tool named add, fail"),
         ("", ["ad"], 1, "train.jsonl:1: unknown tool 'ad'\n  fix: did you mean 'add'?"),
     ],
 )
-def test_names_that_clash_or_are_unknown_are_refused(tools, names, copies, said, served, play):
+def test_names_that_clash_or_are_unknown_are_refused(tools, names, copies, message, served, play):
     addresses = ",".join([served.url] * copies)
     play(tools, rows=[row(tools=names)], overrides=[f"rollout.mcp_url=[{addresses}]"], status=2)
-    assert said in play.said
+    assert message in play.said
 
 
 def test_a_server_that_is_down_or_a_key_that_is_missing_is_refused_before_any_episode(served, play):
     served.stop()
-    for address, said in ((served.url, "can't be reached"), (f"'{served.url}?key=\\${{KEY}}'", "not in .env")):
+    for address, message in ((served.url, "can't be reached"), (f"'{served.url}?key=\\${{KEY}}'", "not in .env")):
         play("", overrides=[f"rollout.mcp_url={address}"], status=2)
-        assert said in play.said
+        assert message in play.said
 
 
 @pytest.mark.docker

@@ -8,6 +8,7 @@ import pytest
 
 from rnowflow.project.penalties import is_penalty
 from rnowflow.project.sources import Source
+from tests.support.agents import ONE_WORKER
 from tests.support.endpoints import chat
 from tests.support.projects import row, write_project
 
@@ -58,7 +59,7 @@ CASES = [
 
 def test_totals_and_passes(play):
     rows = [row(rewards=names.split(), metadata={"correct": 1} | metadata) for names, metadata, _, _ in CASES]
-    episodes = play("", "reply", rewards=REWARDS, rows=rows)
+    episodes = play("", "reply", rewards=REWARDS, rows=rows, overrides=ONE_WORKER)
     assert [(round(episode["total"], 9), episode["passed"]) for episode in episodes] == [
         case[2:] for case in CASES
     ]
@@ -72,7 +73,7 @@ def test_the_config_weights_and_marks_any_reward_built_in_ones_too(play):
         for answer in ("7", "8")
     ]
     overrides = "reward=exact_match", "reward.weights={exact_match: 3, regex: 0}", "reward.pass_on=[exact_match]"
-    episodes = play("", model=[chat("7")], rewards=REWARDS, rows=rows, overrides=overrides)
+    episodes = play("", model=[chat("7")], rewards=REWARDS, rows=rows, overrides=[*overrides, *ONE_WORKER])
     assert [(episode["total"], episode["passed"]) for episode in episodes] == [(3, True), (0, False)]
 
 
@@ -112,11 +113,11 @@ def test_a_weight_for_no_reward_is_refused(override, rnowflow, tmp_path):
         ("return f(text)", None),
     ],
 )
-def test_a_penalty_is_told_by_what_its_code_can_return(body, expected):
+def test_a_penalty_is_recognized_by_what_its_code_can_return(body, expected):
     text = "COST = -0.01\ndef helper(text): return -len(text)\ndef f(text):\n" + textwrap.indent(body, "    ")
     assert is_penalty("f", {"rewards": Source(Path("rewards.py"), text, ast.parse(text))}) is expected
 
 
 @pytest.mark.parametrize("name", ["Length_Penalty", "overlong"])
-def test_a_penalty_whose_code_does_not_show_it_is_told_by_its_name(name):
+def test_a_penalty_whose_code_does_not_show_it_is_recognized_by_its_name(name):
     assert is_penalty(name, {}) is True

@@ -65,6 +65,6 @@ def test_a_tool_receives_the_types_that_it_declares(play):
 
 def test_a_measured_error_is_no_failure(play):
     tools = "@tool\ndef say(result: Any): return result"
-    said = ["Error rate: 0.2%", {"error": 0.02}, {"error": "no route"}]
-    (episode,) = play(tools, [("say", {"result": result}) for result in said])
+    returned = ["Error rate: 0.2%", {"error": 0.02}, {"error": "no route"}]
+    (episode,) = play(tools, [("say", {"result": result}) for result in returned])
     assert [call["outcome"] for call in episode["calls"]] == ["ok", "ok", "failed"]

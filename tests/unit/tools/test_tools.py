@@ -6,7 +6,7 @@ import time
 import pytest
 
 from rnowflow.tools.arguments import BadArguments, coerce, parse_arguments
-from tests.support.agents import results, scripted, write_agent
+from tests.support.agents import ONE_WORKER, results, scripted, write_agent
 from tests.support.projects import row
 
 ADD = """
@@ -64,7 +64,7 @@ def fit(value, schema):
 
 
 INTEGER, STRING, NUMBER, BOOLEAN, NULL = (
-    {"type": one} for one in ("integer", "string", "number", "boolean", "null")
+    {"type": name} for name in ("integer", "string", "number", "boolean", "null")
 )
 
 
@@ -110,7 +110,7 @@ def test_an_argument_is_converted_where_that_is_unambiguous(value, schema, expec
         ("ab", {"enum": ["Ab", "aB"]}),
     ],
 )
-def test_and_refused_where_it_is_not(value, schema):
+def test_an_argument_that_cannot_be_converted_is_refused(value, schema):
     with pytest.raises(BadArguments, match=r"^x"):
         fit(value, schema)
 
@@ -145,8 +145,8 @@ def test_every_bad_call_becomes_a_message_and_the_episode_is_scored(play):
         (("add", {"a": "2", "b": None}), "3", "ok"),
     ]
     (episode,) = play(tools, [call for call, _, _ in expected])
-    for result, call, (_, said, outcome) in zip(results(episode), episode["calls"], expected, strict=True):
-        assert said in result
+    for result, call, (_, message, outcome) in zip(results(episode), episode["calls"], expected, strict=True):
+        assert message in result
         assert call["outcome"] == outcome
         assert "Traceback" not in result
     assert (episode["errors"], episode["ended"], episode["rewards"].keys()) == ([], "stop", {"letters"})
@@ -170,14 +170,19 @@ def test_a_tool_gets_the_metadata_and_the_secrets_but_an_error_does_not_show_the
 def test_an_entry_is_offered_only_its_own_tools(play):
     tools = f"{ADD}    @tool\n    def other(): return 'ran'"
     rows = [row("some", tools=["add"]), row("all"), row("none", tools=[])]
-    some, every, _ = play(tools, ("other", {}), rows=rows, overrides=["rollout.max_requests=1"])
-    offered = {one.body["messages"][0]["content"]: len(one.body.get("tools", ())) for one in play.requests}
+    restricted, unrestricted, _ = play(
+        tools, ("other", {}), rows=rows, overrides=["rollout.max_requests=1", *ONE_WORKER]
+    )
+    offered = {sent.body["messages"][0]["content"]: len(sent.body.get("tools", ())) for sent in play.requests}
     assert offered == {"some": 1, "all": 2, "none": 0}
-    assert (results(some), results(every)) == (["Error: there is no tool other; the tools are add"], ["ran"])
+    assert (results(restricted), results(unrestricted)) == (
+        ["Error: there is no tool other; the tools are add"],
+        ["ran"],
+    )
 
 
 @pytest.mark.parametrize(
-    ("tools", "rows", "said"),
+    ("tools", "rows", "message"),
     [
         (ADD, [row(tools=["ad"])], "train.jsonl:1: unknown tool 'ad'\n  fix: did you mean 'add'?"),
         ("@tool\ndef f(when: time.struct_time): ...", None, "tools.py:4: the tool f has the wrong parameters"),
@@ -187,9 +192,9 @@ def test_an_entry_is_offered_only_its_own_tools(play):
         ("import rewards\n@tool(sandbox=True)\ndef f(): ...", [row(docker="x")], "imports rewards.py"),
     ],
 )
-def test_a_fault_in_the_tools_is_placed(tools, rows, said, rnowflow, tmp_path):
+def test_a_mistake_in_the_tools_is_reported_with_its_file_and_line(tools, rows, message, rnowflow, tmp_path):
     write_agent(tmp_path, tools, rows=rows)
-    assert said in rnowflow("check", status=2).err
+    assert message in rnowflow("check", status=2).err
 
 
 def test_a_file_of_sandboxed_functions_is_never_imported_on_this_machine(rnowflow, tmp_path):
@@ -212,6 +217,7 @@ def test_only_the_parameters_hints_are_resolved(play):
     assert results(episode) == ['{"1": "a"}']
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_idle_or_cannot_start_is_not_the_models_fault(play):
     tools = """
         import threading

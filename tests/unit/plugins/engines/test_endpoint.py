@@ -16,7 +16,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}
 
 
 @pytest.fixture(autouse=True)
-def hasty(monkeypatch):
+def short_backoff(monkeypatch):
     monkeypatch.setattr(endpoint, "FIRST_BACKOFF", 0.001)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
@@ -24,13 +24,13 @@ def hasty(monkeypatch):
 def ask(api, settings=None, times=1, messages=HELLO, **request):
     async def run():
         engine = OpenAIEngine(api_url=api.url, **settings or {})
-        served = engine.connect("toy", {"OPENAI_API_KEY": "not for this host", "MY_KEY": KEY})
+        model = engine.connect("toy", {"OPENAI_API_KEY": "not for this host", "MY_KEY": KEY})
         try:
             return await asyncio.gather(
-                *(served.respond(ChatRequest(messages=messages, **request)) for _ in range(times))
+                *(model.respond(ChatRequest(messages=messages, **request)) for _ in range(times))
             )
         finally:
-            await served.close()
+            await model.close()
 
     return asyncio.run(run())[-1]
 
@@ -185,9 +185,12 @@ def test_a_silent_endpoint_times_out():
         ask(api, {"request_timeout": 0.05})
 
 
-@pytest.mark.parametrize(("then", "kind"), [(chat("h"), EpisodeFailed), (HANG_UP, Unavailable)])
-def test_a_slow_reply_is_the_episodes_failure_only_if_the_host_is_still_up(then, kind):
-    with FakeEndpoint(chat("hi"), Answer(delay=30), then) as api, pytest.raises(kind, match="request_timeout"):
+@pytest.mark.parametrize(("probe_answer", "kind"), [(chat("h"), EpisodeFailed), (HANG_UP, Unavailable)])
+def test_a_slow_reply_is_the_episodes_failure_only_if_the_host_is_still_up(probe_answer, kind):
+    with (
+        FakeEndpoint(chat("hi"), Answer(delay=30), probe_answer) as api,
+        pytest.raises(kind, match="request_timeout"),
+    ):
         ask(api, {"request_timeout": 0.3}, times=2)
     assert [sent.body.get("max_tokens") for sent in api.requests] == [None, None, 1]
 
@@ -198,7 +201,7 @@ def test_our_queue_and_backoff_are_not_on_the_episodes_clock():
 
 
 @pytest.mark.parametrize(
-    ("given", "url", "key"),
+    ("api_url", "url", "key"),
     [
         ("https://api.openai.com/v1", "https://api.openai.com/v1/chat/completions", KEY),
         ("https://api.openai.com.example.test", "https://api.openai.com.example.test/v1/chat/completions", None),
@@ -206,8 +209,8 @@ def test_our_queue_and_backoff_are_not_on_the_episodes_clock():
         ("https://example.test/x/chat/completions?v=1", "https://example.test/x/chat/completions?v=1", None),
     ],
 )
-def test_the_url_and_the_only_host_that_gets_openais_key_unasked(given, url, key):
-    engine = OpenAIEngine(api_url=given)
+def test_the_url_and_the_only_host_that_gets_openais_key_unasked(api_url, url, key):
+    engine = OpenAIEngine(api_url=api_url)
     assert (engine.url, engine.key({"OPENAI_API_KEY": KEY})) == (url, key)
 
 

@@ -11,7 +11,7 @@ from rnowflow.rollouts.tool_loop import message_for_rewards
 from rnowflow_plugins.engines.openai.messages import from_wire
 from rnowflow_plugins.engines.torch.sampler import TorchSampler
 from rnowflow_plugins.models.chat import TemplateFormat
-from tests.support.agents import results, scripted, write_agent
+from tests.support.agents import ONE_WORKER, results, scripted, write_agent
 from tests.support.endpoints import Answer, FakeEndpoint, chat, error
 from tests.support.projects import metrics, rollouts, row, write_project
 from tests.support.tiny import CHAT_TEMPLATE, make_model, make_tokenizer
@@ -54,6 +54,7 @@ def test_a_long_result_is_cut_without_marking_the_episode(play):
     assert (results(episode), episode["ended"]) == (["x" * 4 * 42 + "\n[cut]"], "stop")
 
 
+@pytest.mark.slow
 def test_a_slow_tool_holds_up_no_other_episode(play, tmp_path):
     tools = """
         @tool
@@ -101,8 +102,8 @@ def test_rewards_see_every_turn_and_its_thinking_only_if_asked(included, play):
     ],
 )
 def test_an_endpoints_thinking_is_kept_as_it_was_written(reply, seen):
-    read = from_wire(reply)
-    assert message_for_rewards(read.message, read.thinking) == {"role": "assistant", "content": seen}
+    parsed = from_wire(reply)
+    assert message_for_rewards(parsed.message, parsed.thinking) == {"role": "assistant", "content": seen}
 
 
 def test_an_endpoint_continues_a_row_that_ends_with_the_assistant_or_is_refused(play, rnowflow):
@@ -134,7 +135,7 @@ def test_an_endpoints_time_counts_against_the_episode(play, delays):
 def test_test_shows_the_turns_and_saves_them(rnowflow, tmp_path):
     write_agent(tmp_path, ECHO, rows=[row(f"row {n}", metadata={"n": n}) for n in range(5)])
     with FakeEndpoint(scripted(CALL)) as api:
-        remote = "--model", "any/name:1", "--api-url", api.url
+        remote = "--model", "any/name:1", "--api-url", api.url, *ONE_WORKER
         shown = rnowflow("test", "-e", "0,3", "-e", 4, "-n", 2, *remote).out
         saved = [json.loads(file.read_text()) for file in sorted((tmp_path / "rollouts").iterdir())]
         assert len(rnowflow("test", "-n", 7, "--json", *remote).json) == 7
@@ -143,7 +144,7 @@ def test_test_shows_the_turns_and_saves_them(rnowflow, tmp_path):
         assert "no token ids" in rnowflow("run", "rollout=openai", f"rollout.api_url={api.url}", status=2).err
     assert api.requests[0].body["model"] == "any/name:1"
     assert 'call      echo {"text": "hi"}\n  tool      hi\n  assistant done\n  rewards   letters 0.666667' in shown
-    assert [one["metadata"]["n"] for one in saved] == [0, 0, 3, 3, 4, 4]
+    assert [record["metadata"]["n"] for record in saved] == [0, 0, 3, 3, 4, 4]
     assert (saved[0]["completed"], len(saved[0]["conversation"]), list(saved[0]["rewards"])) == (
         True,
         4,
@@ -153,7 +154,7 @@ def test_test_shows_the_turns_and_saves_them(rnowflow, tmp_path):
 
 @pytest.fixture
 def calling(monkeypatch):
-    """A random model writes no JSON, so whatever it samples is read as a call with these arguments."""
+    """A random model writes no JSON, so whatever it samples is parsed as a call with these arguments."""
 
     def every_reply_calls(**arguments):
         parse = TemplateFormat.parse
@@ -170,7 +171,7 @@ def calling(monkeypatch):
 
 @pytest.fixture
 def requests(monkeypatch):
-    """Every request to the sampler, with its completion."""
+    """Record every request to the sampler, with its completion."""
     seen, generate = [], TorchSampler.generate
 
     async def recording(sampler, request):
@@ -183,12 +184,12 @@ def requests(monkeypatch):
 
 
 def turns_trained(run):
-    """Each run of sampled tokens that the learner was given, with the context before it."""
+    """Yield each run of sampled tokens that the learner was given, with the context before it."""
     for episode in rollouts(run):
         for segment in episode["segments"]:
             tokens, sampled = segment["tokens"], set(segment["sampled"])
-            for start in (at for at in sampled if at - 1 not in sampled):
-                end = next(at for at in range(start, len(tokens) + 1) if at not in sampled)
+            for start in (index for index in sampled if index - 1 not in sampled):
+                end = next(index for index in range(start, len(tokens) + 1) if index not in sampled)
                 yield tuple(tokens[:start]), tokens[start:end]
 
 
@@ -197,7 +198,7 @@ def test_the_learner_trains_exactly_what_the_sampler_saw_and_drew(
 ):
     calling(text="<|end|><|start|>", times=2)
     project = write_agent(tmp_path / "project", ECHO, tiny_model, rows=[row("a"), row("b")])
-    rnowflow("run", "-d", project, "run.dir=run", "rollout.max_turns=3", "rollout.temperature=0.5")
+    rnowflow("run", "-d", project, "run.dir=run", "rollout.max_turns=3", "rollout.temperature=0.5", *ONE_WORKER)
     (step,), episodes = metrics(tmp_path / "run"), rollouts(tmp_path / "run")
 
     assert sorted(turns_trained(tmp_path / "run")) == sorted(requests)
@@ -206,14 +207,14 @@ def test_the_learner_trains_exactly_what_the_sampler_saw_and_drew(
     assert (step["turns/mean"], step["tools/calls"], step["tools/failed"]) == (3, 24, 0)
     assert step["tokens/trained"] == step["tokens/sampled"] == sum(len(sampled) for _, sampled in requests)
     (segment,) = episodes[0]["segments"]
-    given = [token for at, token in enumerate(segment["tokens"]) if at not in segment["sampled"]]
-    assert given.count(make_tokenizer().convert_tokens_to_ids("<|start|>")) == 7  # one a message
+    prompt_tokens = [token for index, token in enumerate(segment["tokens"]) if index not in segment["sampled"]]
+    assert prompt_tokens.count(make_tokenizer().convert_tokens_to_ids("<|start|>")) == 7  # one for each message
 
 
 def test_a_row_that_ends_with_the_assistant_is_continued(requests, rnowflow, tmp_path, tiny_model):
     rows = [row() | {"messages": [*row()["messages"], {"role": "assistant", "content": "It is"}]}]
     project = write_project(tmp_path / "project", tiny_model, rows=rows)
-    rnowflow("run", "-d", project, "run.dir=run")
+    rnowflow("run", "-d", project, "run.dir=run", *ONE_WORKER)
     assert {make_tokenizer().decode(prompt).rpartition("<|start|>")[2] for prompt, _ in requests} == {
         "assistant\nIt is"
     }
@@ -237,7 +238,7 @@ def test_a_reply_that_runs_out_of_time_is_trained_on_as_a_failure(rnowflow, tmp_
 
     monkeypatch.setattr(TorchSampler, "generate", slow)
     project = write_project(tmp_path / "project", tiny_model, rows=[row()])
-    rnowflow("run", "-d", project, "run.dir=run", "data.group_size=12", "algo=ppo")
+    rnowflow("run", "-d", project, "run.dir=run", "data.group_size=12", "algo=ppo", *ONE_WORKER)
     late = [episode for episode in rollouts(tmp_path / "run") if episode["ended"] == "timeout"]
     assert {(episode["total"], bool(episode["segments"]), "advantages" in episode) for episode in late} == {
         (0, True, True),
@@ -250,7 +251,8 @@ def test_a_format_that_rewrites_history_splits_the_episode(requests, rnowflow, t
     make_model().save_pretrained(tmp_path / "model")
     make_tokenizer(CHAT_TEMPLATE.replace("{{ m.content }}", forgetful)).save_pretrained(tmp_path / "model")
     project = write_agent(tmp_path / "project", "", tmp_path / "model", rows=[row()])
-    rnowflow("run", "-d", project, "run.dir=run", "rollout.max_turns=3", "rollout.termination_policy=max_turns")
+    every_turn = "rollout.max_turns=3", "rollout.termination_policy=max_turns"
+    rnowflow("run", "-d", project, "run.dir=run", *every_turn, *ONE_WORKER)
     assert {len(episode["segments"]) for episode in rollouts(tmp_path / "run")} == {3}
     assert sorted(turns_trained(tmp_path / "run")) == sorted(requests)
     assert metrics(tmp_path / "run")[0]["logprob/max_gap"] < 1e-4
@@ -259,14 +261,15 @@ def test_a_format_that_rewrites_history_splits_the_episode(requests, rnowflow, t
 def test_no_request_exceeds_the_context_whatever_a_tool_returns(calling, requests, rnowflow, tmp_path, tiny_model):
     calling(text="x", times=2**20)
     project = write_agent(tmp_path / "project", ECHO, tiny_model, rows=[row()])
-    rnowflow("run", "-d", project, "run.dir=run", "rollout.max_context_window=700")
+    rnowflow("run", "-d", project, "run.dir=run", "rollout.max_context_window=700", *ONE_WORKER)
     assert max(len(prompt) + len(sampled) for prompt, sampled in requests) <= 700
     assert metrics(tmp_path / "run")[0]["ended/context"] == metrics(tmp_path / "run")[0]["episodes/truncated"] == 4
     assert len(results(rollouts(tmp_path / "run")[0])[0]) <= 700
 
 
+@pytest.mark.slow
 def test_an_episode_whose_engine_fails_is_redone_and_then_left_out(rnowflow, project, tmp_path, monkeypatch):
-    rnowflow("run", "-d", project, "run.dir=unbroken", "trainer.max_steps=1")
+    rnowflow("run", "-d", project, "run.dir=unbroken", "trainer.max_steps=1", *ONE_WORKER)
     generate, outages = TorchSampler.generate, {}
 
     async def failing(sampler, request):
@@ -277,28 +280,33 @@ def test_an_episode_whose_engine_fails_is_redone_and_then_left_out(rnowflow, pro
         return await generate(sampler, request)
 
     monkeypatch.setattr(TorchSampler, "generate", failing)
-    overrides = "run.dir=run", "trainer.max_steps=1", "rollout.outage_timeout=0"
+    overrides = "run.dir=run", "trainer.max_steps=1", "rollout.outage_timeout=0", *ONE_WORKER
     assert "the engine is down" in rnowflow("run", "-d", project, *overrides).err
     (step,), (lost, *rest) = metrics(tmp_path / "run"), rollouts(tmp_path / "run")
     assert (step["episodes/errors"], step["ended/unavailable"], step["episodes/retries"]) == (1, 1, 5)
     assert lost["total"] is None
-    assert [one["messages"] for one in rest] == [one["messages"] for one in rollouts(tmp_path / "unbroken")[1:]]
+    assert [record["messages"] for record in rest] == [
+        record["messages"] for record in rollouts(tmp_path / "unbroken")[1:]
+    ]
 
 
 @pytest.mark.parametrize(
-    ("result", "said"),
+    ("result", "message"),
     [
         ("1 / 0", "ZeroDivisionError"),
-        ("{'error': 'no route'}", "no route"),
-        ("{'__vlm_image__': {'data': 'AAAA', 'format': 'png'}}", "image can't be shown"),
+        pytest.param("{'error': 'no route'}", "no route", marks=pytest.mark.slow),
+        pytest.param(
+            "{'__vlm_image__': {'data': 'AAAA', 'format': 'png'}}", "image can't be shown", marks=pytest.mark.slow
+        ),
     ],
 )
 def test_a_run_whose_tool_calls_all_fail_stops_before_it_trains(
-    result, said, calling, rnowflow, tmp_path, tiny_model
+    result, message, calling, rnowflow, tmp_path, tiny_model
 ):
     calling()
     project = write_agent(tmp_path / "project", ECHO.replace("text * times", result), tiny_model, rows=[row()])
-    assert said in rnowflow("run", "-d", project, "run.dir=run", "rollout.max_turns=2", status=2).err
+    overrides = "run.dir=run", "rollout.max_turns=2", *ONE_WORKER
+    assert message in rnowflow("run", "-d", project, *overrides, status=2).err
     assert metrics(tmp_path / "run") == []
     rnowflow("resume", "run", "rollout.stop_if_tools_fail=false")
     assert metrics(tmp_path / "run")[0]["tools/failed"] == 8
