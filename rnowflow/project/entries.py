@@ -62,9 +62,9 @@ class EntryRules:
         if self.dataset_type == "sft":
             if not malformed and not any(is_taught(normalised(message)) for message in row["messages"][1:]):
                 yield "the row has no assistant turn to learn", "end it with the reply that the model should give"
-            if key := rejecting_key(row):
+            if marker := rejecting_key(row):
                 yield (
-                    f"`{key}` marks the row as one not to learn from",
+                    f"`{marker}` marks the row as one not to learn from",
                     "remove the row, or rename the field if it means something else",
                 )
             if not _are_schemas(row.get("tools")):

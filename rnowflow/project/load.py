@@ -19,7 +19,7 @@ from rnowflow.project.functions import Functions, check_reward_names, load_funct
 from rnowflow.project.models import resolve_models
 from rnowflow.project.project import Project as Project
 from rnowflow.project.secrets import load_secrets
-from rnowflow.project.splits import also_trained_on
+from rnowflow.project.splits import find_leaked_lines
 from rnowflow.registry import registry
 from rnowflow.runs.sources import CONFIG_NAMES, ModelSource
 from rnowflow.utils import redaction
@@ -119,7 +119,7 @@ def load_project(
         if is_split:
             train, held_out = split_off_held_out(train, settings.config, composed, tools, by_row=split_by_row)
         if held_out and (split_by_row or not is_split):
-            leaked_lines = also_trained_on(held_out, train, tools)
+            leaked_lines = find_leaked_lines(held_out, train, tools)
             notices += [leak_notice(held_out, leaked_lines)] if leaked_lines else []
     teacher = teachers[0] if teachers else None
     return Project(

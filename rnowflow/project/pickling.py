@@ -1,6 +1,6 @@
 """Pickles functions from a notebook or a script, so that another process can load them after it has ended.
 
-This adds three things to cloudpickle. Modules that a new interpreter couldn't import are pickled by value. A
+Beyond what cloudpickle does, modules that a new interpreter couldn't import are pickled by value. A
 secret is replaced by the name of its environment variable. Each function's source is kept for tracebacks.
 """
 
@@ -14,9 +14,10 @@ import os
 import subprocess
 import sys
 import sysconfig
+import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
 from pathlib import Path
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -92,7 +93,7 @@ def _unpicklable_variable(value: object, seen: set[int]) -> str | None:
                 _pickle(member)
             except Exception:
                 inner = _unpicklable_variable(member, seen) if callable(member) else None
-                if inner or not callable(member):
+                if inner or not isinstance(member, FunctionType):  # a function is never the cause itself
                     return inner or name
     return None
 
@@ -144,6 +145,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         reduced = super().reducer_override(value)
         if isinstance(value, FunctionType) and reduced is not NotImplemented:
             self._inspect_function(value)
+        elif isinstance(value, type) and isinstance(reduced, tuple) and len(reduced) > 2:
+            _resolve_field_types(value, attributes=reduced[2][0])
         return reduced
 
     def _without_secrets(self, kind: str, text: str) -> list[str] | None:
@@ -186,6 +189,13 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         file = f"{_SOURCE_FOLDER}{code.co_name.strip('<>')}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py"
         self.sources[file] = text
         return _relocated(code, file, max(first_line - 1, 0))
+
+
+def _resolve_field_types(cls: type, attributes: dict[str, Any]) -> None:
+    """Evaluate a record type's string annotations, since the globals that they name aren't pickled with it."""
+    if is_dataclass(cls) or typing.is_typeddict(cls) or issubclass(cls, tuple):
+        with suppress(NameError):  # the worker reports it, if a tool's parameter needs that field
+            attributes["__annotations__"] = typing.get_type_hints(cls, include_extras=True)
 
 
 def _relocated(code: CodeType, file: str, lines_before: int) -> CodeType:

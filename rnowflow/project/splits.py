@@ -64,7 +64,7 @@ def split_by_prompt(data: Dataset, count: int, seed: int, tools: Functions) -> t
     return None
 
 
-def also_trained_on(held_out: Dataset, train: Dataset, tools: Functions) -> list[int]:
+def find_leaked_lines(held_out: Dataset, train: Dataset, tools: Functions) -> list[int]:
     """Return the lines of the held-out rows whose prompt is also among the training rows."""
     keys = [(entry.line, task_key(entry, tools)) for entry in held_out]
     shared = {key for _, key in keys}.intersection(task_key(entry, tools) for entry in train)

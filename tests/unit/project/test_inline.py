@@ -3,6 +3,7 @@ import datetime
 import functools
 import json
 import shutil
+import sqlite3
 import subprocess
 import sys
 import threading
@@ -125,7 +126,8 @@ def test_tools_keep_their_schemas_and_hide_bound_arguments(tmp_path):
 
 
 NOTEBOOK = """
-import functools, sys
+from __future__ import annotations
+import dataclasses, enum, functools, sys
 from pathlib import Path
 import helper
 from rewards import from_file
@@ -148,8 +150,18 @@ def imports_late(args, messages):
 def outage(args, messages):
     raise Unavailable("down")
 
-rewards = [uses_globals, imports_late, from_file, outage]
-write_project(Path(sys.argv[1]), rows=[{"prompt": "hi"}], rewards=rewards, config={"model": {"path": "a/b"}})
+class Colour(enum.Enum):
+    RED = "red"
+
+@dataclasses.dataclass
+class Pen:
+    colour: Colour
+
+def draw(pen: Pen):
+    return pen.colour.name
+
+functions = {"rewards": [uses_globals, imports_late, from_file, outage], "tools": [draw]}
+write_project(Path(sys.argv[1]), rows=[{"prompt": "hi"}], config={"model": {"path": "a/b"}}, **functions)
 """
 
 
@@ -169,10 +181,13 @@ def test_the_project_outlives_its_notebook_and_can_be_moved(tmp_path):
     shutil.rmtree(notebook)
 
     project = load_project(tmp_path / "inline")
-    results = scores(moved(project, (tmp_path / "inline").rename(tmp_path / "elsewhere")))
+    project = moved(project, (tmp_path / "inline").rename(tmp_path / "elsewhere"))
+    results = scores(project)
     assert isinstance(results.pop("outage"), Unavailable)
     assert results == {"uses_globals": 65, "imports_late": 7, "from_file": 5}
     assert "package.base" in project.rewards.sources
+    call = {"do": "call", "name": "draw", "arguments": {"pen": {"colour": "red"}}, "hidden": {}}
+    assert ask(project.tools, [call])[0]["text"] == "RED"
 
 
 def test_a_traceback_shows_the_line_that_failed(tmp_path):
@@ -242,6 +257,7 @@ def holding_a_password(password):
     ("options", "cause"),
     [
         ({"rewards": holding(threading.Lock())}, "the reward reward_1 uses `value`, which can't be pickled"),
+        ({"rewards": trl_reward(holding(sqlite3.Connection.__new__(sqlite3.Connection)))}, "uses `value`"),
         ({"rewards": holding(KEY)}, "holds a secret"),
         ({"rewards": holding_a_password("x9Kq2mZ7pw")}, "the variable `password`"),
         ({"rewards": [holding, holding]}, "two rewards are named holding"),

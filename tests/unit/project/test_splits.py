@@ -10,7 +10,7 @@ from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import EntryRules
 from rnowflow.project.functions import Functions
 from rnowflow.project.load import load_project
-from rnowflow.project.splits import also_trained_on, split_by_prompt
+from rnowflow.project.splits import find_leaked_lines, split_by_prompt
 from rnowflow.runs.folder import RunFolder
 from rnowflow.workflows.resume import load_resumed_project
 from tests.support.projects import jsonl, row, write_project
@@ -72,7 +72,7 @@ def test_the_same_words_may_set_different_tasks(vary, dataset, no_tools):
 
 def test_held_out_rows_that_are_trained_on_are_found(dataset, no_tools):
     held_out, train = dataset([row("new"), row("Old "), row("old")]), dataset([row("old"), row("other")])
-    assert also_trained_on(held_out, train, no_tools) == [2, 3]
+    assert find_leaked_lines(held_out, train, no_tools) == [2, 3]
 
 
 def test_val_split_keeps_repeats_together_unless_it_is_by_row(tmp_path):
