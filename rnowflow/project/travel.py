@@ -26,7 +26,7 @@ def packed(project: Project) -> Project:
 
 
 def moved(project: Project, folder: Path) -> Project:
-    """Return a copy that can be pickled, with all of its paths moved to `folder`."""
+    """Return a copy that can be pickled, with all of its paths under `folder`."""
 
     def new_path(path: Path) -> Path:
         return folder / path.relative_to(project.folder) if path.is_relative_to(project.folder) else path

@@ -165,7 +165,7 @@ write_project(Path(sys.argv[1]), rows=[{"prompt": "hi"}], config={"model": {"pat
 """
 
 
-def test_the_project_outlives_its_notebook_and_can_be_moved(tmp_path):
+def test_the_project_outlives_its_notebook_and_its_folder(tmp_path):
     notebook = tmp_path / "notebook"
     (notebook / "package").mkdir(parents=True)
     files = {
