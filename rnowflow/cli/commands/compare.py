@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument
 
-from rnowflow.cli import terminal
+from rnowflow.cli import completion, terminal
 from rnowflow.cli.commands.options import STORED_SCORE, Json
 
 if TYPE_CHECKING:
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-_Side = Annotated[str, Argument(help=STORED_SCORE)]
+_Side = Annotated[str, Argument(help=STORED_SCORE, autocompletion=completion.scores)]
 
 
 @app.command()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 from typer import Argument, Option
 
-from rnowflow.cli import terminal
+from rnowflow.cli import completion, terminal
 from rnowflow.cli.commands.options import Json, on_cluster
 from rnowflow.errors import Refused
 
@@ -25,7 +25,12 @@ _EXAMPLE_MESSAGES, _EXAMPLE_CHARACTERS = 4, 300
 def doctor(
     run: Annotated[
         str | None,
-        Argument(metavar="[RUN]", help="Or TRL's trainer_state.json. Default: last.", show_default=False),
+        Argument(
+            metavar="[RUN]",
+            help="Or TRL's trainer_state.json. Default: last.",
+            show_default=False,
+            autocompletion=completion.runs,
+        ),
     ] = None,
     symptom: Annotated[str | None, Option(help="Look up a problem or a question in words, without a run.")] = None,
     as_json: Json = False,

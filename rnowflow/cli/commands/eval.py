@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from rnowflow.cli import terminal
+from rnowflow.cli import completion, terminal
 from rnowflow.cli.commands.options import ApiUrl, Context, Folder, Json, Model, Overrides, assignments
 
 if TYPE_CHECKING:
@@ -28,7 +28,10 @@ def evaluate(
     model: Model = None,
     api_url: ApiUrl = None,
     file: Annotated[Path | None, Option(help="Default: the held-out rows, or else the training rows.")] = None,
-    eval_id: Annotated[str | None, Option(help="Repeat a saved eval, with its rows and settings.")] = None,
+    eval_id: Annotated[
+        str | None,
+        Option(help="Repeat a saved eval, with its rows and settings.", autocompletion=completion.evals),
+    ] = None,
     max_samples: Annotated[
         int | None, Option("-n", "--max-samples", min=1, help="Score only this many entries.")
     ] = None,

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from rnowflow.cli import terminal
+from rnowflow.cli import completion, terminal
 
 app = typer.Typer()
 
@@ -14,7 +14,8 @@ app = typer.Typer()
 @app.command()
 def report(
     runs: Annotated[
-        list[str] | None, Argument(metavar="[RUN]...", help="Default: last.", show_default=False)
+        list[str] | None,
+        Argument(metavar="[RUN]...", help="Default: last.", show_default=False, autocompletion=completion.runs),
     ] = None,
     output: Annotated[Path, Option("-o", "--output")] = Path("report.html"),
 ) -> int:
