@@ -84,6 +84,17 @@ def test_the_readme_links_to_every_page():
     assert linked == {page.name for page in ROOT.glob("docs/*.md")}
 
 
+@pytest.mark.slow
+def test_the_readmes_python_example_trains_and_evaluates(tiny_model):
+    (code,) = (code for language, code in code_blocks((ROOT / "README.md").read_text()) if language == "python")
+    code = code.replace('"smollm2-135m"', repr(str(tiny_model)))
+    code = code.replace('"trainer.max_steps": 10', '"trainer.max_steps": 1, "tracker": "none"')
+    Path("example.py").write_text(code)
+    trained, evaluated = subprocess.check_output([sys.executable, "example.py"], text=True).splitlines()
+    assert len(metrics(Path(trained.split()[0]))) == 1
+    assert 0 <= float(evaluated) <= 1
+
+
 def test_the_tutorial_goes_from_a_csv_to_a_merged_model(rnowflow, tiny_model, monkeypatch):
     tutorial = read_page("tutorial.md")
     monkeypatch.setattr("sys.stdin", io.StringIO("Hello"))
