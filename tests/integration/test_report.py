@@ -26,20 +26,20 @@ print(json.dumps(page.evaluate(json.loads(sys.stdin.readline()))))
 SEEN = """
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const first = document.querySelector(".browser");
-const tokens = () => all(".episode", first).map((one) => all(".token", one));
+const tokens = () => all(".episode", first).map((episode) => all(".token", episode));
 function choose(name, value) {
   const select = first.querySelector(`[name=${name}]`);
   select.value = value;
   select.dispatchEvent(new Event("change"));
-  return tokens().map((some) => some.map((token) => Number(token.title)));
+  return tokens().map((episode) => episode.map((token) => Number(token.title)));
 }
 ({
   title: document.title,
   foreign: all("img").length + performance.getEntriesByType("resource").length,
   text: document.querySelector("main").innerText,
   lines: all(".curve")[0].querySelectorAll("polyline").length,
-  marks: all(".mark-name").map((one) => one.textContent),
-  replies: tokens().map((some) => some.map((token) => token.textContent).join("")),
+  marks: all(".mark-name").map((mark) => mark.textContent),
+  replies: tokens().map((episode) => episode.map((token) => token.textContent).join("")),
   colours: [...new Set(tokens().flat().map((token) => token.style.background))].length,
   advantages: choose("colour", 0),
   kls: choose("colour", 1),
@@ -78,12 +78,16 @@ def test_the_page_shows_curves_findings_and_coloured_tokens_and_no_markup(
     assert any(MARKUP in reply for reply in seen["replies"])
     assert seen["colours"] > 4
     assert seen["advantages"] != seen["kls"] != seen["later"]
-    stored = [advantage for one in rollouts(tmp_path / "one") for advantage in one["advantages"]]
-    assert all(min(abs(value - one) for one in stored) < 1e-3 for some in seen["advantages"] for value in some)
+    stored = [advantage for rollout in rollouts(tmp_path / "one") for advantage in rollout["advantages"]]
+    assert all(
+        min(abs(value - advantage) for advantage in stored) < 1e-3
+        for episode in seen["advantages"]
+        for value in episode
+    )
 
 
 def test_only_a_report_is_replaced(rnowflow, project):
-    rnowflow("-d", project, "trainer.max_steps=1")
+    rnowflow("-d", project, "trainer.max_steps=1", "rollout.reward_workers=1")
     for _ in range(2):
         rnowflow("report")
     assert "is not a report" in rnowflow("report", "-o", project / "rewards.py", status=2).err
@@ -91,7 +95,7 @@ def test_only_a_report_is_replaced(rnowflow, project):
 
 def test_unlike_held_out_scores_never_share_a_curve(rnowflow, project, tmp_path):
     (project / "eval.jsonl").write_text(jsonl([row("held out")]))
-    rnowflow("-d", project, "trainer.max_steps=1", "run.dir=one")
+    rnowflow("-d", project, "trainer.max_steps=1", "rollout.reward_workers=1", "run.dir=one")
 
     def with_other_rewards(run, *steps):
         for file in (tmp_path / run / f"evals/step-{step:06d}.json" for step in steps):
@@ -107,7 +111,7 @@ def test_unlike_held_out_scores_never_share_a_curve(rnowflow, project, tmp_path)
         shutil.copytree(tmp_path / "one", tmp_path / copy)
     with_other_rewards("edited", 1)
     assert [len(run["curves"]["held out: pass@1"]) for run in described("one", "alike")] == [2, 2]
-    one, edited = described("one", "edited")
-    assert not {name for name in one["curves"] if "held out" in name} & edited["curves"].keys()
+    original, edited = described("one", "edited")
+    assert not {name for name in original["curves"] if "held out" in name} & edited["curves"].keys()
     assert [step for step, _ in edited["curves"]["held out as in edited: pass@1"]] == [1]
     assert "1 failed" in edited["notes"]["held out as in edited: pass@1"][0]

@@ -15,7 +15,8 @@ from rnowflow.learner.optimizer import Optimizer
 from rnowflow.project.load import DEMO, load_settings
 from rnowflow.registry import Offer, registry
 from tests.support.agents import write_agent
-from tests.support.projects import REWARDS, jsonl, metrics, rollouts, row, weights, write_project
+from tests.support.projects import jsonl, metrics, rollouts, row, weights
+from tests.support.runs import reward_returning, write_one_worker_project
 
 SETTINGS = {
     f"{section}.{key}": value
@@ -78,22 +79,27 @@ FAULTS = {
 }
 
 
-def drawn(changes=None, steps=60, seed=0):
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    return write_one_worker_project(tmp_path / "project", tiny_model)
+
+
+def simulated_chart(changes=None, steps=60, seed=0):
     """Each metric is a level, or levels that it passes through. Rewards are noisy."""
     curves, rng = HEALTHY | (changes or {}), random.Random(seed)
     before, after = curves.pop("held_out", (0.1, 0.7))
 
     def level(key, share):
         levels = curves[key] if isinstance(curves[key], tuple) else (curves[key],) * 2
-        at, rest = divmod(share * (len(levels) - 1), 1)
-        value = levels[int(at)] * (1 - rest) + levels[int(at) + 1] * rest
+        index, rest = divmod(share * (len(levels) - 1), 1)
+        value = levels[int(index)] * (1 - rest) + levels[int(index) + 1] * rest
         return value + (rng.gauss(0, 0.05) if key.startswith(("reward/mean", "rewards/")) else 0)
 
-    rows = [{"step": at + 1} | {key: level(key, at / steps) for key in curves} for at in range(steps)]
+    rows = [{"step": index + 1} | {key: level(key, index / steps) for key in curves} for index in range(steps)]
     return Chart(rows, SETTINGS, [(0, {"reward/mean": before, "entries": 99}), (steps, {"reward/mean": after})])
 
 
-def found(chart):
+def finding_ids(chart):
     diagnosis = diagnose(chart, rules())
     assert not [why for why in diagnosis.unsupported.values() if "failed" in why]
     return [finding["id"] for finding in diagnosis.findings]
@@ -101,26 +107,39 @@ def found(chart):
 
 @pytest.mark.parametrize("name", rules())
 def test_each_rule_ranks_first_on_its_own_fault_with_a_source_and_overrides_that_work(name):
-    first = diagnose(drawn(FAULTS[name]), rules()).findings[0]
+    first = diagnose(simulated_chart(FAULTS[name]), rules()).findings[0]
     assert (first["id"], first["source"]["url"][:8]) == (name, "https://")
-    if overrides := [one for cause in first["causes"] for one in cause["overrides"]]:
+    if overrides := [override for cause in first["causes"] for override in cause["overrides"]]:
         load_settings(DEMO, overrides)
 
 
 @pytest.mark.parametrize("seed", range(10))
 def test_nothing_is_found_in_a_run_that_learns_or_has_converged(seed):
     converged = dict.fromkeys(FLAT, (0.1, 1, 1, 1)) | {"entropy": (1.5, 0, 0), "groups/no_spread": (0, 4, 4, 4)}
-    assert found(drawn(seed=seed)) == found(drawn(converged | {"length/mean": (100, 5, 5)}, seed=seed)) == []
+    assert (
+        finding_ids(simulated_chart(seed=seed))
+        == finding_ids(simulated_chart(converged | {"length/mean": (100, 5, 5)}, seed=seed))
+        == []
+    )
 
 
 def test_distillation_without_rewards_is_not_judged_by_them():
-    rows = drawn({"reward/mean": 0, "length/mean": (100, 5, 5), "entropy": (2, 0, 0), "groups/no_spread": 4}).rows
-    assert found(Chart([{k: v for k, v in one.items() if k != "rewards/main"} for one in rows], SETTINGS)) == []
+    rows = simulated_chart(
+        {"reward/mean": 0, "length/mean": (100, 5, 5), "entropy": (2, 0, 0), "groups/no_spread": 4}
+    ).rows
+    assert (
+        finding_ids(
+            Chart(
+                [{key: value for key, value in step.items() if key != "rewards/main"} for step in rows], SETTINGS
+            )
+        )
+        == []
+    )
 
 
 @pytest.mark.parametrize(("reward", "kind"), [(0, "too hard"), (1, "too easy")])
 def test_too_hard_and_too_easy_are_told_apart(reward, kind):
-    chart = drawn(dict.fromkeys(FLAT, reward) | {"groups/no_spread": 4, "held_out": (reward, reward)})
+    chart = simulated_chart(dict.fromkeys(FLAT, reward) | {"groups/no_spread": 4, "held_out": (reward, reward)})
     finding = diagnose(chart, rules()).findings[0]
     assert kind in finding["evidence"]
     assert kind in finding["causes"][0]["cause"]
@@ -128,18 +147,18 @@ def test_too_hard_and_too_easy_are_told_apart(reward, kind):
 
 @pytest.mark.parametrize("seed", range(40))
 def test_no_rule_fails_on_a_run_with_gaps(seed):
-    rng, chart = random.Random(seed), drawn(random.Random(seed).choice(list(FAULTS.values())))
+    rng, chart = random.Random(seed), simulated_chart(random.Random(seed).choice(list(FAULTS.values())))
     gone = set(rng.sample(sorted(HEALTHY.keys() - {"epoch", "episodes/total", "groups/total"}), 4))
     rows = [
         {
             key: None if key != "step" and rng.random() < 0.2 else value
-            for key, value in one.items()
+            for key, value in step.items()
             if key not in gone
         }
         | {"epoch": 1}
-        for one in chart.rows[: rng.choice([0, 1, 2, 9, 60])]
+        for step in chart.rows[: rng.choice([0, 1, 2, 9, 60])]
     ]
-    found(Chart(rows, SETTINGS))
+    finding_ids(Chart(rows, SETTINGS))
 
 
 def test_a_series_tells_a_trend_from_noise():
@@ -175,6 +194,7 @@ def test_a_symptom_that_matches_nothing_lists_what_is_known(rnowflow):
     assert "https://" in rnowflow("doctor", "--symptom", "NaN").out
 
 
+@pytest.mark.slow
 def test_trls_own_state_is_read_and_what_it_cannot_support_is_named(rnowflow, tiny_model):
     import datasets
     import trl
@@ -188,31 +208,30 @@ def test_trls_own_state_is_read_and_what_it_cannot_support_is_named(rnowflow, ti
         datasets.Dataset.from_list([{"prompt": "hello"}] * 5),
     ).train()
     report = rnowflow("doctor", "trl", "--json").json
-    assert {one["id"] for one in report["findings"]} == {"zero-variance", "truncation"}
-    assert not any(one["overrides"] for one in report["findings"])
+    assert {finding["id"] for finding in report["findings"]} == {"zero-variance", "truncation"}
+    assert not any(finding["overrides"] for finding in report["findings"])
     assert {"contamination", "reward-errors", "judge-inconsistent"} < report["unsupported"].keys()
     assert "Not checked" in rnowflow("doctor", "trl/checkpoint-5/trainer_state.json").out
     assert "is not a trainer_state.json" in rnowflow("doctor", "trl/checkpoint-5/config.json", status=2).err
 
 
-def returning(expression):
-    return f"{REWARDS.partition('    return')[0]}    import random\n    return {expression}\n"
-
-
 def test_a_real_run_warns_once_and_is_explained(rnowflow, tmp_path, tiny_model):
     files = {"eval.jsonl": jsonl([row("Question  1")])}
-    write_project(
-        tmp_path, tiny_model, rewards=returning("random.random() / (random.random() < 0.7)"), files=files
+    write_one_worker_project(
+        tmp_path,
+        tiny_model,
+        rewards="import random\n" + reward_returning("random.random() / (random.random() < 0.7)"),
+        files=files,
     )
-    said = (
+    output = (
         rnowflow("run.dir=run", "doctor.rescore_share=1").err
         + rnowflow("resume", "run", "trainer.num_epochs=2").err
     )
-    assert [said.count(f"[{name}]") for name in ("contamination", "reward-errors", "judge-inconsistent")] == [
+    assert [output.count(f"[{name}]") for name in ("contamination", "reward-errors", "judge-inconsistent")] == [
         1
     ] * 3
 
-    findings = {one["id"]: one for one in rnowflow("doctor", "run", "--json").json["findings"]}
+    findings = {finding["id"]: finding for finding in rnowflow("doctor", "run", "--json").json["findings"]}
     assert findings["contamination"]["example"]["line"] == 2
     assert "ZeroDivisionError" in findings["reward-errors"]["causes"][0]["observed"]
     assert findings["truncation"]["overrides"] == ["rollout.max_tokens=24"]
@@ -223,8 +242,8 @@ def test_a_short_run_is_not_called_healthy_and_records_its_advantages(rnowflow, 
     rnowflow("-d", project, "run.dir=run", "trainer.max_steps=2")
     assert "too short to judge" in rnowflow("doctor", "run").out
     group = rollouts(tmp_path / "run")[:4]
-    assert max(group, key=lambda one: one["total"])["advantages"] > 0
-    assert sum(one["advantages"] for one in group) == pytest.approx(0, abs=1e-6)
+    assert max(group, key=lambda rollout: rollout["total"])["advantages"] > 0
+    assert sum(rollout["advantages"] for rollout in group) == pytest.approx(0, abs=1e-6)
 
 
 @pytest.fixture
@@ -233,17 +252,18 @@ def overflowing(monkeypatch):
     step, calls = Optimizer.step, []
 
     def install(*bad):
-        def spoiled(optimizer, pace):
-            calls.append(pace)
+        def spoiled(optimizer, lr_scale):
+            calls.append(lr_scale)
             if len(calls) in bad:
                 optimizer.weights[0].grad.fill_(math.inf)
-            return step(optimizer, pace)
+            return step(optimizer, lr_scale)
 
         monkeypatch.setattr(Optimizer, "step", spoiled)
 
     return install
 
 
+@pytest.mark.slow
 def test_a_guard_rolls_back_to_before_the_fault_and_records_it(rnowflow, project, tmp_path, overflowing):
     run, guard = (
         tmp_path / "run",
@@ -266,8 +286,8 @@ def test_a_guard_rolls_back_to_before_the_fault_and_records_it(rnowflow, project
 
 def test_rollbacks_are_bounded_and_no_bad_update_is_applied(rnowflow, project, tmp_path, overflowing):
     overflowing(1, 2, 3)
-    said = rnowflow("-d", project, "doctor.rollback_on=[non-finite]", "run.dir=run", status=1).out
-    assert "A guard stopped the run after step 1" in said
+    output = rnowflow("-d", project, "doctor.rollback_on=[non-finite]", "run.dir=run", status=1).out
+    assert "A guard stopped the run after step 1" in output
     actions = json.loads(Path("run/run.json").read_text())["actions"]
     assert [action["action"] for action in actions] == ["rollback", "rollback", "stop"]
     start, end = (Path(f"run/checkpoints/step-00000{n}/adapter_model.safetensors").read_bytes() for n in (0, 1))
@@ -305,7 +325,7 @@ def test_a_rehearsal_reports_the_signal_and_the_cost_and_leaves_no_run(rnowflow,
     assert (report["episodes"], report["spread"] > 0.5, report["truncated"] > 0.7) == (20, True, True)
     assert report["cost"] == pytest.approx(3 * report["step_seconds"])
     assert 0.1 < report["peak_gib"] < 20
-    assert {one["reply"]: one["reward"] for one in report["constants"][:2]} == {"": 0, "I don't know.": 1.5}
+    assert {probe["reply"]: probe["reward"] for probe in report["constants"][:2]} == {"": 0, "I don't know.": 1.5}
     assert any("can be gamed" in warning for warning in report["warnings"])
     assert not (project / "runs").exists()
 
@@ -314,6 +334,6 @@ def test_a_rehearsal_says_when_there_is_nothing_to_learn(rnowflow, tmp_path, tin
     rewards = "@reward\ndef letters(args, messages): return get_response(messages) == args.metadata['answer']"
     rows = [row(str(n), metadata={"answer": "yes" if n else "no"}) for n in range(4)]
     write_agent(tmp_path, "@tool\ndef f(): ...", tiny_model, rewards=rewards, rows=rows)
-    said = rnowflow("check", "--rollouts").out
+    output = rnowflow("check", "--rollouts").out
     for warning in ("attempts seldom differ", "calls no tool", "always replying 'yes' earns 0.75"):
-        assert warning in said
+        assert warning in output

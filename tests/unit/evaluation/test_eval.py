@@ -9,6 +9,7 @@ import pytest
 from tests.support.endpoints import Answer, FakeEndpoint, chat
 from tests.support.projects import CONFIG, jsonl, metrics, row, weights, write_project
 
+ONE_WORKER = "rollout.reward_workers=1"
 REWARDS = """\
 from rnowflow import get_response, reward
 
@@ -36,9 +37,7 @@ def evaluate(rnowflow, tmp_path):
     def run(model, *arguments, status=0):
         with FakeEndpoint(model) as api:
             run.requests = api.requests
-            return rnowflow(
-                "eval", "-m", "hosted", "--api-url", api.url, "rollout.reward_workers=2", *arguments, status=status
-            )
+            return rnowflow("eval", "-m", "hosted", "--api-url", api.url, ONE_WORKER, *arguments, status=status)
 
     return run
 
@@ -93,6 +92,7 @@ def test_bad_flags_are_refused(arguments, evaluate):
     assert not evaluate.requests
 
 
+@pytest.mark.slow
 def test_an_eval_stops_at_its_budget(evaluate):
     arguments, replies = ("--max-billing", 5, "-n", 9, "--json"), iter([chat("no")])
     result = evaluate(lambda _: next(replies, Answer(delay=60)), *arguments, "runtime.price_per_hour=3600")
@@ -102,6 +102,7 @@ def test_an_eval_stops_at_its_budget(evaluate):
     assert "--max-billing is ignored" in evaluate(knowing(1), "--max-billing", 0, "-n", 1).err
 
 
+@pytest.mark.slow
 def test_a_saved_eval_keeps_its_rows_and_settings_and_pairs_with_its_repeats(evaluate, rnowflow):
     first = evaluate(knowing(10), "-n", 30, "--pass4", "--json").json
     asked = sorted(json.dumps(request.body) for request in evaluate.requests)
@@ -109,7 +110,7 @@ def test_a_saved_eval_keeps_its_rows_and_settings_and_pairs_with_its_repeats(eva
     Path("config.yml").write_text("broken")
     ids = [evaluate(knowing(below), "--eval-id", first["id"], "--json").json["id"] for below in (12, 35)]
     assert sorted(json.dumps(request.body) for request in evaluate.requests) == asked
-    assert {one["id"] for one in rnowflow("evals", "--json").json} == {first["id"], *ids}
+    assert {saved["id"] for saved in rnowflow("evals", "--json").json} == {first["id"], *ids}
 
     assert "is noise" in rnowflow("compare", first["id"], ids[0]).out
     assert "B is worse than A in pass@1 on 30 entries" in rnowflow("compare", ids[1], first["id"]).out
@@ -122,14 +123,14 @@ def test_a_saved_eval_keeps_its_rows_and_settings_and_pairs_with_its_repeats(eva
 
 def test_compare_says_what_it_could_not_pair(evaluate, rnowflow):
     Path("other.jsonl").write_text(jsonl([question(99)]))
-    everything, some, other = (
+    everything, subset, disjoint = (
         evaluate(knowing(9), *arguments, "--json").json["id"]
         for arguments in ([], ["-n", 5, "-t", 1], ["--file", "other.jsonl"])
     )
-    said = rnowflow("compare", everything, some).err
-    assert "Only the 5 that both have" in said
-    assert "differ in their temperatures" in said
-    assert "no entry and measure in common" in rnowflow("compare", everything, other, status=2).err
+    output = rnowflow("compare", everything, subset).err
+    assert "Only the 5 that both have" in output
+    assert "differ in their temperatures" in output
+    assert "no entry and measure in common" in rnowflow("compare", everything, disjoint, status=2).err
     assert "rnowflow eval -m" in rnowflow("compare", everything, "smollm2-135m", status=2).err
 
 
@@ -143,23 +144,24 @@ def test_a_secret_in_a_row_is_not_saved_but_comes_back(evaluate):
 
 
 def test_saved_evals_run_during_training_and_leave_it_as_it_was(rnowflow, project, tiny_model, tmp_path):
-    exam = write_project(tmp_path / "exam", tiny_model, rewards=REWARDS, rows=[question(1), question(2)])
-    saved = rnowflow("eval", "-d", exam, "--json").json
-    rnowflow("run", "-d", project, "run.dir=plain")
+    eval_project = write_project(tmp_path / "exam", tiny_model, rewards=REWARDS, rows=[question(1), question(2)])
+    saved = rnowflow("eval", "-d", eval_project, ONE_WORKER, "--json").json
+    rnowflow("run", "-d", project, ONE_WORKER, "run.dir=plain")
 
     wanted = f"evals: [{{eval_id: {saved['id']}, step: 2, name: my exam, pass4: true}}]\n"
     (project / "config.yml").write_text(CONFIG.replace("{model}", str(tiny_model)) + wanted)
-    assert "my-exam  pass@1 0  pass@4 0" in rnowflow("run", "-d", project, "run.dir=run").err
+    assert "my-exam  pass@1 0  pass@4 0" in rnowflow("run", "-d", project, ONE_WORKER, "run.dir=run").err
     first, _ = (json.loads(file.read_text()) for file in sorted(Path("run/evals/my-exam").iterdir()))
     assert first["samples"] == saved["samples"]
     assert first["temperatures"] == {"pass@1": 0.2, "pass@4": 0.6}
     assert weights(tmp_path / "run") == weights(tmp_path / "plain")
 
 
+@pytest.mark.slow
 def test_supervised_training_samples_for_its_evals_from_the_present_weights(
     rnowflow, project, tiny_model, tmp_path
 ):
-    saved = rnowflow("eval", "-d", project, "-t", 0, "--json").json
+    saved = rnowflow("eval", "-d", project, ONE_WORKER, "-t", 0, "--json").json
     lesson = {"messages": [*row()["messages"], {"role": "assistant", "content": "aaaaaaaa"}]}
     write_project(tmp_path / "lessons", tiny_model, rows=[lesson] * 8)
     rnowflow("run", "-d", "lessons", "algo=sft", "run.dir=run", f"evals=[{{eval_id:{saved['id']},step:4,name:e}}]")
@@ -170,22 +172,23 @@ def test_supervised_training_samples_for_its_evals_from_the_present_weights(
 
 
 @pytest.mark.parametrize(
-    ("wanted", "said"),
+    ("wanted", "message"),
     [
         ("{eval_id: abc, step: 1}", "config.yml:16: evals: there is no saved eval 'abc'"),
         ("{eval_id: abc, step: 1, pas4: true}", "did you mean 'pass4'"),
         ("{eval_id: abc}", "evals.0.step is missing"),
     ],
 )
-def test_faults_in_evals_are_placed_and_do_not_stand_in_the_way_of_eval(wanted, said, evaluate, rnowflow):
+def test_faults_in_evals_are_placed_and_do_not_stand_in_the_way_of_eval(wanted, message, evaluate, rnowflow):
     Path("config.yml").write_text(f"{CONFIG}evals:\n  - {wanted}\n".replace("{model}", "a/b"))
-    assert said in rnowflow("check", status=2).err
+    assert message in rnowflow("check", status=2).err
     evaluate(knowing(1), "-n", 1)
 
 
+@pytest.mark.slow
 def test_a_runs_own_held_out_results_can_be_compared(rnowflow, project):
     (project / "eval.jsonl").write_text(jsonl(row(f"held out {n}") for n in range(3)))
-    rnowflow("run", "-d", project)
+    rnowflow("run", "-d", project, ONE_WORKER)
     assert rnowflow("compare", "last@0", "last", "--json").json["measures"]["reward/mean"]["entries"] == 3
     again = rnowflow("eval", "-m", "last", "-t", 0, "--json").json["id"]
     assert "score the same" in rnowflow("compare", "last", again).out

@@ -47,12 +47,12 @@ def evaluate(rnowflow, tmp_path):
 
 
 def test_failed_episodes_count_against_the_model_and_can_be_read(evaluate, rnowflow):
-    said = evaluate(["7"] * 4 + ["I refuse"] * 14 + ["divide", "8"], "--json")
-    result = said.json
+    output = evaluate(["7"] * 4 + ["I refuse"] * 14 + ["divide", "8"], "--json")
+    result = output.json
     assert [result[name] for name in ("pass@1", "reward/mean", "rewards/seven")] == [0.2] * 3
     assert (result["episodes"], result["failed"], result["errors"]) == (20, 15, 0)
     assert list(result["failures"].values()) == [14, 1]
-    assert (said.err.count("ValueError: invalid literal"), said.err.count("ZeroDivisionError: ")) == (1, 1)
+    assert (output.err.count("ValueError: invalid literal"), output.err.count("ZeroDivisionError: ")) == (1, 1)
 
     honest = evaluate(["7"] * 12 + ["8"] * 8, "--json").json
     compared = rnowflow("compare", honest["id"], result["id"]).out
@@ -65,7 +65,9 @@ def test_failed_episodes_count_against_the_model_and_can_be_read(evaluate, rnowf
     assert episodes[0]["messages"][-1]["content"] == "I refuse"
     shown = rnowflow("episodes", result["id"], "-n", 1).out
     assert all(text in shown for text in ("15 failed, 1 wrong, 4 passed", "I refuse", "rewards.py", "1 of 20"))
-    assert [one["line"] for one in rnowflow("episodes", result["id"], "--only", "wrong", "--json").json] == [20]
+    assert [
+        episode["line"] for episode in rnowflow("episodes", result["id"], "--only", "wrong", "--json").json
+    ] == [20]
     assert "did you mean 'wrong'" in rnowflow("episodes", result["id"], "--only", "wron", status=2).err
 
 
@@ -74,11 +76,11 @@ def test_an_eval_that_loses_over_a_twentieth_of_its_episodes_has_no_score(evalua
     (scored,) = rnowflow("evals", "--json").json
     assert (scored["value"], scored["errors"]) == (1, 1)
 
-    said = evaluate(["outage"] * 2 + ["7"] * 18, "--json", status=1)
-    assert "pass@1" not in said.json
-    assert "the grader's host is down" in said.err
-    lost = said.json["id"]
-    assert [one["outcome"] for one in rnowflow("episodes", lost, "--json").json][:2] == ["lost"] * 2
+    output = evaluate(["outage"] * 2 + ["7"] * 18, "--json", status=1)
+    assert "pass@1" not in output.json
+    assert "the grader's host is down" in output.err
+    lost = output.json["id"]
+    assert [episode["outcome"] for episode in rnowflow("episodes", lost, "--json").json][:2] == ["lost"] * 2
     assert "no score: 2 left out" in rnowflow("evals").out
     assert "There is no score" in rnowflow("compare", scored["id"], lost, status=2).err
 
@@ -222,14 +224,15 @@ def letters(args, messages):
 """
 
 
+@pytest.mark.slow
 def test_a_run_compares_before_and_after_on_the_same_rows_and_rewards(rnowflow, project, capfd):
     held_out = [row("fine"), row("bad", metadata={"trouble": True})]
     (project / "eval.jsonl").write_text(jsonl(held_out))
     (project / "rewards.py").write_text(HELD_OUT_TROUBLE)
     (project / "outage").touch()
-    said = rnowflow("run", "-d", project, "run.dir=run", "trainer.max_steps=1", NO_WAITING, ONE_WORKER)
-    assert "after training: no score" in said.out
-    assert "accuracy" not in said.out
+    output = rnowflow("run", "-d", project, "run.dir=run", "trainer.max_steps=1", NO_WAITING, ONE_WORKER)
+    assert "after training: no score" in output.out
+    assert "accuracy" not in output.out
     assert "no score" in rnowflow("status").out
 
     (project / "outage").unlink()
@@ -246,9 +249,9 @@ def test_a_run_compares_before_and_after_on_the_same_rows_and_rewards(rnowflow, 
     shutil.copytree("run", "sweep/0")
     (project / "rewards.py").write_text(HELD_OUT_TROUBLE.replace("return 0 /", "return 1.0 or"))
     (project / "eval.jsonl").write_text(jsonl([*held_out, row("new")]))
-    said = rnowflow("resume", "run", "trainer.max_steps=2")
-    assert "3 entries): 100.0% before, 100.0% after" in said.out
-    assert "the rows differ; the rewards differ (rewards.py)" in said.err
+    output = rnowflow("resume", "run", "trainer.max_steps=2")
+    assert "3 entries): 100.0% before, 100.0% after" in output.out
+    assert "the rows differ; the rewards differ (rewards.py)" in output.err
     assert run.load_eval(0)["samples"][0]["messages"] == strict["samples"][0]["messages"]
     assert strict in [json.loads(file.read_text()) for file in Path("run/superseded-evals").glob("*/*.json")]
 
@@ -265,6 +268,6 @@ def test_a_run_compares_before_and_after_on_the_same_rows_and_rewards(rnowflow, 
 
     with Path("run/metrics.jsonl").open("a") as file:
         file.write("damaged\n")
-    said = rnowflow("status")
-    assert "metrics.jsonl" in said.err
-    assert "pass@1 1.000 at step 2" in said.out
+    output = rnowflow("status")
+    assert "metrics.jsonl" in output.err
+    assert "pass@1 1.000 at step 2" in output.out

@@ -88,9 +88,9 @@ def test_pairing_finds_a_gain_that_the_two_intervals_hide():
         {str(n): {"pass@1": float(n < passed), "loss/entry": -passed} for n in range(100)} for passed in (45, 55)
     )
     assert interval("pass@1", [1] * 45 + [0] * 55)[1] > interval("pass@1", [1] * 55 + [0] * 45)[0]
-    assert [one.verdict for one in compare(a, b).values()] == ["better", "better"]
-    assert [one.verdict for one in compare(b, a).values()] == ["worse", "worse"]
-    assert [one.verdict for one in compare(a, a).values()] == ["noise", "noise"]
+    assert [difference.verdict for difference in compare(a, b).values()] == ["better", "better"]
+    assert [difference.verdict for difference in compare(b, a).values()] == ["worse", "worse"]
+    assert [difference.verdict for difference in compare(a, a).values()] == ["noise", "noise"]
     nothing, everything = ({str(n): {"pass@1": value} for n in range(10)} for value in (0, 1))
     assert compare(nothing, everything)["pass@1"].interval[1] == 1
     assert paired_interval([0] * 3, [1] * 3)[0] < 0, "three entries prove nothing"

@@ -50,6 +50,7 @@ def test_a_fingerprint_samples_every_tensor_and_ignores_the_sharding(tmp_path, m
     assert sum(read) < 2**18
 
 
+@pytest.mark.slow
 def test_a_moved_base_is_found_again_and_other_weights_are_refused(rnowflow, tiny_model, tmp_path):
     write_project(tmp_path / "old", "base", rows=LESSONS, config=SFT)
     shutil.copytree(tiny_model, "old/base")
@@ -159,8 +160,8 @@ def test_a_run_keeps_to_its_commit_after_the_hub_moves_on(rnowflow, hub, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("options", "said"), [({"revision": "v1"}, "is for a Hub model"), ({"base": "."}, "is for an adapter")]
+    ("options", "message"), [({"revision": "v1"}, "is for a Hub model"), ({"base": "."}, "is for an adapter")]
 )
-def test_keys_that_would_have_no_effect_are_refused(options, said, tiny_model):
-    with pytest.raises(Refused, match=said):
+def test_keys_that_would_have_no_effect_are_refused(options, message, tiny_model):
+    with pytest.raises(Refused, match=message):
         resolve_model(str(tiny_model), [Path()], **options)

@@ -34,7 +34,7 @@ def killed_at(monkeypatch):
     def block(nth):
         changes = itertools.count()
 
-        def mortal(function):
+        def killable(function):
             def call(*arguments, **options):
                 if next(changes) >= nth:
                     raise Killed
@@ -44,7 +44,7 @@ def killed_at(monkeypatch):
 
         with monkeypatch.context() as patch, suppress(Killed):
             for name in ("mkdir", "rename", "replace", "unlink", "rmdir", "utime"):
-                patch.setattr(os, name, mortal(getattr(os, name)))
+                patch.setattr(os, name, killable(getattr(os, name)))
             yield
 
     monkeypatch.setattr(atomic, "sync", lambda path: None)
@@ -137,7 +137,7 @@ def test_metrics_that_were_mended_in_an_editor_are_read(tmp_path):
 
 def test_no_damaged_file_of_a_run_gives_a_traceback_or_hides_the_other_runs(rnowflow, project, tmp_path):
     (project / "eval.jsonl").write_text((project / "train.jsonl").read_text().partition("\n")[0])
-    rnowflow("run", "-d", project, "run.dir=run", "trainer.max_steps=1")
+    rnowflow("run", "-d", project, "run.dir=run", "trainer.max_steps=1", "rollout.reward_workers=1")
     make_run(tmp_path / "sound", steps=1).add_to_index()
     readers = {
         "run.json": ["status", "run"],

@@ -41,7 +41,9 @@ def test_a_stored_eval_is_repeated_and_compared(version, rnowflow, tmp_path):
     shutil.copytree(STORED / f"format-{version}", tmp_path, dirs_exist_ok=True)
     again = rnowflow("eval", "--eval-id", "eval", "-m", "run", "--json").json
     measures = rnowflow("compare", "eval", again["id"], "--json").json["measures"]
-    assert {name: one["difference"] for name, one in measures.items()} == dict.fromkeys(again["intervals"], 0)
+    assert {name: difference["difference"] for name, difference in measures.items()} == dict.fromkeys(
+        again["intervals"], 0
+    )
     assert "pass@4" in measures
 
 

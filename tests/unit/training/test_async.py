@@ -9,22 +9,34 @@ from rnowflow.learner.learner import Learner
 from rnowflow.rollouts.groups import Rollouts
 from rnowflow.utils.tasks import finishing
 from rnowflow_plugins.engines.torch.sampler import TorchSampler
-from tests.support.projects import REWARDS, metrics, rollouts, row, write_project
+from tests.support.projects import REWARDS, metrics, rollouts, row
+from tests.support.runs import train_shared_run, write_one_worker_project
 
 ROWS = [row(f"question {index}") for index in range(15)]
 
 
 @pytest.fixture
 def project(tmp_path, tiny_model):
-    return write_project(tmp_path / "project", tiny_model, rows=ROWS)
+    return write_one_worker_project(tmp_path / "project", tiny_model, rows=ROWS)
 
 
 def entries(run):
-    return [[one["entry"] for one in rollouts(run, step["step"]) if one["sample"] == 0] for step in metrics(run)]
+    return [
+        [rollout["entry"] for rollout in rollouts(run, step["step"]) if rollout["sample"] == 0]
+        for step in metrics(run)
+    ]
 
 
-@pytest.mark.parametrize("bound", [1, 3])
-def test_sampling_runs_ahead_up_to_the_bound_and_no_further(bound, rnowflow, project, tmp_path, monkeypatch):
+@pytest.fixture(scope="module")
+def synchronous(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("synchronous") / "project"
+    return train_shared_run(write_one_worker_project(folder, tiny_model, rows=ROWS))
+
+
+@pytest.mark.parametrize("bound", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_sampling_runs_ahead_up_to_the_bound_and_no_further(
+    bound, rnowflow, project, tmp_path, monkeypatch, synchronous
+):
     group, update, updates, leads = Rollouts.group, Learner.update, [], []
 
     async def counted_update(*arguments):
@@ -35,19 +47,18 @@ def test_sampling_runs_ahead_up_to_the_bound_and_no_further(bound, rnowflow, pro
         leads.append(step - 1 - len(updates))
         return group(self, entry, size, step, temperature)
 
-    rnowflow("-d", project, "run.dir=sync")
     monkeypatch.setattr(Learner, "update", counted_update)
     monkeypatch.setattr(Rollouts, "group", noted_group)
     rnowflow("-d", project, "run.dir=run", f"rollout.max_staleness={bound}")
     run = tmp_path / "run"
     assert max(leads) == bound
     assert len(leads) == len(ROWS)
-    assert entries(run) == entries(tmp_path / "sync")
+    assert entries(run) == entries(synchronous)
     for step in metrics(run):
         lags = [
             step["step"] - 1 - version
-            for one in rollouts(run, step["step"])
-            for version in one["segments"][0]["versions"]
+            for rollout in rollouts(run, step["step"])
+            for version in rollout["segments"][0]["versions"]
         ]
         assert 0 <= min(lags) <= max(lags) == step["staleness/max"] <= bound
         assert step["staleness/dropped"] == 0
@@ -56,6 +67,7 @@ def test_sampling_runs_ahead_up_to_the_bound_and_no_further(bound, rnowflow, pro
     assert max(step["staleness/max"] for step in metrics(run)) == bound
 
 
+@pytest.mark.slow
 def test_stale_tokens_are_weighted_by_how_much_their_probability_has_changed(rnowflow, project, tmp_path):
     settings = "-d", project, "rollout.max_staleness=1", "trainer.max_steps=2", "trainer.learning_rate=0.1"
     rnowflow(*settings, "run.dir=corrected")
@@ -69,28 +81,29 @@ def test_stale_tokens_are_weighted_by_how_much_their_probability_has_changed(rno
 def test_tokens_past_the_bound_are_dropped_and_counted(rnowflow, project, tmp_path, monkeypatch):
     generate = TorchSampler.generate
 
-    async def some_lag(sampler, request):
+    async def lag_sometimes(sampler, request):
         completion = await generate(sampler, request)
         return type(completion)(**vars(completion) | ({"version": 0} if request.seed % 3 == 0 else {}))
 
-    monkeypatch.setattr(TorchSampler, "generate", some_lag)
-    said = rnowflow("-d", project, "run.dir=run", "rollout.max_staleness=1").err
-    assert "2 steps old, and rollout.max_staleness is 1" in said
+    monkeypatch.setattr(TorchSampler, "generate", lag_sometimes)
+    output = rnowflow("-d", project, "run.dir=run", "rollout.max_staleness=1").err
+    assert "2 steps old, and rollout.max_staleness is 1" in output
     steps = metrics(tmp_path / "run")
     for step in steps:
         played = rollouts(tmp_path / "run", step["step"])
-        dropped = [one for one in played if one["ended"] == "stale"]
-        assert step["staleness/dropped"] == sum(len(one["segments"][0]["sampled"]) for one in dropped)
+        dropped = [rollout for rollout in played if rollout["ended"] == "stale"]
+        assert step["staleness/dropped"] == sum(len(rollout["segments"][0]["sampled"]) for rollout in dropped)
         assert step["tokens/trained"] == step["tokens/sampled"] - step["staleness/dropped"]
-        assert not any("advantages" in one for one in dropped)
+        assert not any("advantages" in rollout for rollout in dropped)
     assert [bool(step["staleness/dropped"]) for step in steps[:3]] == [False, False, True]
-    assert "staleness" in [one["id"] for one in rnowflow("doctor", "run", "--json").json["findings"]]
+    assert "staleness" in [finding["id"] for finding in rnowflow("doctor", "run", "--json").json["findings"]]
 
 
+@pytest.mark.slow
 def test_resampling_and_resuming_take_every_row_once(rnowflow, tmp_path, tiny_model):
     rewards = REWARDS.replace("    return", "    if args.metadata['flat']:\n        return 0\n    return")
     rows = [row(f"question {index}", metadata={"flat": index % 3 == 0}) for index in range(15)]
-    project = write_project(tmp_path / "project", tiny_model, rows=rows, rewards=rewards)
+    project = write_one_worker_project(tmp_path / "project", tiny_model, rows=rows, rewards=rewards)
     rnowflow("-d", project, "algo=dapo", "rollout.max_staleness=2", "run.dir=run", "trainer.max_steps=2")
     rnowflow("resume", "run", "~trainer.max_steps")
     drawn = entries(tmp_path / "run")
@@ -98,6 +111,7 @@ def test_resampling_and_resuming_take_every_row_once(rnowflow, tmp_path, tiny_mo
     assert max(map(len, drawn)) > 2
 
 
+@pytest.mark.slow
 def test_an_eval_scores_the_weights_of_its_own_step(rnowflow, project, tmp_path):
     rnowflow(
         "-d",

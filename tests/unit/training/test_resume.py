@@ -1,4 +1,4 @@
-"""However a run is broken off, it ends where an unbroken one does."""
+"""However a run is interrupted, it resumes to the same result as an uninterrupted one."""
 
 import errno
 import json
@@ -16,6 +16,7 @@ import pytest
 
 from rnowflow.learner.learner import Learner
 from rnowflow.runs.folder import RunFolder
+from rnowflow.training.recorder import Recorder
 from rnowflow.training.stopping import stop_signals
 from tests.support.projects import (
     REWARDS,
@@ -26,8 +27,8 @@ from tests.support.projects import (
     row,
     wait_until,
     weights,
-    write_project,
 )
+from tests.support.runs import train_shared_run, write_one_worker_project
 
 TWO_EPOCHS = "trainer.num_epochs=2"
 
@@ -45,14 +46,19 @@ STALLING = REWARDS.replace(
 
 @pytest.fixture
 def project(tmp_path, tiny_model):
-    return write_project(tmp_path / "project", tiny_model, rewards=STALLING)
+    return write_one_worker_project(tmp_path / "project", tiny_model, rewards=STALLING)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("unbroken") / "project"
+    return train_shared_run(write_one_worker_project(folder, tiny_model, rewards=STALLING), TWO_EPOCHS)
 
 
 @pytest.fixture
-def assert_as_unbroken(rnowflow, project, tmp_path):
+def assert_as_unbroken(unbroken, tmp_path):
     def check():
-        rnowflow("run", "-d", project, TWO_EPOCHS, "run.dir=unbroken")
-        run, unbroken = tmp_path / "run", tmp_path / "unbroken"
+        run = tmp_path / "run"
         assert weights(run) == weights(unbroken)
         assert metrics(run, timed=False) == metrics(unbroken, timed=False)
         assert [rollouts(run, step) for step in range(1, 7)] == [rollouts(unbroken, step) for step in range(1, 7)]
@@ -64,7 +70,7 @@ def assert_as_unbroken(rnowflow, project, tmp_path):
 def stalled(spawn, project):
     def start(*overrides):
         (project / "stall").touch()
-        process = spawn("run", "-d", project, TWO_EPOCHS, "run.dir=run", *overrides)
+        process = spawn("run", "-d", project, TWO_EPOCHS, "run.dir=run", "rollout.reward_workers=2", *overrides)
         wait_until(lambda: (project / "stalled").exists() or process.poll() is not None)
         assert process.poll() is None, process.stdout.read()
         (project / "stall").unlink()
@@ -77,7 +83,9 @@ def checkpoints(tmp_path):
     return sorted(path.name for path in (tmp_path / "run/checkpoints").iterdir())
 
 
-@pytest.mark.parametrize("step", [2, 3], ids=["inside an epoch", "at its end"])
+@pytest.mark.parametrize(
+    "step", [2, pytest.param(3, marks=pytest.mark.slow)], ids=["inside an epoch", "at its end"]
+)
 def test_resuming(step, rnowflow, project, assert_as_unbroken):
     rnowflow("run", "-d", project, TWO_EPOCHS, "run.dir=run", f"trainer.max_steps={step}")
     assert "has finished" in rnowflow("resume", "run").out
@@ -86,6 +94,7 @@ def test_resuming(step, rnowflow, project, assert_as_unbroken):
 
 
 @pytest.mark.parametrize("overrides", [["algo=ppo"], ["model.tuning=full", "model.dtype=bfloat16"]])
+@pytest.mark.slow
 def test_a_critic_and_full_weights_are_in_the_checkpoint(overrides, rnowflow, project, tmp_path):
     rnowflow("run", "-d", project, *overrides, "run.dir=unbroken")
     rnowflow("run", "-d", project, *overrides, "run.dir=run", "trainer.max_steps=1")
@@ -94,6 +103,7 @@ def test_a_critic_and_full_weights_are_in_the_checkpoint(overrides, rnowflow, pr
     assert metrics(tmp_path / "run", timed=False) == metrics(tmp_path / "unbroken", timed=False)
 
 
+@pytest.mark.slow
 def test_after_kill_9_no_child_is_left_and_resume_redoes_the_unsaved_steps(stalled, rnowflow, assert_as_unbroken):
     process = stalled("trainer.save_step=2")
     assert rnowflow("status", "--json").json[0]["state"] == "running"
@@ -110,6 +120,7 @@ def test_after_kill_9_no_child_is_left_and_resume_redoes_the_unsaved_steps(stall
     assert_as_unbroken()
 
 
+@pytest.mark.slow
 def test_a_run_saves_when_its_terminal_closes(rnowflow, project, tmp_path, assert_as_unbroken):
     (project / "stall").touch()
     window, terminal = pty.openpty()
@@ -123,7 +134,7 @@ def test_a_run_saves_when_its_terminal_closes(rnowflow, project, tmp_path, asser
     with subprocess.Popen(command, **streams, start_new_session=True, preexec_fn=own_the_terminal) as process:
         os.close(terminal)
         while not (project / "stalled").exists():
-            os.read(window, 2**16)  # the progress bar goes on moving
+            os.read(window, 2**16)  # Keep reading, or the progress bar would block on a full terminal.
         os.close(window)
         assert process.wait(20) == 128 + signal.SIGHUP
     (project / "stall").unlink()
@@ -131,6 +142,20 @@ def test_a_run_saves_when_its_terminal_closes(rnowflow, project, tmp_path, asser
     assert RunFolder(tmp_path / "run").state() == "stopped"
     rnowflow("resume", "run")
     assert_as_unbroken()
+
+
+def test_a_signal_between_steps_saves_the_last_one(rnowflow, project, tmp_path, monkeypatch):
+    record = Recorder.record
+
+    def record_then_signal(recorder, progress, *arguments):
+        if progress.step == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return record(recorder, progress, *arguments)
+
+    monkeypatch.setattr(Recorder, "record", record_then_signal)
+    rnowflow("run", "-d", project, "run.dir=run", status=128 + signal.SIGTERM)
+    assert checkpoints(tmp_path) == ["step-000002"]
+    assert RunFolder(tmp_path / "run").state() == "stopped"
 
 
 def test_nohup_is_respected():
@@ -141,6 +166,7 @@ def test_nohup_is_respected():
         signal.signal(signal.SIGHUP, previous)
 
 
+@pytest.mark.slow
 def test_a_signal_saves_and_exits_at_once(stalled, rnowflow, tmp_path, assert_as_unbroken):
     process = stalled()
     process.send_signal(signal.SIGTERM)
@@ -155,7 +181,7 @@ def test_a_signal_saves_and_exits_at_once(stalled, rnowflow, tmp_path, assert_as
     assert_as_unbroken()
 
 
-@pytest.mark.parametrize("saves_that_work", [0, 2])
+@pytest.mark.parametrize("saves_that_work", [pytest.param(0, marks=pytest.mark.slow), 2])
 def test_a_full_disk_leaves_the_last_whole_checkpoint(
     saves_that_work, rnowflow, project, tmp_path, monkeypatch, assert_as_unbroken
 ):
@@ -179,7 +205,8 @@ def test_a_full_disk_leaves_the_last_whole_checkpoint(
     assert_as_unbroken()
 
 
-def test_torn_files_are_passed_over(rnowflow, project, tmp_path, assert_as_unbroken):
+@pytest.mark.slow
+def test_torn_files_are_skipped(rnowflow, project, tmp_path, assert_as_unbroken):
     rnowflow(
         "run", "-d", project, TWO_EPOCHS, "run.dir=run", "trainer.checkpoint_minutes=0", "trainer.max_steps=4"
     )
@@ -201,6 +228,7 @@ def test_save_step_keeps_its_checkpoints_and_two_for_recovery_remain(rnowflow, p
     assert checkpoints(tmp_path) == [f"step-00000{step}" for step in (3, 4, 5, 6)]
 
 
+@pytest.mark.slow
 def test_a_run_keeps_its_config_and_may_move_with_its_project(rnowflow, project, tmp_path, assert_as_unbroken):
     rnowflow("run", "-d", project, TWO_EPOCHS, "run.dir=elsewhere", "trainer.max_steps=2")
     (tmp_path / "elsewhere").rename("run")
@@ -213,6 +241,7 @@ def test_a_run_keeps_its_config_and_may_move_with_its_project(rnowflow, project,
     assert_as_unbroken()
 
 
+@pytest.mark.slow
 def test_a_run_saves_when_the_reader_of_its_output_has_gone(stalled, tmp_path):
     process = stalled()
     process.stdout.close()
@@ -230,6 +259,7 @@ def test_a_trained_model_is_not_trained_again_from_nothing(rnowflow, project, tm
     assert RunFolder(tmp_path / "run").state() == "finished"
 
 
+@pytest.mark.slow
 def test_a_run_outlives_the_adapter_that_it_started_from(rnowflow, project, tmp_path):
     rnowflow("run", "-d", project, "run.dir=first", "trainer.max_steps=1")
     rnowflow("run", "-d", project, "run.dir=unbroken", "-m", "first")

@@ -20,7 +20,7 @@ MIDTRAIN = SFT.replace(": sft", ": midtrain")
 CALL = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
 
 
-def talk(*texts, **fields):
+def conversation_row(*texts, **fields):
     roles = ["user", "assistant"] * len(texts)
     return {
         "messages": [{"role": role, "content": text} for role, text in zip(roles, texts, strict=False)],
@@ -38,11 +38,13 @@ def make_chat(template=CHAT_TEMPLATE, **options):
 
 
 def taught(chat, episode):
-    return [chat.decode([segment.tokens[at] for at in segment.sampled]) for segment in episode.segments]
+    return [
+        chat.decode([segment.tokens[position] for position in segment.sampled]) for segment in episode.segments
+    ]
 
 
 def test_only_assistant_turns_are_taught_each_with_its_end(tmp_path):
-    conversation = talk("q1", "a1", "q2", "a2", "q3", "a3", "unanswered")
+    conversation = conversation_row("q1", "a1", "q2", "a2", "q3", "a3", "unanswered")
     conversation["messages"][3]["weight"] = 0
     chat = make_chat()
     (episode,) = episodes(write_project(tmp_path, rows=[conversation], config=SFT), chat)
@@ -54,7 +56,7 @@ def test_only_assistant_turns_are_taught_each_with_its_end(tmp_path):
 
 @pytest.mark.parametrize("mark", [{"weight": 0}, {"loss": False}, {"loss_weight": 0}])
 def test_a_turn_that_is_marked_as_context_is_not_taught(mark, tmp_path):
-    conversation = talk("q1", "a1", "q2", "a2")
+    conversation = conversation_row("q1", "a1", "q2", "a2")
     conversation["messages"][1] |= mark
     chat = make_chat()
     (episode,) = episodes(write_project(tmp_path, rows=[conversation], config=SFT), chat)
@@ -63,17 +65,19 @@ def test_a_turn_that_is_marked_as_context_is_not_taught(mark, tmp_path):
 
 def test_a_base_model_is_taught_to_stop(tmp_path):
     chat = make_chat(None)
-    (episode,) = episodes(write_project(tmp_path, rows=[talk("q1", "a1", "q2", "a2")], config=SFT), chat)
+    (episode,) = episodes(
+        write_project(tmp_path, rows=[conversation_row("q1", "a1", "q2", "a2")], config=SFT), chat
+    )
     assert taught(chat, episode) == [" a1<|eos|>", " a2<|eos|>"]
 
 
 @pytest.mark.parametrize("schemas", ["in the row", "in tools.py"])
 def test_tool_calls_are_taught_and_their_results_are_not(schemas, tmp_path):
-    messages = talk("q", None, "3", "It is 3.")["messages"]
+    messages = conversation_row("q", None, "3", "It is 3.")["messages"]
     messages[1]["tool_calls"], messages[2] = [CALL], {"role": "tool", "tool_call_id": "1", "content": "3<|end|>"}
-    own = {"tools": [{"type": "function", "function": {"name": "add", "description": "Sums."}}]}
+    row_tools = {"tools": [{"type": "function", "function": {"name": "add", "description": "Sums."}}]}
     tools = "" if schemas == "in the row" else "@tool(sandbox=True)\ndef add(a: int):\n    'Sums.'"
-    write_agent(tmp_path, tools, rows=[{"messages": messages} | ({} if tools else own)])
+    write_agent(tmp_path, tools, rows=[{"messages": messages} | ({} if tools else row_tools)])
     chat = make_chat()
     (episode,) = episodes(tmp_path, chat, overrides=["algo=sft"])
     assert taught(chat, episode) == [
@@ -86,7 +90,9 @@ def test_tool_calls_are_taught_and_their_results_are_not(schemas, tmp_path):
 def test_each_turn_is_taught_after_the_history_that_the_template_would_show(tmp_path):
     forgetful = "{{ m.content.split('|')[-1] if m.role == 'assistant' and not loop.last else m.content }}"
     chat = make_chat(CHAT_TEMPLATE.replace("{{ m.content }}", forgetful))
-    (episode,) = episodes(write_project(tmp_path, rows=[talk("q1", "hm|a1", "q2", "so|a2")], config=SFT), chat)
+    (episode,) = episodes(
+        write_project(tmp_path, rows=[conversation_row("q1", "hm|a1", "q2", "so|a2")], config=SFT), chat
+    )
     assert taught(chat, episode) == ["hm|a1<|end|>", "so|a2<|end|>"]
     assert "hm" not in chat.decode(episode.segments[1].tokens)
 
@@ -95,19 +101,24 @@ def test_each_turn_is_taught_after_the_history_that_the_template_would_show(tmp_
 def test_a_long_text_is_chunked_so_that_every_token_is_taught_once(context, tmp_path):
     text, chat = "é, and <|end|> is mere text; a b" + "c" * 7, make_chat(adds_bos=True)
     chunks = [
-        one.segments[0]
-        for one in episodes(write_project(tmp_path, rows=[{"text": text}], config=MIDTRAIN), chat, context)
+        episode.segments[0]
+        for episode in episodes(write_project(tmp_path, rows=[{"text": text}], config=MIDTRAIN), chat, context)
     ]
-    tokens = [chunk.tokens[at] for chunk in chunks for at in chunk.sampled]
+    tokens = [chunk.tokens[position] for chunk in chunks for position in chunk.sampled]
     assert (chunks[0].tokens[0], chat.decode(tokens), tokens.count(2)) == (0, f"{text}<|eos|>", 0)
     assert max(len(chunk.tokens) for chunk in chunks) <= context
 
 
+@pytest.mark.slow
 def test_the_loss_and_the_gradient_of_packed_rows_equal_trls(rnowflow, tmp_path, tiny_model):
     from datasets import Dataset
     from trl import SFTConfig, SFTTrainer
 
-    rows = [talk("q", "a"), talk("q", "and more", "why", "so"), talk("other", "x" * 27)]
+    rows = [
+        conversation_row("q", "a"),
+        conversation_row("q", "and more", "why", "so"),
+        conversation_row("other", "x" * 27),
+    ]
     project = write_project(
         tmp_path / "project", tiny_model, rows=rows, config=SFT, files={"eval.jsonl": jsonl(rows)}
     )
@@ -125,19 +136,19 @@ def test_the_loss_and_the_gradient_of_packed_rows_equal_trls(rnowflow, tmp_path,
         processing_class=tokenizer,
     )
     loss = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
-    gradient = torch.cat([one.flatten() for one in torch.autograd.grad(loss, list(trainer.model.parameters()))])
+    gradient = torch.cat([part.flatten() for part in torch.autograd.grad(loss, list(trainer.model.parameters()))])
 
     (step,) = metrics(tmp_path / "run")
     assert (step["loss"], step["grad_norm"]) == pytest.approx((loss.item(), gradient.norm().item()), rel=1e-5)
     moments = torch.load(tmp_path / "run/checkpoints/step-000001/optimizer.pt")["state"].values()
-    ours = torch.cat([one["exp_avg"].flatten() for one in moments])
-    torch.testing.assert_close(ours / ours.norm(), gradient / gradient.norm())
+    first_moment = torch.cat([state["exp_avg"].flatten() for state in moments])
+    torch.testing.assert_close(first_moment / first_moment.norm(), gradient / gradient.norm())
     assert json.loads((tmp_path / "run/evals/step-000000.json").read_text())["loss"] == pytest.approx(step["loss"])
 
 
 @pytest.mark.parametrize(
     ("config", "example"),
-    [(SFT, lambda n: talk(f"q{n}", "yes sir")), (MIDTRAIN, lambda n: {"text": "yes sir " * n})],
+    [(SFT, lambda n: conversation_row(f"q{n}", "yes sir")), (MIDTRAIN, lambda n: {"text": "yes sir " * n})],
     ids=["sft", "midtrain"],
 )
 def test_it_learns_and_reports_the_validation_loss(config, example, rnowflow, tmp_path, tiny_model):
@@ -155,10 +166,11 @@ def test_it_learns_and_reports_the_validation_loss(config, example, rnowflow, tm
     assert rnowflow("eval", "-m", "run", "--json").json["loss"] == pytest.approx(last)
 
 
+@pytest.mark.slow
 def test_rl_goes_on_from_sft_with_it_as_the_reference(rnowflow, project, tmp_path):
     from peft import AutoPeftModelForCausalLM
 
-    (project / "lessons.jsonl").write_text(jsonl([talk("q", "yes")] * 4))
+    (project / "lessons.jsonl").write_text(jsonl([conversation_row("q", "yes")] * 4))
     rnowflow("-d", project, "algo=sft", "data.train_file=lessons.jsonl", "run.dir=first")
     assert "pass@1" in rnowflow("eval", "-d", project, "-m", "first", "--json").json
     rnowflow("-d", project, "model.path=first", "run.dir=second")
@@ -173,29 +185,29 @@ def test_rl_goes_on_from_sft_with_it_as_the_reference(rnowflow, project, tmp_pat
 def test_a_row_that_truncation_leaves_no_label_is_reported_and_all_such_are_an_error(
     rnowflow, tmp_path, tiny_model
 ):
-    rows = [talk("x" * 99, "lost"), talk("q", "y" * 99), talk("q", "whole")]
+    rows = [conversation_row("x" * 99, "lost"), conversation_row("q", "y" * 99), conversation_row("q", "whole")]
     project = write_project(tmp_path / "project", tiny_model, rows=rows, config=SFT)
-    said = rnowflow("-d", project, "rollout.max_context_window=40", "data.batch_size=3", "run.dir=run").err
-    assert "train.jsonl:1: the context window of 40 tokens ends before" in said
-    assert "train.jsonl:2: the row is cut" in said
+    output = rnowflow("-d", project, "rollout.max_context_window=40", "data.batch_size=3", "run.dir=run").err
+    assert "train.jsonl:1: the context window of 40 tokens ends before" in output
+    assert "train.jsonl:2: the row is cut" in output
     (step,) = metrics(tmp_path / "run")
     assert (step["episodes/errors"], step["episodes/truncated"], step["tokens/trained"]) == (1, 1, 20 + 6)
     assert "none of the first 3 rows" in rnowflow("-d", project, "rollout.max_context_window=9", status=2).err
 
 
 @pytest.mark.parametrize(
-    ("config", "broken", "said"),
+    ("config", "broken", "message"),
     [
-        (SFT, talk("only a question"), "no assistant turn"),
-        (SFT, talk("q", "a", tools=["missing"]), "unknown tool 'missing'"),
-        (MIDTRAIN, talk("q", "a"), "`text` is missing"),
+        (SFT, conversation_row("only a question"), "no assistant turn"),
+        (SFT, conversation_row("q", "a", tools=["missing"]), "unknown tool 'missing'"),
+        (MIDTRAIN, conversation_row("q", "a"), "`text` is missing"),
         (MIDTRAIN, {"text": " "}, "`text` is missing, empty"),
     ],
     ids=["no reply", "tool", "no text", "blank"],
 )
-def test_a_row_of_the_wrong_kind_is_named(config, broken, said, rnowflow, tmp_path):
+def test_a_row_of_the_wrong_kind_is_named(config, broken, message, rnowflow, tmp_path):
     write_project(tmp_path, rows=[broken], config=config)
-    assert said in rnowflow("check", status=2).err
+    assert message in rnowflow("check", status=2).err
 
 
 def test_the_validation_loss_covers_all_of_a_long_text(rnowflow, tmp_path, tiny_model):

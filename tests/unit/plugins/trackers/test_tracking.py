@@ -23,9 +23,15 @@ from rnowflow.runs import tracking
 from rnowflow.runs.folder import RunFolder
 from rnowflow.utils import redaction
 from rnowflow_plugins.trackers.mlflow import MLflow
-from tests.support.projects import CONFIG, REWARDS, jsonl, metrics, rollouts, row, wait_until, write_project
+from tests.support.projects import REWARDS, jsonl, metrics, rollouts, row, wait_until
+from tests.support.runs import ONE_WORKER_CONFIG, write_one_worker_project
 
 SECRET = 'sk-live/9f"3é-secret'
+
+
+@pytest.fixture
+def project(tmp_path, tiny_model):
+    return write_one_worker_project(tmp_path / "project", tiny_model)
 
 
 def tracked_runs(uri, experiment="toy"):
@@ -96,12 +102,18 @@ def test_a_resumed_run_is_one_tracked_run_with_parameters_metrics_and_rollouts(r
     assert run.info.status == "FINISHED"
     assert "Held-out prompts have been trained on" in run.data.tags["doctor.contamination"]
     assert (run.data.params["trainer.max_steps"], run.data.tags["resumed.trainer.max_steps"]) == ("2", "3")
-    history = sorted((one.step, one.value) for one in client.get_metric_history(run.info.run_id, "reward/mean"))
+    history = sorted(
+        (point.step, point.value) for point in client.get_metric_history(run.info.run_id, "reward/mean")
+    )
     assert history == [(step["step"], step["reward/mean"]) for step in metrics(tmp_path / "run")]
-    assert sorted(one.step for one in client.get_metric_history(run.info.run_id, "eval/pass_at_1")) == [0, 2, 3]
+    assert sorted(point.step for point in client.get_metric_history(run.info.run_id, "eval/pass_at_1")) == [
+        0,
+        2,
+        3,
+    ]
     table = json.loads(Path(client.download_artifacts(run.info.run_id, "rollouts/step-000001.json")).read_text())
     responses = [line[table["columns"].index("response")] for line in table["data"]]
-    assert responses == [one["messages"][-1]["content"] for one in rollouts(tmp_path / "run")[:4]]
+    assert responses == [rollout["messages"][-1]["content"] for rollout in rollouts(tmp_path / "run")[:4]]
     assert {path.name for path in tmp_path.iterdir()} == {"home", "project", "run"}
     traces = client.search_traces(locations=[run.info.experiment_id], run_id=run.info.run_id)
     assert sorted(trace.info.tags["step"] for trace in traces) == sorted("123" * 4)
@@ -113,6 +125,7 @@ def test_a_resumed_run_is_one_tracked_run_with_parameters_metrics_and_rollouts(r
     rnowflow("resume", "run", "trainer.max_steps=5", "tracker=none")
 
 
+@pytest.mark.slow
 def test_the_curves_lose_the_steps_that_a_resume_takes_again(rnowflow, project, tmp_path, store):
     (project / "eval.jsonl").write_text(jsonl([row("held out")]))
     rnowflow("run", "-d", project, "tracker=mlflow", "run.dir=run", "trainer.save_step=2")
@@ -134,11 +147,12 @@ def test_the_curves_lose_the_steps_that_a_resume_takes_again(rnowflow, project, 
     assert start_tracked_run(tmp_path / "home", resumes=first.info.run_id).id == run.info.run_id
 
 
+@pytest.mark.slow
 def test_the_curves_lose_the_steps_that_a_guard_rolls_back(rnowflow, project, tmp_path, store, monkeypatch):
     step, updates = Optimizer.step, iter(range(1, 99))
 
-    def overflow_once(optimizer, pace):
-        return float("nan") if next(updates) == 3 else step(optimizer, pace)
+    def overflow_once(optimizer, lr_scale):
+        return float("nan") if next(updates) == 3 else step(optimizer, lr_scale)
 
     monkeypatch.setattr(Optimizer, "step", overflow_once)
     guard = "doctor.rollback_on=non-finite", "doctor.checkpoint_step=2"
@@ -194,9 +208,14 @@ def test_an_episode_is_a_trace_of_its_turns_calls_and_rewards(tmp_path, store):
     assert [span.name for span in (first, tool, second)] == ["turn 1", "add", "turn 2"]
     assert (tool.inputs, tool.outputs, tool.status.status_code) == ({"a": 1}, "Error: b is missing", "ERROR")
     assert second.inputs == {"messages": messages[:3]}
-    assert {one.name: one.value for one in trace.info.assessments} == {"right": 1, "brief": 0.5, "total": 1.5}
+    assert {score.name: score.value for score in trace.info.assessments} == {
+        "right": 1,
+        "brief": 0.5,
+        "total": 1.5,
+    }
 
 
+@pytest.mark.slow
 def test_the_ui_listens_on_loopback_and_a_server_gets_what_it_missed(spawn, rnowflow, project, tmp_path, store):
     port = free_port()
     uri = f"http://127.0.0.1:{port}"
@@ -212,9 +231,11 @@ def test_the_ui_listens_on_loopback_and_a_server_gets_what_it_missed(spawn, rnow
     try:
         wait_until(answers)
         sockets = [
-            one for process in (server, *server.children(recursive=True)) for one in process.net_connections()
+            connection
+            for process in (server, *server.children(recursive=True))
+            for connection in process.net_connections()
         ]
-        assert {one.laddr.ip for one in sockets} == {"127.0.0.1"}
+        assert {connection.laddr.ip for connection in sockets} == {"127.0.0.1"}
         for _ in range(2):
             assert "up to step 3" in rnowflow("sync", "run").out
         assert assert_mirrored(uri, tmp_path / "run", [1, 3]).info.status == "FINISHED"
@@ -261,10 +282,10 @@ def test_metrics_that_were_missed_are_sent_when_the_tracker_is_back(tmp_path, mo
         def start(self, run):
             return Flaky()
 
-    feed = tracking.Tracking(FlakyTracker(), RunInfo(name="a", project="b", parameters={}, home=tmp_path))
+    sender = tracking.Tracking(FlakyTracker(), RunInfo(name="a", project="b", parameters={}, home=tmp_path))
     for step in (1, 2, 3):
-        feed.log_metrics(step, {"loss": step, "broken": float("nan")})
-    feed.close("finished")
+        sender.log_metrics(step, {"loss": step, "broken": float("nan")})
+    sender.close("finished")
     assert received == [(1, {"loss": 1}), (2, {"loss": 2}), (3, {"loss": 3}), "finished"]
 
 
@@ -295,6 +316,7 @@ def test_a_file_that_may_hold_data_is_never_replaced(tmp_path, store):
     assert database.read_bytes() == damaged
 
 
+@pytest.mark.slow
 def test_four_runs_start_on_one_sqlite_file_that_was_left_half_made(tmp_path, empty_store):
     script = (
         "import pathlib, sys; from rnowflow.api import RunInfo;"
@@ -323,12 +345,12 @@ def test_secrets_reach_no_log_no_run_folder_and_no_tracker(rnowflow, tmp_path, t
     if random.random() < 0.3:
         raise ValueError(args.secrets)
     return"""
-    project = write_project(
+    project = write_one_worker_project(
         tmp_path / "project",
         tiny_model,
         rows=[row(f"use {SECRET}")] * 4,
         rewards=REWARDS.replace("    return", leak),
-        config=f"{CONFIG}description: '{SECRET}'\n",
+        config=f"{ONE_WORKER_CONFIG}description: '{SECRET}'\n",
         files={".env": f"JUDGE='{SECRET}'\n"},
     )
     results = [
@@ -337,14 +359,14 @@ def test_secrets_reach_no_log_no_run_folder_and_no_tracker(rnowflow, tmp_path, t
         rnowflow("eval", "-m", "run", "--json"),
         rnowflow("run", "-d", project, "--cfg", "job"),
     ]
-    said = "".join(result.out + result.err for result in results)
+    output = "".join(result.out + result.err for result in results)
     stored = everything_under(tmp_path / "run") + everything_under(tmp_path / "home")
-    for text in (said, stored):
+    for text in (output, stored):
         assert "<secret:JUDGE>" in text
         assert "sk-live" not in text
         assert "from-the-shell" not in text
     assert "<secret:JUDGE> printed" in (tmp_path / "run/run.log").read_text()
-    assert all(one["segments"] == [] for one in rollouts(tmp_path / "run"))
+    assert all(rollout["segments"] == [] for rollout in rollouts(tmp_path / "run"))
 
 
 @pytest.mark.parametrize(
@@ -381,21 +403,22 @@ open(os.environ["CONTACTS"], "a").close()
 """
 
 
+@pytest.mark.slow
 def test_a_sweep_isolates_its_jobs_tracks_them_under_a_parent_and_contacts_no_host(spawn, tmp_path, tiny_model):
     counting = REWARDS.partition("    return")[0] + "    return next(calls)\ncalls = iter(range(999))"
-    project = write_project(tmp_path / "project", tiny_model, rewards=counting)
+    project = write_one_worker_project(tmp_path / "project", tiny_model, rewards=counting)
     (tmp_path / "sitecustomize.py").write_text(WATCH_SOCKETS)
     # MLflow keeps quiet by itself under pytest or CI, which would hide a miss.
     environment = {name: os.environ[name] for name in ("PATH", "RNOWFLOW_HOME")}
     environment |= {"PYTHONPATH": str(tmp_path), "CONTACTS": str(tmp_path / "contacts"), "HOME": str(tmp_path)}
 
-    arguments = "algo=grpo,dapo", "tracker=mlflow", "rollout.reward_workers=1", "run.dir=sweep"
+    arguments = "algo=grpo,dapo", "tracker=mlflow", "run.dir=sweep"
     process = spawn("-m", "-d", project, *arguments, env=environment)
     output, _ = process.communicate()
     assert process.returncode == 0, output
     assert (tmp_path / "contacts").read_text() == ""
     for job in "01":
-        assert min(one["total"] for one in rollouts(tmp_path / "sweep" / job)) == 0
+        assert min(rollout["total"] for rollout in rollouts(tmp_path / "sweep" / job)) == 0
     _, runs = tracked_runs(f"sqlite:///{tmp_path}/home/mlflow.db")
     (parent,) = (run for run in runs if "mlflow.parentRunId" not in run.data.tags)
     jobs = [run for run in runs if run.data.tags.get("mlflow.parentRunId") == parent.info.run_id]
