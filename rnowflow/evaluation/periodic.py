@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from rnowflow.config.groups import fallback_engine
 from rnowflow.config.overrides import assignment
@@ -43,7 +42,7 @@ def _load(project: Project, eval_config: Eval) -> PeriodicEval:
     # The run's own sampler serves the eval. A local engine is named only to replace any saved endpoint.
     overrides = [*model_overrides(project.models[0]), assignment("rollout", fallback_engine()), "evals=[]"]
     # An eval that was saved from this project keeps using it after the project's folder is renamed.
-    renamed = not Path(saved.record["project"]).is_dir() and saved.record["code"] == key_of(project.code)
+    renamed = not saved.project_folder.is_dir() and saved.record["code"] == key_of(project.code)
     eval_project = saved.load_project(project.folder if renamed else None, overrides)
     eval_project = replace(eval_project, models=project.models[:1])
     if not (eval_project.supervised or has_rewards(eval_project, eval_project.train)):
