@@ -330,6 +330,7 @@ def test_a_rehearsal_reports_the_signal_and_the_cost_and_leaves_no_run(rnowflow,
     assert not (project / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_rehearsal_says_when_there_is_nothing_to_learn(rnowflow, tmp_path, tiny_model):
     rewards = "@reward\ndef letters(args, messages): return get_response(messages) == args.metadata['answer']"
     rows = [row(str(n), metadata={"answer": "yes" if n else "no"}) for n in range(4)]

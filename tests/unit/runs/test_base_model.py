@@ -133,6 +133,7 @@ def hub(tiny_model, tmp_path, monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.slow
 def test_a_run_keeps_to_its_commit_after_the_hub_moves_on(rnowflow, hub, tmp_path):
     write_project(tmp_path, "org/tiny", rows=LESSONS, config=SFT, files={"eval.jsonl": jsonl(LESSONS[:1])})
     source = resolve_model("org/tiny", []).pinned()

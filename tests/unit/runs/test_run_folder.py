@@ -135,6 +135,7 @@ def test_metrics_that_were_mended_in_an_editor_are_read(tmp_path):
     assert run.metrics() == [{"step": 1}]
 
 
+@pytest.mark.slow
 def test_no_damaged_file_of_a_run_gives_a_traceback_or_hides_the_other_runs(rnowflow, project, tmp_path):
     (project / "eval.jsonl").write_text((project / "train.jsonl").read_text().partition("\n")[0])
     rnowflow("run", "-d", project, "run.dir=run", "trainer.max_steps=1", "rollout.reward_workers=1")
