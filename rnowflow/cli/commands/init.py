@@ -17,7 +17,7 @@ app = typer.Typer()
 @app.command()
 def init(
     folder: Annotated[
-        Path, Argument(metavar="[DIR]", help="The folder to write to. Default: this one.", show_default=False)
+        Path, Argument(metavar="DIR", help="The folder to write to. Default: this one.", show_default=False)
     ] = Path(),
     template: Annotated[
         str | None,

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 Overrides = Annotated[
     list[str] | None,
     Argument(
-        metavar="[key=value]...", help="Config overrides.", show_default=False, autocompletion=completion.overrides
+        metavar="key=value", help="Config overrides.", show_default=False, autocompletion=completion.overrides
     ),
 ]
 Run = Annotated[
@@ -33,7 +33,7 @@ Json = Annotated[bool, Option("--json", help="Print one JSON document.")]
 Detach = Annotated[
     bool, Option("--detach", help="Return once the run has started, and leave it running in the background.")
 ]
-Name = Annotated[str | None, Argument(metavar="[NAME]", help="A saved cluster.", show_default=False)]
+Name = Annotated[str | None, Argument(metavar="NAME", help="A saved cluster.", show_default=False)]
 
 STORED_SCORE = "A saved eval's id, a RUN for its last held-out result, or RUN@STEP."
 

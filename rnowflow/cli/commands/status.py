@@ -22,7 +22,7 @@ def status(
     run: Annotated[
         str | None,
         Argument(
-            metavar="[RUN]",
+            metavar="RUN",
             help="The run to describe. Default: list all.",
             show_default=False,
             autocompletion=completion.runs,
