@@ -111,13 +111,13 @@ class McpServer:
             return ToolResult(f"The tool {name} timed out after {timeout:g} s.", failed=True)
         except (MCPError, InputRequiredRoundsExceededError, ValueError, RuntimeError) as error:
             if not is_connection_loss(error):
-                cause = self._scrubbed(str(error))[:_MAX_ERROR]
+                cause = self._conceal(str(error))[:_MAX_ERROR]
                 return ToolResult(f"The tool {name} failed: {cause}", failed=True)
             if is_transient(error):
                 raise Unavailable(self._describe("is unavailable", session.explain(error))) from None
             session.retire()
             raise ServerLost(self._describe("was lost", session.explain(error))) from None
-        return replace(result, text=self._scrubbed(result.text))
+        return replace(result, text=self._conceal(result.text))
 
     async def _retry_in_isolation(self, name: str, arguments: dict[str, Any], timeout: float) -> str | None:
         """Repeat a call in a session of its own. If the call ends that session too, return how.
@@ -155,14 +155,11 @@ class McpServer:
         return session.tools
 
     def _describe(self, state: str, cause: str) -> str:
-        return f"the MCP server {self.label} {state}: {self._scrubbed(cause)[:_MAX_ERROR]}"
+        return f"the MCP server {self.label} {state}: {self._conceal(cause)[:_MAX_ERROR]}"
 
-    def _scrubbed(self, text: str) -> str:
+    def _conceal(self, text: str) -> str:
         """Remove the known secrets, and the keys that were written into the server's address."""
-        text = str(conceal(text))
-        for key in self._keys:
-            text = text.replace(key, "<secret>")
-        return text
+        return str(conceal(text, also=self._keys))
 
 
 def _schema(tool: types.Tool) -> ToolSchema:

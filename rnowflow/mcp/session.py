@@ -54,9 +54,8 @@ class Session:
                     self.ready.set()
                     await anyio.sleep_forever()
             if not self.retired:
-                self.failure = f"it was not ready within {timeout:g} s" + (
-                    f"; {self.failure}" if self.failure else ""
-                )
+                detail = f"; {self.failure}" if self.failure else ""
+                self.failure = f"it was not ready within {timeout:g} s{detail}"
         except Exception as error:
             self.failure = self.explain(error)
             self.refusal = error if isinstance(error, Refused) else None

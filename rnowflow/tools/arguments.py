@@ -24,7 +24,7 @@ class BadArguments(Exception):
 
 
 def parse_arguments(arguments: Any) -> dict[str, Any]:
-    """Return a call's arguments, values as JSON text or as an object. Raises BadArguments for anything else."""
+    """Return a call's arguments, given as JSON text or as an object. Raises BadArguments for anything else."""
     try:
         value = arguments
         for _ in range(2):  # models often encode the object twice
@@ -39,7 +39,7 @@ def parse_arguments(arguments: Any) -> dict[str, Any]:
 def coerce(value: Any, schema: Any, name: str = "") -> Any:
     """Convert `value` to fit a JSON schema, or raise BadArguments. `name` is its path, for error messages.
 
-    Only the keywords that type hints produce are checked. Any additional in an MCP server's schema are ignored.
+    Only the keywords that type hints produce are checked. Any others in an MCP server's schema are ignored.
     """
     if not isinstance(schema, dict):
         return value

@@ -24,6 +24,9 @@ from tests.support.mcp_servers import Served
 from tests.support.paths import MCP_SERVER
 from tests.support.projects import is_running, wait_until
 
+# Stopping a server abruptly leaves some of its coroutines unstarted.
+pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+
 KEY = "tvly-very/secret+key"
 
 TOOLS = ["add", "fail", "meet", "screenshot", "flood", "whereabouts", "crash"]
@@ -194,7 +197,6 @@ async def test_the_second_server_answers_after_the_first_is_closed(serve):
     await second.close()
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")  # the server's, cut short by its crash
 @pytest.mark.parametrize("transport", ["http", "legacy", "sse"])
 @async_test
 async def test_a_lost_server_is_unavailable_until_it_is_back(serve, transport):
@@ -211,7 +213,6 @@ async def test_a_lost_server_is_unavailable_until_it_is_back(serve, transport):
         assert await asyncio.gather(adds(server), adds(server)) == [True, True]
 
 
-@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 @pytest.mark.parametrize(("transport", "status"), [("http", 429), ("legacy", 404), ("sse", 503)])
 @async_test
 async def test_an_http_error_is_not_blamed_on_the_model(serve, transport, status):

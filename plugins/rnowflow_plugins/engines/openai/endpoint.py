@@ -13,7 +13,7 @@ from urllib.parse import parse_qsl, urlsplit
 import httpx2
 from openai import APIConnectionError, APIStatusError
 
-from rnowflow.api import ChatRequest, Endpoint, EpisodeFailed, Refused, Reply, Unavailable
+from rnowflow.api import ChatRequest, Endpoint, EpisodeFailed, Refused, Reply, Unavailable, conceal
 from rnowflow_plugins.engines.openai import OpenAIEngine
 from rnowflow_plugins.engines.openai.client import ChatClient
 from rnowflow_plugins.engines.openai.messages import from_wire, prefill_of, to_wire
@@ -113,17 +113,16 @@ class ChatEndpoint(Endpoint):
             response = await self._client.complete(body)
         except APIConnectionError as error:
             cause = error.__cause__ or error
-            raise _Outage(f"gave no answer: {self._scrubbed(str(cause)) or type(cause).__name__}") from None
+            raise _Outage(f"gave no answer: {self._quote(str(cause)) or type(cause).__name__}") from None
         except APIStatusError as error:
-            if error.status_code in (400, 422) and self._drop_unsupported_fields(
-                body, _error_message(error), unsupported
-            ):
+            is_bad_request = error.status_code in (400, 422)
+            if is_bad_request and self._drop_unsupported_fields(body, _error_message(error), unsupported):
                 return await self._send(request)
             raise self._classify(error, body) from None
         try:
             return from_wire(response.json(), prefill_of(request.messages))
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise _Outage(f"sent no chat completion: {self._scrubbed(response.text)}") from None
+            raise _Outage(f"sent no chat completion: {self._quote(response.text)}") from None
 
     def _body(self, request: ChatRequest) -> dict[str, Any]:
         unsupported = self._unsupported_fields
@@ -138,9 +137,8 @@ class ChatEndpoint(Endpoint):
         }
         if prefill_of(request.messages) is not None:
             body |= _PREFILL_FIELDS
-        body = {
-            name: value for name, value in body.items() if name not in unsupported
-        } | self._settings.request_fields
+        body = {name: value for name, value in body.items() if name not in unsupported}
+        body |= self._settings.request_fields
         return {name: value for name, value in body.items() if value is not None}
 
     def _drop_unsupported_fields(self, body: dict[str, Any], error_text: str, unsupported: frozenset[str]) -> bool:
@@ -157,7 +155,7 @@ class ChatEndpoint(Endpoint):
     def _classify(self, error: APIStatusError, body: dict[str, Any]) -> Exception:
         """Classify an HTTP error: an outage to retry, Refused for a wrong setting, or ValueError for bad input."""
         response, status, error_text = error.response, error.status_code, _error_message(error)
-        cause = f"answered {status}: {self._scrubbed(error_text)}"
+        cause = f"answered {status}: {self._quote(error_text)}"
         if status == 402 or "insufficient_quota" in response.text:
             fix = "add credit to the account"
         elif status in (408, 409, 429) or status >= 500:
@@ -182,10 +180,9 @@ class ChatEndpoint(Endpoint):
             return ValueError(f"{self._label} {cause}")
         return Refused(f"{self._label} {cause}", fix)
 
-    def _scrubbed(self, text: str) -> str:
-        for key in self._keys:
-            text = text.replace(key, "<key>")
-        return text[:1000]
+    def _quote(self, text: str) -> str:
+        """Make a server's text fit for an error message: without secrets, and of bounded length."""
+        return str(conceal(text, also=self._keys))[:1000]
 
 
 def _is_unsupported(field: str, error_text: str) -> bool:

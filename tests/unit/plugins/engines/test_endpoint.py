@@ -144,7 +144,7 @@ def test_outages_are_retried_and_retry_after_is_honoured():
         (error(429, retry_after=formatdate(time.time() + 86400, usegmt=True)), Unavailable, "answered 429", 1),
         (error(400, "max_tokens is too large for this context"), ValueError, "too large", 1),
         (error(400, "reasoning_effort is not supported"), Refused, "remove rollout.reasoning_mode", 1),
-        (error(401, f"Incorrect key {KEY}"), Refused, "Incorrect key <key>\n  fix: check the key in MY_KEY", 1),
+        (error(401, f"Incorrect key {KEY}"), Refused, "Incorrect key <secret>\n  fix: check the key in MY_KEY", 1),
         (error(404, "no such model"), Refused, "check the model's name", 1),
         (error(429, code="insufficient_quota"), Refused, "add credit", 1),
         (Answer(status=307, headers={"Location": "/elsewhere"}), Refused, "redirects are not followed", 1),
