@@ -80,10 +80,6 @@ class Project:
             return self
         return replace(self, models=[self.model.pinned()], teacher=self.teacher and self.teacher.pinned())
 
-    def context(self, model_limit: int | None) -> int:
-        """Return the context window in tokens: the lower of the config's limit and the model's."""
-        return min(filter(None, (self.settings.config.rollout.max_context_window, model_limit)))
-
     def config_to_store(self, run_dir: str | None) -> dict[str, Any]:
         """Return the whole config, unredacted, with model paths that resolve from any folder."""
         resolved = self.settings.resolved()
