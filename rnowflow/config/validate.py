@@ -189,10 +189,7 @@ def _build_part(kind: Kind, composed: Composed) -> tuple[Any, dict[str, tuple[st
             elif value is not None:
                 settings[key] = value
         elif dotted in _TRUNCATED_SAMPLING:
-            errors[dotted] = (
-                f"{dotted} would bias the gradient",
-                "remove it; lower rollout.temperature instead",
-            )
+            errors[dotted] = f"{dotted} would bias the gradient", "remove it; lower rollout.temperature instead"
         elif value is not None or dotted not in composed.overridden:
             owners = [owner for owner, offer in offers.items() if key in offer.part.__dataclass_fields__]
             elsewhere = f"it is for {kind.group}={owners[0]}" if kind.name == "engine" and owners else None
@@ -227,10 +224,7 @@ def _explain(error: ValidationError, prefix: str) -> dict[str, tuple[str, str]]:
 
 def _cause_and_fix(key: str, detail: ErrorDetails) -> tuple[str, str]:
     if detail["type"] == "missing":
-        return (
-            f"{key} is missing",
-            f"set it{f', for example to {_EXAMPLES[key]}' if key in _EXAMPLES else ''}",
-        )
+        return f"{key} is missing", f"set it, for example to {_EXAMPLES[key]}" if key in _EXAMPLES else "set it"
     if detail["type"] == "extra_forbidden":
         name, fields = key.rpartition(".")[2], (Eval if key.startswith("evals.") else ColocatableRole).model_fields
         return f"unknown key {key}", suggest(name, fields.keys() - {name})

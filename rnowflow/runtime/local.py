@@ -33,10 +33,8 @@ class LocalWorkers(Workers):
     learner_worker: LocalLearnerWorker | None
 
     async def publish(self, version: int) -> None:
-        if isinstance(
-            self.project.settings.engine, StandaloneEngine
-        ):  # it can't use the memory that torch has cached
-            await compute(release_memory)
+        if isinstance(self.project.settings.engine, StandaloneEngine):
+            await compute(release_memory)  # the engine can't use the memory that torch has cached
         await super().publish(version)
 
     async def _chat_for(self, project: Project) -> ChatFormat:
@@ -45,9 +43,8 @@ class LocalWorkers(Workers):
 
     @asynccontextmanager
     async def _temporary_sampler(self) -> AsyncIterator[Sampler]:
-        sampler = await compute(
-            self.loader.sampler, "at_once", self.learner_worker.policy if self.learner_worker else None
-        )
+        policy = self.learner_worker.policy if self.learner_worker else None
+        sampler = await compute(self.loader.sampler, "at_once", policy)
         try:
             yield sampler
         finally:
@@ -62,14 +59,12 @@ async def start_here(
     config, loader = project.settings.config, ModelLoader(model_spec(project, now), training)
     if not training and (config.runtime.name == "ray" or placement_keys(config.runtime)):
         log.info("Only training uses Ray, so the model runs in this process.")
-    needs_no_learner = isinstance(project.settings.engine, StandaloneEngine) and not (
-        training or project.supervised
-    )
+    needs_learner = training or project.supervised or not isinstance(project.settings.engine, StandaloneEngine)
     async with AsyncExitStack() as stack:
         make_rollouts = None if project.supervised else await stack.enter_async_context(start_environment(project))
         if not project.supervised:
             check_room_to_answer(config.rollout, await compute(lambda: loader.chat))
-        learner_worker = None if needs_no_learner else await compute(loader.learner_worker)
+        learner_worker = await compute(loader.learner_worker) if needs_learner else None
         policy = learner_worker.policy if learner_worker else None
         limit = await compute(lambda: context_limit(policy.model if policy else loader.skeleton))
         episodes: Rollouts | Demonstrations

@@ -10,6 +10,8 @@ from rnowflow.runtime.planning.plan import Plan
 from rnowflow.runtime.planning.planner import ROOM_TO_REPLY, WINDOWS, Planner
 from rnowflow.runtime.planning.workload import estimate_workload
 
+_CACHE_TOO_SMALL = "even with the learner offloaded, its cache would be small"
+
 
 def notes(planner: Planner, plan: Plan) -> list[str]:
     """Return a message, with the reason, for each change in the plan that the user might not expect."""
@@ -18,11 +20,7 @@ def notes(planner: Planner, plan: Plan) -> list[str]:
     if plan.engine not in (None, requested.config.rollout.engine):
         try:
             preferred = planner.best(requested, plan.gpus)
-            reason = (
-                "even with the learner offloaded, its cache would be small"
-                if preferred.fits
-                else preferred.problem
-            )
+            reason = _CACHE_TOO_SMALL if preferred.fits else preferred.problem
         except Refused as refusal:
             reason = refusal.problems.found[0].cause
         messages.append(

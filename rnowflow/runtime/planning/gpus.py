@@ -42,9 +42,8 @@ class Gpus:
         match = _SPEC.fullmatch(re.sub(r"\s", "", text.lower()).replace("\N{MULTIPLICATION SIGN}", "x"))
         count = int(match[1] or 1) * int(match[2]) if match else 0
         if not match or not 0 < count <= _MAX_GPUS or not float(match[3]):
-            fix = (
-                f"give their number, up to {_MAX_GPUS}, and the GB of each: 8x80, or 2x4x80 for two nodes of four"
-            )
+            examples = "8x80, or 2x4x80 for two nodes of four"
+            fix = f"give their number, up to {_MAX_GPUS}, and the GB of each: {examples}"
             raise Refused(f"--gpus can't be {text!r}", fix)
         return cls(
             count=count,

@@ -68,9 +68,8 @@ class LearnerMemory:
         if self._shards > 1:
             copies = 1 + self._is_full_tuning * (self.reference + self.critic)
             gathered = size.itemsize * (copies * size.outer_parameters + _GATHERED_LAYERS * size.layer_parameters)
-            gradient += (
-                self._is_full_tuning * (size.itemsize + 4) * (size.layer_parameters + size.outer_parameters)
-            )
+            if self._is_full_tuning:
+                gradient += (size.itemsize + 4) * (size.layer_parameters + size.outer_parameters)
         return Usage(
             weights=rest.weights + gathered,
             optimizer=rest.optimizer + gradient,

@@ -80,10 +80,8 @@ class Layout:
 
 
 def format_resources(resources: Resources) -> str:
-    return (
-        ", ".join(f"{amount:g} {name}" for name, amount in resources.items() if name not in _MINIMAL_BUNDLE)
-        or "a node"
-    )
+    amounts = [f"{amount:g} {name}" for name, amount in resources.items() if name not in _MINIMAL_BUNDLE]
+    return ", ".join(amounts) or "a node"
 
 
 @dataclass

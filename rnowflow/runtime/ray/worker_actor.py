@@ -112,16 +112,20 @@ class WorkerActor:
 
 
 # Ray shows an actor's class in `ps` and on its dashboard.
-class Learner(WorkerActor): ...
+class Learner(WorkerActor):
+    """The actor of a learner rank."""
 
 
-class Sampler(WorkerActor): ...
+class Sampler(WorkerActor):
+    """The actor of a sampler replica."""
 
 
-class Teacher(WorkerActor): ...
+class Teacher(WorkerActor):
+    """The actor of a teacher replica."""
 
 
-class RolloutWorker(WorkerActor): ...
+class RolloutWorker(WorkerActor):
+    """The actor of a rollout worker."""
 
 
 ACTOR_CLASSES = {"learner": Learner, "sampler": Sampler, "teacher": Teacher, "rollouts": RolloutWorker}

@@ -72,9 +72,7 @@ class VllmEngine(Room, StandaloneEngine):
 
     def check_model(self, model: ModelSize) -> None:
         if model.quantization and model.trained_parameters and not model.adapter_parameters:
-            cause = (
-                f"vLLM keeps this model in {model.quantization}, so it can't take weights that are tuned in full"
-            )
+            cause = f"vLLM keeps this model in {model.quantization}, so it can't take fully tuned weights"
             raise Refused(cause, "use model.tuning=lora, or rollout=torch")
 
     def spread_over(self, gpus: int, model: ModelSize) -> Self | None:

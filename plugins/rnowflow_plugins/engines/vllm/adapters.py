@@ -37,13 +37,10 @@ def write_adapter(model: ServedModel, weights: Mapping[str, Tensor], folder: Pat
     for key, weight in weights.items():
         name = key.removeprefix(_PEFT_PREFIX).replace(".default.", ".")
         is_permuted = config.model_type == "llama4_text" and name.endswith(_ROTATED)
-        tensors[prefix + name] = (
-            (_deinterleave_rotary(weight, config.head_dim) if is_permuted else weight).detach().cpu()
-        )
+        converted = _deinterleave_rotary(weight, config.head_dim) if is_permuted else weight
+        tensors[prefix + name] = converted.detach().cpu().contiguous()
     adapter_config(model).save_pretrained(folder)
-    save_file(
-        {name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "adapter_model.safetensors"
-    )
+    save_file(tensors, folder / "adapter_model.safetensors")
 
 
 def _deinterleave_rotary(rows: Tensor, head_dim: int) -> Tensor:

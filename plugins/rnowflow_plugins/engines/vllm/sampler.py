@@ -84,10 +84,8 @@ class VllmSampler(SteppingSampler):
         if adapter_config(self._model):
             self._swap_adapter(weights, folder)
         else:
-            stored, prefix = (
-                revert_weight_conversion(self._model.skeleton, dict(weights)),
-                text_prefix(self._model),
-            )
+            stored = revert_weight_conversion(self._model.skeleton, dict(weights))
+            prefix = text_prefix(self._model)
             self._replace_weights({prefix + name: weight for name, weight in stored.items()}, folder)
         for old in set(Path(self._scratch.name).iterdir()) - {folder}:
             shutil.rmtree(old)
