@@ -3,7 +3,7 @@
 import dataclasses
 from typing import TYPE_CHECKING
 
-from rnowflow.config.engines import automatic_engine, on_rented_gpus, standalone_engines, uses_gpus  # noqa: F401
+from rnowflow.config.engines import automatic_engine, standalone_engines, uses_gpus
 from rnowflow.config.groups import default_algorithm
 from rnowflow.config.overrides import COMMAND_LINE
 from rnowflow.config.schema import SUPERVISED

@@ -189,9 +189,9 @@ async def main():
     seen = {"memory": [[(gpu.memory >> 30, gpu.taken) for gpu in node.gpus] for node in joined.gpu_machines(60)]}
     planned = layout.plan(project.settings, joined.hardware())
     manager = actor_manager.ActorManager(joined, planned, project.settings.config.runtime, {})
-    for slot in planned.slots[:-1]:
-        actor = await manager.prepare(slot, manager.spawn(slot))
-        seen[str(slot)] = await actor.handle.run.remote(os.getenv, "CUDA_VISIBLE_DEVICES")
+    starting = [manager.prepare(slot, manager.spawn(slot)) for slot in planned.slots[:-1]]
+    for actor in await asyncio.gather(*starting):
+        seen[str(actor.slot)] = await actor.handle.run.remote(os.getenv, "CUDA_VISIBLE_DEVICES")
     print(json.dumps(seen))
 
 asyncio.run(main())
