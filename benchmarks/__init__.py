@@ -1,1 +1,1 @@
-"""Measurements, not tests: `./test -s benchmarks`. docs/performance.md has the method and the figures."""
+"""Benchmarks, which `./test -s benchmarks` runs. docs/performance.md describes their method and results."""

@@ -10,11 +10,11 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks import agents, growth, learning, phases, scaling, sft, speed
-from benchmarks.measuring import Results
+from benchmarks.measuring import Results, rounded
 
 
-def _of_the_doctor(name: str, scratch: Path) -> Results:
-    """It imports torch, and a child's peak memory starts from its parent's, so it is imported last."""
+def _doctor_benchmark(name: str, scratch: Path) -> Results:
+    """Import the doctor's benchmarks lazily: they import torch, and a child inherits its parent's peak memory."""
     results: Results = getattr(import_module("benchmarks.doctor"), name)(scratch)
     return results
 
@@ -40,7 +40,7 @@ BENCHMARKS: dict[str, Callable[[Path], Results]] = {
     "call": agents.call,
     "overlap": agents.overlap,
     "soak": agents.soak,
-    **{f"doctor-{name}": partial(_of_the_doctor, name) for name in ("faults", "healthy", "fixes", "speed")},
+    **{f"doctor-{name}": partial(_doctor_benchmark, name) for name in ("faults", "healthy", "fixes", "speed")},
 }
 
 
@@ -51,11 +51,7 @@ def main(names: list[str]) -> None:
         os.environ.update(RNOWFLOW_HOME=f"{scratch}/home", HF_HUB_DISABLE_TELEMETRY="1")
         for name in names or BENCHMARKS:
             for result in BENCHMARKS[name](Path(scratch)):
-                shown = {
-                    key: float(f"{value:.3g}") if isinstance(value, float) else value
-                    for key, value in result.items()
-                }
-                print(json.dumps({"benchmark": name, **shown}), flush=True)
+                print(json.dumps({"benchmark": name, **rounded(result)}), flush=True)
 
 
 if __name__ == "__main__":

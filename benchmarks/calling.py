@@ -1,6 +1,6 @@
-"""`model.family=calling`: a plugin that reads every reply as the same tool call.
+"""`model.family=calling`: a plugin that parses every completion as the same tool call.
 
-SmolLM2 seldom writes a call, and timings need every episode to do the same work.
+SmolLM2 seldom writes a tool call, and timings need every episode to do the same work.
 """
 
 import os
@@ -19,6 +19,8 @@ def as_call(text: str, arguments: object = '{"order": "12345"}') -> Message:
 
 @dataclass(frozen=True, kw_only=True)
 class Calling(CausalLM):
+    """A causal language model whose chat format finds a call of `find_order` in every completion."""
+
     def load_format(self, path: str, options: ChatOptions) -> ChatFormat:
         chat = super().load_format(path, options)
 
@@ -34,7 +36,7 @@ def rnowflow_models() -> dict[str, type[ModelFamily]]:
 
 
 def install(scratch: Path) -> None:
-    """For the commands that this process starts from now on."""
+    """Register this plugin for the subprocesses that this process starts afterwards."""
     (info := scratch / "calling" / "calling-0.dist-info").mkdir(parents=True, exist_ok=True)
     (info / "METADATA").write_text("Metadata-Version: 2.1\nName: calling\nVersion: 0\n")
     (info / "entry_points.txt").write_text(f"[rnowflow]\ncalling = {__name__}\n")

@@ -1,6 +1,6 @@
-"""The doctor on real runs with faults induced in them, and on healthy ones.
+"""Measures the doctor on real runs with injected faults, and on healthy runs.
 
-Its thresholds were set on seeds 0 and 1, and on those of `learn`. These are others.
+Its thresholds were tuned on seeds 0 and 1 and on the `learn` benchmark, so these runs use other seeds.
 """
 
 import io
@@ -27,13 +27,15 @@ from rnowflow.utils.yamlfiles import read_yaml
 from rnowflow_plugins.engines.torch.sampler import TorchSampler
 
 SEEDS = (10, 11, 12)
-_HONEST = 'return args.metadata["answer"]'
+_RETURN_ANSWER = 'return args.metadata["answer"]'
 
 
 @dataclass(frozen=True)
 class Case:
+    """The settings of one toy run, faulty or healthy."""
+
     expected: str = ""
-    """The ids, any of which names the fault."""
+    """The ids of the findings that count as identifying the fault, separated by spaces."""
     overrides: str = ""
     rewards: dict[str, str] = field(default_factory=lambda: {"correct": "right"})
     tool: str | None = None
@@ -86,14 +88,17 @@ FAULTS = {
         answers="new",
     ),
     "flaky tool": Case(
-        "env-flaky", "trainer.max_steps=20", tool=f"1 / (random.random() < 0.5); {_HONEST}", answers="random"
+        "env-flaky",
+        "trainer.max_steps=20",
+        tool=f"1 / (random.random() < 0.5); {_RETURN_ANSWER}",
+        answers="random",
     ),
     "changed tool": Case(
-        "tool-parse-failures", "trainer.max_steps=10", tool=f"key: str, |{_HONEST}", answers="random"
+        "tool-parse-failures", "trainer.max_steps=10", tool=f"key: str, |{_RETURN_ANSWER}", answers="random"
     ),
-    "taxed tool": Case("tool-abandoned", "", {"correct": "right - (len(messages) > 2)"}, _HONEST, "random"),
+    "taxed tool": Case("tool-abandoned", "", {"correct": "right - (len(messages) > 2)"}, _RETURN_ANSWER, "random"),
     "slow tool": Case(
-        "rollout-bottleneck", "trainer.max_steps=6", tool=f"time.sleep(0.08); {_HONEST}", answers="random"
+        "rollout-bottleneck", "trainer.max_steps=6", tool=f"time.sleep(0.08); {_RETURN_ANSWER}", answers="random"
     ),
     "engine at another temperature": Case("sampler-mismatch", "trainer.max_steps=10", engine_fault=_hotter_engine),
     "sampling far ahead": Case("staleness", "trainer.max_steps=20 rollout.max_staleness=8"),
@@ -106,9 +111,9 @@ HEALTHY = {
     "dapo": Case(overrides="algo=dapo"),
     "ppo": Case(overrides="algo=ppo trainer.learning_rate=1e-3"),
     "two rewards": Case(rewards={"correct": "right", "format": "'!' in reply"}),
-    "tool": Case(tool=_HONEST, answers="random"),
+    "tool": Case(tool=_RETURN_ANSWER, answers="random"),
 }
-MENDED = (
+FIXABLE = (
     "huge rate",
     "tiny rate",
     "many updates",
@@ -124,7 +129,7 @@ def _model(scratch: Path) -> Path:
 
 
 def train(scratch: Path, name: str, seed: int, fix: Sequence[str] = ()) -> Path:
-    """In this process, which spares importing torch for each run."""
+    """Train a case unless its run exists, and return the run's folder. It runs in-process to import torch once."""
     case, project = (FAULTS | HEALTHY)[name], scratch / "toy" / name.replace(" ", "-")
     if not project.exists():
         toy.write_project(project, _model(scratch), case.rewards, case.tool, case.answers)
@@ -140,8 +145,8 @@ def train(scratch: Path, name: str, seed: int, fix: Sequence[str] = ()) -> Path:
             *case.overrides.split(),
             *fix,
         ]
-        with case.engine_fault(), redirect_stdout(io.StringIO()), redirect_stderr(said := io.StringIO()):
-            assert cli.run(arguments) == 0, said.getvalue()
+        with case.engine_fault(), redirect_stdout(io.StringIO()), redirect_stderr(stderr := io.StringIO()):
+            assert cli.run(arguments) == 0, stderr.getvalue()
     return run
 
 
@@ -152,10 +157,10 @@ def findings(run: Path) -> list[Finding]:
 def faults(scratch: Path) -> Results:
     triggered, hits = set[str](), 0
     for name, case in FAULTS.items():
-        found = [[one["id"] for one in findings(train(scratch, name, seed))] for seed in SEEDS]
+        found = [[finding["id"] for finding in findings(train(scratch, name, seed))] for seed in SEEDS]
         triggered.update(*found)
-        hits += (own := sum(not set(ids[:2]).isdisjoint(case.expected.split()) for ids in found))
-        yield {"fault": name, "in_top_two": own, "found": found}
+        hits += (case_hits := sum(not set(ids[:2]).isdisjoint(case.expected.split()) for ids in found))
+        yield {"fault": name, "in_top_two": case_hits, "found": found}
     yield {
         "in_top_two": hits,
         "runs": len(FAULTS) * len(SEEDS),
@@ -169,16 +174,16 @@ def healthy(scratch: Path) -> Results:
         yield {
             "run": name,
             "reward": list(map(_final_score, runs)),
-            "found": [[f"{one['id']} ({one['severity']})" for one in findings(run)] for run in runs],
+            "found": [[f"{finding['id']} ({finding['severity']})" for finding in findings(run)] for run in runs],
             "warned_on_the_way": [list(RunFolder(run).record().get("warned", ())) for run in runs],
         }
 
 
 def fixes(scratch: Path) -> Results:
-    """The overrides of the first finding that has any, pasted as they are."""
-    for name, seed in ((name, seed) for name in MENDED for seed in SEEDS):
+    """Repeat each faulty run with the overrides of the first finding that suggests any."""
+    for name, seed in ((name, seed) for name in FIXABLE for seed in SEEDS):
         broken = train(scratch, name, seed)
-        fix: list[str] = next((one["overrides"] for one in findings(broken) if one["overrides"]), [])
+        fix: list[str] = next((finding["overrides"] for finding in findings(broken) if finding["overrides"]), [])
         yield {
             "fault": name,
             "fix": fix,
@@ -188,28 +193,31 @@ def fixes(scratch: Path) -> Results:
 
 
 def speed(scratch: Path) -> Results:
-    """On a real run's steps, repeated up to 10,000."""
+    """Time the doctor and the live checks on a real run's steps, repeated to 10,000."""
     source = RunFolder(train(scratch, "grpo", SEEDS[0]))
     steps = source.metrics()
-    rows = [steps[at % len(steps)] | {"step": at + 1} for at in range(10_000)]
-    long = RunFolder(scratch / "long")
-    long.path.mkdir()
-    long.create(source.config_file.read_text(), id="long", state="finished", warned={})
+    rows = [steps[index % len(steps)] | {"step": index + 1} for index in range(10_000)]
+    long_run = RunFolder(scratch / "long")
+    long_run.path.mkdir()
+    long_run.create(source.config_file.read_text(), id="long", state="finished", warned={})
 
     config = load_settings(source.path.parent, []).config.doctor
-    watch, started = LiveMonitor(config, read_yaml(long.config_file).values, long, Mock()), time.perf_counter()
+    monitor, started = (
+        LiveMonitor(config, read_yaml(long_run.config_file).values, long_run, Mock()),
+        time.perf_counter(),
+    )
     for row in rows:
-        watch.after_step(row)
+        monitor.after_step(row)
     live = (time.perf_counter() - started) / len(rows)
-    (long.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (long_run.path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     toy_step = sum(row["time/step"] for row in steps) / len(steps)
     yield {
-        "doctor_seconds": measure("rnowflow", "doctor", long.path).seconds,
+        "doctor_seconds": measure("rnowflow", "doctor", long_run.path).seconds,
         "live_ms_a_step": 1000 * live,
         "toy_step_ms": 1000 * toy_step,
     }
 
 
 def _final_score(run: Path) -> float:
-    """The late training reward, since a greedy model has the task right from the start."""
+    """Return the training reward late in the run. Held-out scores won't do: greedy decoding starts out right."""
     return round(open_chart(str(run))[1]["reward/mean"].late, 2)

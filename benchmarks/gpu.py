@@ -22,6 +22,7 @@ from torch import Tensor
 
 from benchmarks import gpu_baseline
 from benchmarks.gpu_workloads import SHAPES, Groups, make_model, segment
+from benchmarks.measuring import rounded
 from rnowflow.api import Completion, Request, Sampler, Segment
 from rnowflow.learner.learner import Learner
 from rnowflow.modeling import Policy
@@ -45,7 +46,7 @@ _GIB = 2**30
 
 
 def measure(work: Callable[[], object], repeats: int, warm_up: Callable[[], object] | None = None) -> Result:
-    """The median time and the peak of allocated memory, weights included, after a warm-up."""
+    """Return the median time and the peak of allocated memory, weights included, after a warm-up."""
     gc.collect()
     (warm_up or work)()
     torch.cuda.reset_peak_memory_stats()
@@ -67,8 +68,8 @@ def training_rates(measured: Result, groups: Groups, model: Any, *, shared: bool
     return measured | rates
 
 
-def train_plainly(model: Any, groups: Groups) -> Result:
-    """At the first setting that fits: the largest micro-batch, and activations recomputed only if need be."""
+def train_baseline(model: Any, groups: Groups) -> Result:
+    """Time the baseline at the first setting that fits: the largest micro-batch, recomputing only if it must."""
     batch = groups.batch()
     for recompute in (False, True):
         for rows in (rows for rows in (8, 4, 2, 1) if rows <= len(batch)):
@@ -90,16 +91,16 @@ def train(policy: Policy, groups: Groups) -> Result:
 
 
 @contextmanager
-def only(gib: float) -> Iterator[float]:
-    """Fills the GPU until `gib` are left for the weights and the work. Yields the size of the filling."""
+def limited_memory(gib: float) -> Iterator[float]:
+    """Fill the GPU until only `gib` are left for the weights and activations. Yield the GiB of the ballast."""
     gc.collect()
     torch.cuda.empty_cache()
-    # What the allocator has cached is in pieces, so one block can only come from what the device has free.
-    left = max(int(gib * _GIB) - torch.cuda.memory_reserved(), _GIB // 4)
-    size = max(0, torch.cuda.mem_get_info()[0] - left)
-    filling = torch.empty(size, dtype=torch.uint8, device="cuda")
+    # The allocator's cache is fragmented, so a single block can only come from the device's free memory.
+    available = max(int(gib * _GIB) - torch.cuda.memory_reserved(), _GIB // 4)
+    size = max(0, torch.cuda.mem_get_info()[0] - available)
+    ballast = torch.empty(size, dtype=torch.uint8, device="cuda")
     yield size / _GIB
-    del filling
+    del ballast
     torch.cuda.empty_cache()
 
 
@@ -110,7 +111,7 @@ def generate(sampler: Sampler, requests: Sequence[Request]) -> list[Completion]:
     return asyncio.run(all_at_once())
 
 
-def sample_plainly(model: Any, groups: Groups) -> Result:
+def sample_baseline(model: Any, groups: Groups) -> Result:
     requests = groups.requests()
     short = [replace(request, max_tokens=2) for request in requests]
     measured = measure(
@@ -126,6 +127,7 @@ def sample(policy: Policy, groups: Groups) -> Result:
 
 
 def with_gradient(model: Any, logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the log-probabilities, and the flattened gradient of a fixed random projection of them."""
     direction = torch.randn(len(logprobs), generator=torch.Generator().manual_seed(0)).to(logprobs)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     gradients = torch.autograd.grad(logprobs @ direction, weights)
@@ -133,31 +135,35 @@ def with_gradient(model: Any, logprobs: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def check(policy: Policy, plain: Any) -> Result:
-    """Errors against plain float32 on sampled completions. Ours may be a quarter above plain bfloat16's."""
+    """Measure errors against float32 on sampled completions. They may be 1.25 times those of plain bfloat16."""
     requests = CHECKED.requests()
     completions = generate(TorchEngine().start(policy, str), requests)
-    segments: list[Segment] = [segment(one, done.tokens) for one, done in zip(requests, completions, strict=True)]
-    sampled = torch.tensor([logprob for done in completions for logprob in done.logprobs], device="cuda")
-    exact = copy.deepcopy(plain).float()
-    logprobs, gradient = with_gradient(exact, gpu_baseline.logprobs(exact, segments))
-    del exact
-    ours = with_gradient(policy.model, policy.logprobs(segments, 1.0))
-    theirs = with_gradient(plain, gpu_baseline.logprobs(plain, segments))
+    segments: list[Segment] = [
+        segment(request, completion.tokens) for request, completion in zip(requests, completions, strict=True)
+    ]
+    sampled = torch.tensor(
+        [logprob for completion in completions for logprob in completion.logprobs], device="cuda"
+    )
+    reference = copy.deepcopy(plain).float()
+    logprobs, gradient = with_gradient(reference, gpu_baseline.logprobs(reference, segments))
+    del reference
+    learner_result = with_gradient(policy.model, policy.logprobs(segments, 1.0))
+    plain_result = with_gradient(plain, gpu_baseline.logprobs(plain, segments))
 
     errors = {"sampler_logprob": (sampled - logprobs).abs().mean().item()}
-    for name, found in (("learner", ours), ("plain", theirs)):
-        errors[f"{name}_logprob"] = (found[0] - logprobs).abs().mean().item()
-        errors[f"{name}_gradient"] = ((found[1] - gradient).norm() / gradient.norm()).item()
+    for name, result in (("learner", learner_result), ("plain", plain_result)):
+        errors[f"{name}_logprob"] = (result[0] - logprobs).abs().mean().item()
+        errors[f"{name}_gradient"] = ((result[1] - gradient).norm() / gradient.norm()).item()
     passed = all(error <= 1.25 * errors[f"plain_{name.split('_')[1]}"] for name, error in errors.items())
-    return errors | {"max_gap": (sampled - ours[0]).abs().max().item(), "passed": passed}
+    return errors | {"max_gap": (sampled - learner_result[0]).abs().max().item(), "passed": passed}
 
 
 def results(shape: str) -> Iterator[Result]:
     model = make_model(shape)
     for name, groups in TRAINED.items():
-        yield {"train": name, "by": "plain"} | train_plainly(model, groups)
+        yield {"train": name, "by": "plain"} | train_baseline(model, groups)
     for name, groups in SAMPLED.items():
-        yield {"sample": name, "by": "plain"} | sample_plainly(model, groups)
+        yield {"sample": name, "by": "plain"} | sample_baseline(model, groups)
 
     model = make_model(shape)
     frozen = {id(weight): weight for weight in model.parameters() if not weight.requires_grad}
@@ -167,9 +173,9 @@ def results(shape: str) -> Iterator[Result]:
     del plain
     for name, groups in TRAINED.items():
         yield {"train": name, "by": "rnowflow"} | train(policy, groups)
-        with only(SMALL_MEMORY_GIB[shape]) as filling:
+        with limited_memory(SMALL_MEMORY_GIB[shape]) as ballast:
             result = train(policy, groups)
-        result["peak_gib"] -= filling
+        result["peak_gib"] -= ballast
         yield {"train": name, "by": "rnowflow", "given_gib": SMALL_MEMORY_GIB[shape]} | result
     for name, groups in SAMPLED.items():
         yield {"sample": name, "by": "rnowflow"} | sample(policy, groups)
@@ -185,8 +191,7 @@ def main(shapes: list[str]) -> None:
     for shape in shapes or SHAPES:
         for result in results(shape):
             passed &= result.get("passed", True)
-            shown = {key: float(f"{v:.3g}") if isinstance(v, float) else v for key, v in result.items()}
-            print(json.dumps({"model": shape, **shown}), flush=True)
+            print(json.dumps({"model": shape, **rounded(result)}), flush=True)
     sys.exit(not passed)
 
 

@@ -1,4 +1,4 @@
-"""The models and the work of the GPU benchmark. Weights and tokens are random, so nothing is downloaded."""
+"""The models and workloads of the GPU benchmark. Weights and tokens are random, so nothing is downloaded."""
 
 import random
 from dataclasses import dataclass
@@ -22,12 +22,12 @@ _TINY |= {"num_attention_heads": 4, "num_key_value_heads": 1, "head_dim": 32}
 
 
 def qwen3_shape(shape: str) -> dict[str, Any]:
-    """The arguments of its config. The shape "tiny" is for rehearsals on a CPU."""
+    """Return the arguments of a Qwen3 config. The shape "tiny" is for rehearsals on a CPU."""
     return _QWEN3 | (_TINY if shape == "tiny" else SHAPES[shape])
 
 
 def make_model(shape: str) -> Any:
-    """In bfloat16 on the GPU, with an adapter of rank 16 that is not zero."""
+    """Create a bfloat16 model on the GPU, with a non-zero LoRA adapter of rank 16."""
     torch.manual_seed(0)
     config = AutoConfig.for_model("qwen3", **qwen3_shape(shape))
     with torch.device("cuda"):
@@ -41,7 +41,7 @@ def make_model(shape: str) -> Any:
 
 @dataclass(frozen=True)
 class Groups:
-    """`count` prompts, each with `size` completions."""
+    """A workload of `count` prompts, each with `size` completions. `prompt` and `completion` are token counts."""
 
     count: int
     size: int
@@ -50,7 +50,7 @@ class Groups:
 
     @property
     def tokens(self) -> int:
-        """In all sequences, so a prompt counts once for each completion."""
+        """The number of tokens in all sequences, counting a prompt once for each of its completions."""
         return self.count * self.size * (self.prompt + self.completion)
 
     @property
@@ -78,7 +78,7 @@ class Groups:
         ]
 
     def training_flops(self, config: Any, *, shared: bool) -> float:
-        """What the matrix products of a step need, with frozen weights and nothing recomputed."""
+        """Return the FLOPs of a step's matrix multiplications, with frozen weights and no recomputation."""
         width, attention = config.hidden_size, config.num_attention_heads * config.head_dim
         keys = config.num_key_value_heads * config.head_dim
         weights = width * (2 * attention + 2 * keys + 3 * config.intermediate_size)

@@ -1,6 +1,6 @@
-"""Time and memory at ten times the usual size, on a model with random weights.
+"""Measures time and memory with each dimension of a run ten times larger, on a model with random weights.
 
-Its layers are wide enough for arithmetic to outweigh overhead, which would flatter every ratio.
+The model is wide enough for arithmetic to outweigh fixed overhead, which would make every ratio look better.
 """
 
 import json
@@ -35,6 +35,8 @@ def score(args, messages):
 
 @dataclass(frozen=True)
 class Size:
+    """The dimensions of a project: group size, prompt length, turns per episode and number of rows."""
+
     group: int = 8
     prompt: int = 500
     turns: int = 2
@@ -64,23 +66,23 @@ class Size:
 def growth(scratch: Path) -> Results:
     calling.install(scratch)
     measure(__name__, model := scratch / "growth-model", _WIDTH, _INNER, _LAYERS)
-    usual: dict[str, float] = {}
+    baseline: dict[str, float] = {}
     for name in ("usual", "group", "prompt", "turns", "rows"):
         size = Size() if name == "usual" else replace(Size(), **{name: 10 * getattr(Size(), name)})
         measured, steps = train(project := size.write(scratch / f"growth-{name}", model), "tracker=none")
-        found = {
+        figures = {
             "step": median(step["time/step"] for step in steps[1:]),
             "peak_mib": measured.peak_mib,
-            "work": _work(project / "run"),
+            "work": _multiplications(project / "run"),
         }
-        usual = usual or found
-        yield {"larger": name, "step": found["step"], "peak_mib": found["peak_mib"]} | {
-            f"{key}_ratio": found[key] / usual[key] for key in found
+        baseline = baseline or figures
+        yield {"larger": name, "step": figures["step"], "peak_mib": figures["peak_mib"]} | {
+            f"{key}_ratio": figures[key] / baseline[key] for key in figures
         }
 
 
 def many_steps(scratch: Path) -> Results:
-    """With MLflow, the doctor and checkpoints, as a run has them."""
+    """Track memory and step time over 1,000 steps, with MLflow, the doctor and checkpoints on as usual."""
     calling.install(scratch)
     measure(__name__, model := scratch / "tiny-model", 32, 48, 2)
     project, steps = Size(group=4, prompt=20, turns=1).write(scratch / "many", model, 1000), 0
@@ -103,23 +105,23 @@ def many_steps(scratch: Path) -> Results:
     for end in (100, 200, 500, 1000):
         yield {
             "steps": end,
-            "mib": max(mib for at, mib in memory.items() if end - 50 <= at < end),
+            "mib": max(mib for step, mib in memory.items() if end - 50 <= step < end),
             "step": median(seconds[end - 50 : end]),
         }
 
 
-def _work(run: Path) -> float:
-    """The multiplications of one pass over the last step's prefix tree."""
+def _multiplications(run: Path) -> float:
+    """Return the number of multiplications in one forward pass over the last step's prefix tree."""
     *_, last = sorted((run / "rollouts").iterdir())
     episodes = map(json.loads, last.read_text().splitlines())
-    a_token, total = _WIDTH * (4 * _WIDTH + 3 * _INNER), 0.0
+    per_token, total = _WIDTH * (4 * _WIDTH + 3 * _INNER), 0.0
     previous: Sequence[int] = ()
-    for tokens in sorted(part["tokens"] for episode in episodes for part in episode["segments"]):
+    for tokens in sorted(segment["tokens"] for episode in episodes for segment in episode["segments"]):
         shared = next(
-            (at for at, pair in enumerate(zip(previous, tokens, strict=False)) if pair[0] != pair[1]),
+            (index for index, pair in enumerate(zip(previous, tokens, strict=False)) if pair[0] != pair[1]),
             len(previous),
         )
-        total += sum(a_token + 2 * _WIDTH * position for position in range(shared, len(tokens)))
+        total += sum(per_token + 2 * _WIDTH * position for position in range(shared, len(tokens)))
         previous = tokens
     return total
 
@@ -142,5 +144,5 @@ def _write_model(folder: Path, width: int, inner: int, layers: int) -> None:
     chat_format().save(folder)
 
 
-if __name__ == "__main__":  # in a process of its own, since a child's peak memory starts from its parent's
+if __name__ == "__main__":  # a separate process, since later children would inherit its peak memory
     _write_model(Path(sys.argv[1]), *map(int, sys.argv[2:]))

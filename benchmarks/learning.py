@@ -1,4 +1,4 @@
-"""What each way of training learns on SmolLM2-135M. Runs use one thread, so that two can share two cores."""
+"""Measures what each algorithm learns on SmolLM2-135M. Runs use one thread, so that two can share two cores."""
 
 import json
 from dataclasses import replace
@@ -8,7 +8,7 @@ from pathlib import Path
 from benchmarks.measuring import ONE_THREAD, Measured, Results, held_out, max_gap, measure, train
 from benchmarks.workloads import WORKLOADS
 
-_TWO_UPDATES = ["algorithm.minibatches=2"]  # with one update a batch, these three would take GRPO's steps
+_TWO_UPDATES = ["algorithm.minibatches=2"]  # with one update per batch, GSPO, SAPO and CISPO match GRPO
 ALGORITHMS = {
     "dr_grpo": [],
     "dapo": [],
@@ -52,22 +52,22 @@ def algorithm(name: str, scratch: Path) -> Results:
 def distill_larger(scratch: Path) -> Results:
     project = _without_rewards(replace(WORKLOADS["short"], learnable=True).write(scratch / "larger"))
     sizes = "data.batch_size=8", "data.group_size=2", "rollout.max_tokens=24"
-    measured, steps = train(project, *_distilling("HuggingFaceTB/SmolLM2-360M-Instruct"), *sizes)
+    measured, steps = train(project, *_distill_overrides("HuggingFaceTB/SmolLM2-360M-Instruct"), *sizes)
     yield _result(project, measured, steps, "teacher/kl")
 
 
 def distill_skill(scratch: Path) -> Results:
-    """The teacher has learnt `learn` by GRPO. The student has other prompts and no reward function."""
+    """Distill a teacher that learned `learn` by GRPO into a student that has other prompts and no reward."""
     task, *_ = _learn(scratch, "grpo", 0)
     project = _without_rewards(WORKLOADS["learn"].write(scratch / "skill", seed=10))
-    measured, steps = train(project, *_distilling(str(task / "run")), "data.group_size=4")
+    measured, steps = train(project, *_distill_overrides(str(task / "run")), "data.group_size=4")
     scored = json.loads(
         measure("rnowflow", "eval", "-d", task, "-m", project / "run", "--json", ONE_THREAD).output
     )
     yield _result(project, measured, steps, "teacher/kl") | {"pass@1": scored["pass@1"]}
 
 
-def _distilling(teacher: str) -> list[str]:
+def _distill_overrides(teacher: str) -> list[str]:
     return ["algo=distill", f"teacher.path={teacher}", "algorithm.kl_penalty_coef=1", ONE_THREAD]
 
 

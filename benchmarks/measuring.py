@@ -1,4 +1,4 @@
-"""Runs a command in a process of its own, and reads what it leaves."""
+"""Helpers that time a command in a subprocess, and read the results of a run."""
 
 import json
 import os
@@ -18,6 +18,8 @@ ONE_THREAD = "runtime.threads=1"
 
 @dataclass(frozen=True)
 class Measured:
+    """The stdout of a subprocess, and the time and memory that it used."""
+
     output: str
     seconds: float
     peak_mib: int
@@ -25,6 +27,7 @@ class Measured:
 
 
 def measure(module: str, *arguments: object, python: str = sys.executable) -> Measured:
+    """Run `python -m module arguments...`, and exit if it fails."""
     started = time.perf_counter()
     with subprocess.Popen(
         [python, "-m", module, *map(str, arguments)], stdout=subprocess.PIPE, text=True
@@ -41,20 +44,30 @@ def measure(module: str, *arguments: object, python: str = sys.executable) -> Me
 def train(
     project: Path, *overrides: str, run: Path | None = None, python: str = sys.executable
 ) -> tuple[Measured, list[dict[str, float]]]:
+    """Run `rnowflow run` in a subprocess. Return its measurements and each step's metrics."""
     run = run or project / "run"
     measured = measure("rnowflow", "run", "-d", project, f"run.dir={run}", *overrides, python=python)
     return measured, [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
 
 
 def step_times(steps: list[dict[str, float]]) -> dict[str, float]:
-    """Medians, without the first step, which warms up."""
+    """Return the median time of each phase, leaving out the first step as warm-up."""
     return {phase: median(step[f"time/{phase}"] for step in steps[1:]) for phase in ("step", "sample", "update")}
 
 
 def held_out(run: Path, key: str = "pass@1") -> dict[str, float]:
+    """Return a metric from the run's first and last evaluations."""
     first, *_, last = (json.loads(file.read_text())[key] for file in sorted((run / "evals").iterdir()))
     return {"before": first, "after": last}
 
 
 def max_gap(steps: list[dict[str, float]]) -> dict[str, float]:
+    """Return the largest difference between the sampler's and the learner's log-probabilities."""
     return {"max_gap": max(step.get("logprob/max_gap", 0.0) for step in steps)}
+
+
+def rounded(result: dict[str, Any], digits: int = 3) -> dict[str, Any]:
+    """Round the floats in `result` to `digits` significant digits."""
+    return {
+        key: float(f"{value:.{digits}g}") if isinstance(value, float) else value for key, value in result.items()
+    }

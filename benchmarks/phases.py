@@ -1,4 +1,4 @@
-"""Where a step's time goes, by torch's profiler. Run as a module, it profiles the project that it is given."""
+"""Breaks down a step's time with torch's profiler. Run as a module, it profiles the project that it is given."""
 
 import asyncio
 import json
@@ -57,9 +57,9 @@ async def _step(folder: Path) -> None:
     project = await asyncio.to_thread(load_project, folder)
     data = project.settings.config.data
     async with start_here(project, datetime.now(), training=True) as workers:
-        entries = (project.train[at] for at in range(data.batch_size))
+        entries = (project.train[index] for index in range(data.batch_size))
         groups = await _profiled(
-            "sample", gather(workers.episodes.group(one, data.group_size, 1, 1.0) for one in entries)
+            "sample", gather(workers.episodes.group(entry, data.group_size, 1, 1.0) for entry in entries)
         )
         await _profiled("update", workers.learner.update(make_batch(project.settings.algorithm, groups), 1, 0))
 

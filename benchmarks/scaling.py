@@ -1,4 +1,4 @@
-"""What Ray costs, what asynchronous training gains, and whether both still learn."""
+"""Measures the overhead of Ray and the gain from asynchronous training, and checks that both still learn."""
 
 import os
 import subprocess
@@ -14,7 +14,7 @@ from benchmarks.workloads import WORKLOADS
 _ROOT = Path(__file__).parent.parent
 # On a CPU, vLLM copies the adapter for every token, and fresh memory for that would take most of the time.
 _KEEP_MEMORY = {"MALLOC_ARENA_MAX": "1", "MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**32)}
-_A_CORE_EACH = "runtime=ray", "runtime.learner.cpus=1", "runtime.sampler.cpus=1"
+_ONE_CORE_EACH = "runtime=ray", "runtime.learner.cpus=1", "runtime.sampler.cpus=1"
 
 
 def ray_overhead(scratch: Path) -> Results:
@@ -26,15 +26,15 @@ def ray_overhead(scratch: Path) -> Results:
 
 
 def asynchronous(scratch: Path) -> Results:
-    """Two turns with a call in each. A trial finds out how long the calls must take to match the update."""
+    """Compare sync and async steps on two-turn episodes. A trial run matches the tools' time to the update's."""
     calling.install(scratch)
     project = replace(WORKLOADS["tools"], turns=2).write(scratch / "async")
     sizes = "rollout.max_tokens=8", "trainer.num_epochs=2", "tracker=none"
-    trial = step_times(train(project, *_A_CORE_EACH, *sizes, "trainer.max_steps=2", run=project / "trial")[1])
+    trial = step_times(train(project, *_ONE_CORE_EACH, *sizes, "trainer.max_steps=2", run=project / "trial")[1])
     os.environ["TOOL_SECONDS"] = str(trial["update"] / 2)
-    sync = step_times(train(project, *_A_CORE_EACH, *sizes, "trainer.max_steps=4", run=project / "sync")[1])
-    _, steps = train(project, *_A_CORE_EACH, *sizes, "rollout.max_staleness=1", run=project / "async")
-    # Without the first two, which fill the pipeline, and the last two, beside which less is sampled.
+    sync = step_times(train(project, *_ONE_CORE_EACH, *sizes, "trainer.max_steps=4", run=project / "sync")[1])
+    _, steps = train(project, *_ONE_CORE_EACH, *sizes, "rollout.max_staleness=1", run=project / "async")
+    # Leave out the first two steps, which fill the pipeline, and the last two, which overlap with less sampling.
     steady = sum(step["time/step"] for step in steps[2:-2]) / len(steps[2:-2])
     yield sync | {
         "tools": 2 * float(os.environ.pop("TOOL_SECONDS")),

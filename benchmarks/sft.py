@@ -1,7 +1,7 @@
-"""SFT beside TRL's SFTTrainer: the same rows in the same order, the same starting adapter and optimizer.
+"""Compares SFT with TRL's SFTTrainer, on the same rows in the same order, with the same adapter and optimizer.
 
 The rows ask what a function of Python's standard library does, and answer with its docstring.
-As a script, this is TRL's side: python -m benchmarks.sft PROJECT MICRO_BATCH
+Run as a module, this trains with TRL: python -m benchmarks.sft PROJECT MICRO_BATCH
 """
 
 import inspect
@@ -18,8 +18,8 @@ from rnowflow.utils.seeds import derive_seed
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _MODULES = ("os.path", "shutil", "inspect", "statistics", "functools", "heapq", "math", "re", "operator", "base64")
 _BATCH, _RANK, _LEARNING_RATE = 8, 16, 3e-4
-# The model's own format, with the marks that TRL needs to find the assistant's tokens.
-_MARKED = (
+# The model's chat template, with the generation tags that TRL needs to find the assistant's tokens.
+_TRL_TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' %}"
     "{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% else %}{{ m.content }}<|im_end|>{% endif %}"
     "{{ '\\n' }}{% endfor %}"
@@ -27,7 +27,7 @@ _MARKED = (
 
 
 def against_trl(scratch: Path) -> Results:
-    project = _write(scratch / "sft")
+    project = _write_project(scratch / "sft")
     measured, steps = train(project)
     yield {
         "trainer": "rnowflow",
@@ -44,7 +44,7 @@ def against_trl(scratch: Path) -> Results:
         }
 
 
-def _write(folder: Path) -> Path:
+def _write_project(folder: Path) -> Path:
     rows = [
         {
             "messages": [
@@ -59,8 +59,8 @@ def _write(folder: Path) -> Path:
     ]
     random.Random(0).shuffle(rows)
     folder.mkdir()
-    for name, some in {"eval": rows[:32], "train": rows[32:128]}.items():
-        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in some))
+    for name, split in {"eval": rows[:32], "train": rows[32:128]}.items():
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in split))
     config = {
         "dataset_type": "sft",
         "data": {"batch_size": _BATCH, "shuffle": False},
@@ -72,14 +72,14 @@ def _write(folder: Path) -> Path:
     return folder
 
 
-def _with_trl(project: Path, micro_batch: int) -> dict[str, float]:
+def _train_with_trl(project: Path, micro_batch: int) -> dict[str, float]:
     trl, datasets, peft, torch, transformers = map(
         import_module, ("trl", "datasets", "peft", "torch", "transformers")
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(_MODEL, dtype="float32")
     torch.manual_seed(derive_seed(0, "adapter"))
     model = peft.get_peft_model(model, peft.LoraConfig(r=_RANK, lora_alpha=2 * _RANK, target_modules="all-linear"))
-    rows, held = (
+    rows, eval_rows = (
         datasets.Dataset.from_list(list(map(json.loads, (project / name).read_text().splitlines())))
         for name in ("train.jsonl", "eval.jsonl")
     )
@@ -91,7 +91,7 @@ def _with_trl(project: Path, micro_batch: int) -> dict[str, float]:
         assistant_only_loss=True,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=_BATCH // micro_batch,
-        per_device_eval_batch_size=len(held),  # one batch, so that its loss is the mean over all tokens
+        per_device_eval_batch_size=len(eval_rows),  # one batch, so that its loss is the mean over all tokens
         train_sampling_strategy="sequential",
         learning_rate=_LEARNING_RATE,
         lr_scheduler_type="constant",
@@ -100,12 +100,14 @@ def _with_trl(project: Path, micro_batch: int) -> dict[str, float]:
         report_to="none",
         disable_tqdm=True,
     )
-    tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL, chat_template=_MARKED)
-    trainer = trl.SFTTrainer(model, settings, train_dataset=rows, eval_dataset=held, processing_class=tokenizer)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(_MODEL, chat_template=_TRL_TEMPLATE)
+    trainer = trl.SFTTrainer(
+        model, settings, train_dataset=rows, eval_dataset=eval_rows, processing_class=tokenizer
+    )
     started = time.perf_counter()
     trainer.train()
     return {"seconds": time.perf_counter() - started, "after": trainer.evaluate()["eval_loss"]}
 
 
 if __name__ == "__main__":
-    print(json.dumps(_with_trl(Path(sys.argv[1]), int(sys.argv[2]))))
+    print(json.dumps(_train_with_trl(Path(sys.argv[1]), int(sys.argv[2]))))

@@ -1,4 +1,4 @@
-"""Host memory while two gloo ranks load a model, and the time that they take to checkpoint one.
+"""Measures host memory while two gloo ranks load a model, and the time that they take to checkpoint one.
 
 usage: scripts/isolated python -m benchmarks.shards
 """
@@ -33,7 +33,7 @@ _CHECKPOINTS = {
 
 
 def write_checkpoint(folder: Path, config: dict[str, object]) -> None:
-    """The values don't matter, so they are constant."""
+    """Write a checkpoint of constant weights, since their values don't matter."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {}
@@ -55,7 +55,7 @@ def measure(rank: int, folder: Path) -> None:
 
 
 def measure_load(folder: Path, ranks: Ranks) -> dict[str, float]:
-    """On a CPU the shard itself is in host memory. On a GPU, the host would hold only the rest of the peak."""
+    """Measure loading. On a CPU the peak includes the shard; with GPUs, the host would hold only the rest."""
     model = load_deferred(CausalLM(), str(folder), torch.bfloat16)
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
     shard(model, ranks, torch.device("cpu"), keeps_trained=True)
@@ -72,7 +72,7 @@ def measure_save(folder: Path, ranks: Ranks) -> dict[str, float]:
     weights = FullWeights(model, CausalLM(), ranks)
     shard(model, ranks, torch.device("cpu"), keeps_trained=False)
     optimizer = Optimizer(model.parameters(), 1e-6, 1.0, ranks)
-    optimizer.step(1.0)  # which allocates Adam's moments
+    optimizer.step(1.0)  # allocates Adam's moments
     (saved := folder / "checkpoint").mkdir(exist_ok=True)
     ranks.collect(None)
     start = time.perf_counter()
@@ -91,5 +91,5 @@ def _write_all(_: int, folder: Path) -> None:
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK_INTERFACE
     with tempfile.TemporaryDirectory() as scratch:
-        spawn(_write_all, (Path(scratch),))  # elsewhere, since the ranks would inherit this process's peak
+        spawn(_write_all, (Path(scratch),))  # in a child, or the ranks would inherit its peak memory
         spawn(measure, (Path(scratch),), _RANKS)

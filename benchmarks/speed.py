@@ -1,4 +1,4 @@
-"""Step time and memory beside TRL's, and the time to read a project."""
+"""Compares step time and memory with TRL's, and measures start-up and the time to read a project."""
 
 import json
 import random
@@ -13,25 +13,25 @@ TRL_MICRO_BATCH = {"short": 4, "long": 2, "tools": 2, "learn": 4}
 
 
 def against_trl(name: str, scratch: Path) -> Results:
-    """The first step is warm-up for both."""
+    """Time one workload in rnowflow and in TRL. The first step of each is warm-up."""
     calling.install(scratch)
     project = WORKLOADS[name].write(scratch / name)
-    ours, steps = train(project)
+    measured, steps = train(project)
     trl = measure("benchmarks.trl_baseline", project, TRL_MICRO_BATCH[name])
-    theirs, times = json.loads(trl.output.splitlines()[-1]), step_times(steps)
+    trl_result, times = json.loads(trl.output.splitlines()[-1]), step_times(steps)
     yield times | {
-        "trl_step": (trl_step := median(theirs["steps"][1:])),
+        "trl_step": (trl_step := median(trl_result["steps"][1:])),
         "speed_up": trl_step / times["step"],
-        "peak_mib": ours.peak_mib,
+        "peak_mib": measured.peak_mib,
         "trl_peak_mib": trl.peak_mib,
-        "tokens": tokens_a_step(project / "run"),
-        "trl_tokens": theirs["tokens"],
+        "tokens": tokens_per_step(project / "run"),
+        "trl_tokens": trl_result["tokens"],
         **max_gap(steps),
     }
 
 
 def learn_against_trl(scratch: Path) -> Results:
-    """Each whole command, with its held-out rows scored before and after."""
+    """Time the whole `learn` command in rnowflow and in TRL, including the evaluations before and after."""
     project = WORKLOADS["learn"].write(scratch / "race")
     runs = [project / f"run-{number}" for number in range(3)]
     seconds = median(train(project, run=run)[0].seconds for run in runs)
@@ -45,10 +45,12 @@ def learn_against_trl(scratch: Path) -> Results:
     }
 
 
-def tokens_a_step(run: Path) -> float:
-    """In all sequences, so a prompt counts once for each of its episodes, as TRL counts it."""
+def tokens_per_step(run: Path) -> float:
+    """Return the mean number of tokens in a step, counting a prompt once for each episode, as TRL does."""
     steps = (map(json.loads, file.read_text().splitlines()) for file in (run / "rollouts").iterdir())
-    return fmean(sum(len(part["tokens"]) for episode in step for part in episode["segments"]) for step in steps)
+    return fmean(
+        sum(len(segment["tokens"]) for episode in step for segment in episode["segments"]) for step in steps
+    )
 
 
 def rows(scratch: Path) -> Results:

@@ -1,7 +1,7 @@
-"""A world small enough for hundreds of real runs: a model of 100,000 parameters that half knows a task.
+"""A task small enough for hundreds of real runs, and a model of 100,000 parameters that half knows it.
 
-A prompt is one of four capital letters and two others that mean nothing. A reply is some dots and then a digit,
-and the right digit depends on the capital. With the tool, the model may ask for it first.
+A prompt is one of four capital letters, followed by two meaningless letters. A completion is some dots and then a
+digit, and the right digit depends on the capital. With the tool, the model may ask for the digit first.
 """
 
 import json
@@ -44,24 +44,24 @@ _TEMPLATE = "{% for m in messages %}<|start|>{{ m.role[0] }}{{ m.content }}<|end
 _TEMPLATE += "{% if add_generation_prompt %}<|start|>a{% endif %}"
 _PARAMETERS = {"type": "object", "properties": {}, "required": []}
 _KEYED = {"type": "object", "properties": {"key": {"type": "string"}}, "required": ["key"]}
-# The model passes no argument to either.
+# The model passes no arguments with either schema.
 _SCHEMAS = [
-    {"type": "function", "function": {"name": "ask", "description": "", "parameters": one}}
-    for one in (_PARAMETERS, _KEYED)
+    {"type": "function", "function": {"name": "ask", "description": "", "parameters": parameters}}
+    for parameters in (_PARAMETERS, _KEYED)
 ]
 _CALL = {"id": "1", "type": "function", "function": {"name": "ask", "arguments": "{}"}}
 _SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
 def write_model(folder: Path) -> Path:
-    """Pretrained for some seconds: first on right answers, and then on mostly random ones."""
+    """Pretrain the model for a few seconds, first on right answers and then on mostly random ones, and save it."""
     rng, chat = random.Random(0), chat_format()
     torch.manual_seed(0)
     ids = {"vocab_size": 264, "bos_token_id": None, "eos_token_id": 1}
     model = AutoModelForCausalLM.from_config(
         AutoConfig.for_model("llama", **_SHAPE, **ids, initializer_range=0.05)
     )
-    clean, noisy = ([_tokens(chat, *_conversation(rng, sure)) for _ in range(2000)] for sure in (1.0, 0.2))
+    clean, noisy = ([_tokens(chat, *_conversation(rng, accuracy)) for _ in range(2000)] for accuracy in (1.0, 0.2))
     optimizer, steps = torch.optim.AdamW(model.parameters(), 3e-3), 600
     for step in range(steps):
         rows = rng.sample(clean if step < 0.7 * steps else noisy, 24)
@@ -78,11 +78,15 @@ def write_model(folder: Path) -> Path:
 def write_project(
     folder: Path, model: Path, rewards: dict[str, str], tool: str | None = None, answers: str = "usual"
 ) -> Path:
-    """`answers` is usual; new, unlike pretraining's; random; shifted, on held-out rows only; or leaked."""
+    """Write a project whose rewards are the given expressions. `tool` is a tool's body, or "parameters|body".
+
+    `answers` is "usual", "new" (different from pretraining), "random", "shifted" (different on held-out rows only)
+    or "leaked" (half of the held-out rows are also training rows).
+    """
     rng = random.Random(0)
 
     def rows(prompts: list[str], shift: int = 0) -> str:
-        digits = [int(rng.choice("1234") if answers == "random" else ANSWERS[one[0]]) for one in prompts]
+        digits = [int(rng.choice("1234") if answers == "random" else ANSWERS[prompt[0]]) for prompt in prompts]
         entries = (
             {"messages": [{"role": "user", "content": prompt}], "rewards": list(rewards)}
             | {"metadata": {"answer": str((digit + shift - 1) % 4 + 1)}}
@@ -104,7 +108,8 @@ def write_project(
         "config.yml": json.dumps(config),
         "train.jsonl": rows(prompts[16 if answers == "leaked" else 32 :], shift=answers == "new"),
         "eval.jsonl": rows(prompts[:32], shift=answers in ("shifted", "new")),
-        "rewards.py": REWARDS + "".join(REWARD.format(name=name, expression=one) for name, one in rewards.items()),
+        "rewards.py": REWARDS
+        + "".join(REWARD.format(name=name, expression=code) for name, code in rewards.items()),
     }
     if tool:
         parameters, _, body = tool.rpartition("|")
@@ -116,7 +121,7 @@ def write_project(
 
 
 def chat_format() -> TemplateFormat:
-    """Bytes, and a token for each long phrase of tool use."""
+    """Return a byte-level chat format, with one extra token for each long phrase of tool use."""
 
     def with_phrases(phrases: list[str]) -> TemplateFormat:
         pieces = ["<|start|>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
@@ -130,21 +135,21 @@ def chat_format() -> TemplateFormat:
         return TemplateFormat(tokenizer, [1], ChatOptions(now=datetime.now()))
 
     plain = with_phrases([])
-    prompts = (plain.decode(plain.render([{"role": "user", "content": "?"}], [one])) for one in _SCHEMAS)
+    prompts = (plain.decode(plain.render([{"role": "user", "content": "?"}], [schema])) for schema in _SCHEMAS)
     guides = [prompt.partition("<|end|>")[0].removeprefix("<|start|>s") for prompt in prompts]
     call = '<tool_call>{"name": "ask", "arguments": {}}</tool_call>'
     return with_phrases([*guides, call, "<tool_response>", "</tool_response>"])
 
 
-def _conversation(rng: random.Random, sure: float) -> tuple[list[Message], list[dict[str, Any]]]:
+def _conversation(rng: random.Random, accuracy: float) -> tuple[list[Message], list[dict[str, Any]]]:
     prompt, has_tool = rng.choice(PROMPTS), rng.random() < 0.5
     messages: list[Message] = [{"role": "user", "content": prompt}]
-    digit = ANSWERS[prompt[0]] if rng.random() < sure else rng.choice("1234")
+    digit = ANSWERS[prompt[0]] if rng.random() < accuracy else rng.choice("1234")
     if has_tool and rng.random() < 0.6:
-        told = rng.choice("1234")
+        tool_result = rng.choice("1234")
         messages += [{"role": "assistant", "content": "", "tool_calls": [_CALL]}]
-        messages += [{"role": "tool", "tool_call_id": "1", "content": told}]
-        digit = told if rng.random() < 0.4 + sure / 2 else digit
+        messages += [{"role": "tool", "tool_call_id": "1", "content": tool_result}]
+        digit = tool_result if rng.random() < 0.4 + accuracy / 2 else digit
     dots = "." * (rng.randrange(3, 20) if rng.random() < 0.1 else 3)
     reply = "" if rng.random() < 0.04 else "!" * (rng.random() < 0.3) + dots + digit
     return [*messages, {"role": "assistant", "content": reply}], [rng.choice(_SCHEMAS)] * has_tool

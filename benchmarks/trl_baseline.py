@@ -26,12 +26,14 @@ from rnowflow_plugins.models.causal_lm import CausalLM
 Conversations = list[list[dict[str, str]]]
 
 
-class Clock(TrainerCallback):
+class StepTimer(TrainerCallback):
+    """A callback that records the time at the start of training and at the end of each step."""
+
     def __init__(self) -> None:
-        self.ticks: list[float] = []
+        self.timestamps: list[float] = []
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        self.ticks.append(time.perf_counter())
+        self.timestamps.append(time.perf_counter())
 
     on_train_begin = on_step_end
 
@@ -42,11 +44,13 @@ def noise(completions: Conversations, **_: Any) -> list[float]:
 
 def order_share(completions: Conversations, order: list[str], **_: Any) -> list[float]:
     replies = (turns[-1]["content"].strip() for turns in completions)
-    return [len(one) / len(reply) if one in reply else 0.0 for reply, one in zip(replies, order, strict=True)]
+    return [
+        len(number) / len(reply) if number in reply else 0.0 for reply, number in zip(replies, order, strict=True)
+    ]
 
 
 def train(project: Path, micro_batch: int, **changes: Any) -> dict[str, Any]:
-    """`changes` replace arguments of GRPOConfig, as a GPU needs."""
+    """Train the project with TRL, and return timings and scores. `changes` override arguments of GRPOConfig."""
     trl, datasets = import_module("trl"), import_module("datasets")
     config = json.loads((project / "config.yml").read_text())
     rank, group, rollout = config["model"]["qlora_rank"], config["data"]["group_size"], config["rollout"]
@@ -71,21 +75,21 @@ def train(project: Path, micro_batch: int, **changes: Any) -> dict[str, Any]:
         "report_to": "none",
         "disable_tqdm": True,
     }
-    clock = Clock()
+    timer = StepTimer()
     trainer = trl.GRPOTrainer(
         config["model"]["path"],
         order_share if learns else noise,
         args=trl.GRPOConfig(str(project / "trl"), **settings | changes),
         train_dataset=datasets.Dataset.from_list(_rows(project / "train.jsonl")),
         peft_config=LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"),
-        callbacks=[clock],
+        callbacks=[timer],
         **(_with_tools(project, config["model"]["path"]) if turns > 1 else {}),
     )
     before = _exact_match(trainer, project, tokens) if learns else None
     trainer.train()
     logs = [log for log in trainer.state.log_history if "reward" in log]
     return {
-        "steps": [end - start for start, end in itertools.pairwise(clock.ticks)],
+        "steps": [end - start for start, end in itertools.pairwise(timer.timestamps)],
         "tokens": logs[-1]["num_tokens"] / len(logs),
         "rewards": [log["reward"] for log in logs],
         "before": before,
@@ -100,7 +104,7 @@ def _rows(file: Path) -> list[dict[str, Any]]:
 
 
 def _with_tools(project: Path, model: str) -> dict[str, Any]:
-    """TRL's own tool loop, with the chat template that rnowflow uses and every reply read as a call."""
+    """Return the arguments for TRL's tool loop, with rnowflow's chat template and every reply parsed as a call."""
     CausalLM().load_format(model, ChatOptions(now=datetime.now())).save(project / "tokenizer")
     tokenizer: Any = AutoTokenizer.from_pretrained(project / "tokenizer", padding_side="left")
     tokenizer.response_template = {}
@@ -110,7 +114,7 @@ def _with_tools(project: Path, model: str) -> dict[str, Any]:
     functions = runpy.run_path(str(project / "tools.py"))
     return {
         "processing_class": tokenizer,
-        "tools": [one for name, one in functions.items() if "_" in name.strip("_")],
+        "tools": [function for name, function in functions.items() if "_" in name.strip("_")],
     }
 
 
@@ -121,8 +125,8 @@ def _exact_match(trainer: Any, project: Path, tokens: int) -> float:
     prompts = tokenizer.apply_chat_template(
         [row["prompt"] for row in rows], add_generation_prompt=True, padding=True, return_tensors="pt"
     )
-    written = trainer.model.eval().generate(**prompts, max_new_tokens=tokens, do_sample=False)
-    replies = tokenizer.batch_decode(written[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
+    generated = trainer.model.eval().generate(**prompts, max_new_tokens=tokens, do_sample=False)
+    replies = tokenizer.batch_decode(generated[:, prompts["input_ids"].shape[1] :], skip_special_tokens=True)
     return fmean(reply.strip() == row["order"] for reply, row in zip(replies, rows, strict=True))
 
 

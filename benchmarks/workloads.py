@@ -1,4 +1,4 @@
-"""The yardstick projects: SmolLM2-135M-Instruct, LoRA rank 16, and 8 rollouts of each prompt."""
+"""The standard benchmark projects: SmolLM2-135M-Instruct, LoRA rank 16, and 8 rollouts of each prompt."""
 
 import json
 import random
@@ -25,7 +25,7 @@ def score(args, messages):
     reply, order = get_response(messages), args.metadata["order"]
     return {}
 """
-# A checksum differs between any two replies, so no group can be skipped for having no spread.
+# A checksum differs between any two replies, so no group is skipped for having zero variance.
 _NOISE = "zlib.crc32(reply.encode()) / 2**32"
 _ORDER_SHARE = "len(order) / len(reply.strip()) if order in reply else 0.0"
 _TOOL = '''
@@ -51,15 +51,17 @@ _TOOLS = {
 
 @dataclass(frozen=True)
 class Workload:
+    """A project of synthetic support tickets. Its reward is noise, unless it is `learnable`."""
+
     prompt: str
     other_tickets: int = 0
     learnable: bool = False
     turns: int = 1
-    """Above 1 there are tools, which need `benchmarks.calling`."""
+    """With more than one turn the project has tools, and needs the plugin `benchmarks.calling`."""
 
     @property
     def prompts(self) -> int:
-        """In a step."""
+        """The number of prompts in a step."""
         return 4 if self.turns == 1 else 2
 
     def write(self, folder: Path, seed: int = 0) -> Path:

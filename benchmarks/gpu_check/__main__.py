@@ -1,4 +1,4 @@
-"""Runs each part of the GPU check in a process of its own, until its deadline. Exits with 1 if one fails."""
+"""Runs each part of the GPU check in its own process, with a deadline. Exits with status 1 if any fails."""
 
 import argparse
 import json
@@ -18,19 +18,19 @@ from rnowflow.utils.processes import running
 
 _ROOT = Path(__file__).resolve().parents[2]
 _ENVIRONMENT = privacy.ENVIRONMENT | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1"}
-_SECONDS = 465  # which leaves time to clean up within eight minutes
+_SECONDS = 465  # leaves time to clean up within eight minutes
 
 
 @dataclass(frozen=True)
 class Part:
-    """A module that is run with a `Job` as its argument."""
+    """One part of the check: a module that is run with a `Job` as its argument."""
 
     name: str
     module: str
     share: int
-    """Its claim on the time that is left when it starts, against the shares of the parts after it."""
-    needs_to_end: bool = True
-    """False if it only uses up the remaining time, so that being cut short is no failure."""
+    """The part's weight when the remaining time is divided between it and the later parts."""
+    must_finish: bool = True
+    """False for a part that only uses up the remaining time, so that its timeout is not a failure."""
 
 
 PARTS = [
@@ -38,12 +38,12 @@ PARTS = [
     Part("memory", "benchmarks.gpu_check.memory", 6),
     Part("speed", "benchmarks.gpu_check.speed", 3),
     Part("trl", "benchmarks.gpu_check.trl_speed", 5),
-    Part("tests", "benchmarks.gpu_check.tests", 0, needs_to_end=False),
+    Part("tests", "benchmarks.gpu_check.tests", 0, must_finish=False),
 ]
 
 
 def run_parts(parts: Sequence[Part], folder: Path, seconds: float, *, rehearsal: bool) -> bool:
-    """Returns whether none failed. Results and logs are added to those that `folder` holds."""
+    """Run the parts in order, and return whether all passed. Results and logs are appended in `folder`."""
     end, passed = time.monotonic() + seconds, True
     folder.mkdir(parents=True, exist_ok=True)
     (folder / RESULTS).touch()
@@ -56,7 +56,7 @@ def run_parts(parts: Sequence[Part], folder: Path, seconds: float, *, rehearsal:
             outcome = _run(part, job, limit)
             job.report(outcome=outcome, seconds=time.monotonic() - started, log=str(job.log))
             print(results.read(), end="", flush=True)
-            passed &= outcome == "passed" or (outcome == "out of time" and not part.needs_to_end)
+            passed &= outcome == "passed" or (outcome == "out of time" and not part.must_finish)
     return passed
 
 
@@ -79,8 +79,8 @@ def main() -> None:
     names = [part.name for part in PARTS]
     parser = argparse.ArgumentParser("python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--out", type=Path, required=True, help=f"the folder for {RESULTS} and each part's log")
-    parser.add_argument("--parts", nargs="+", choices=names, default=names, help="run only these")
-    parser.add_argument("--seconds", type=float, default=_SECONDS, help="for all parts together")
+    parser.add_argument("--parts", nargs="+", choices=names, default=names, help="the parts to run")
+    parser.add_argument("--seconds", type=float, default=_SECONDS, help="the time limit for all parts together")
     parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at small sizes")
     arguments = parser.parse_args()
     if not (arguments.rehearse or visible_gpus()):

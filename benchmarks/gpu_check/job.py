@@ -1,4 +1,4 @@
-"""What a part of the GPU check is told, and how it reports."""
+"""The `Job` that each part of the GPU check receives, and through which it reports results."""
 
 import json
 import sys
@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from benchmarks.measuring import rounded
+
 RESULTS = "results.jsonl"
 
 
 @dataclass(frozen=True)
 class Job:
-    """One part's task. `scratch` is a folder that all parts share, and that is removed after the last."""
+    """The arguments of one part. All parts share the folder `scratch`, which is removed after the last one."""
 
     part: str
     folder: str
@@ -31,9 +33,6 @@ class Job:
         return "cpu" if self.rehearsal else "cuda"
 
     def report(self, **result: Any) -> None:
-        """Writes the result at once, so that it survives a crash or the deadline."""
-        shown = {
-            key: float(f"{value:.4g}") if isinstance(value, float) else value for key, value in result.items()
-        }
+        """Append a result to the results file at once, so that it survives a crash or the deadline."""
         with Path(self.folder, RESULTS).open("a") as file:
-            file.write(json.dumps({"part": self.part, **shown}) + "\n")
+            file.write(json.dumps({"part": self.part, **rounded(result, digits=4)}) + "\n")

@@ -1,4 +1,4 @@
-"""A whole `rnowflow run` that learns: a small Qwen3 with random weights is rewarded for writing letters."""
+"""Checks that `rnowflow run` learns: a small Qwen3 with random weights is rewarded for writing letters."""
 
 import json
 import platform
@@ -14,7 +14,7 @@ from benchmarks.gpu_check.projects import train, write_model, write_rows
 from benchmarks.measuring import held_out
 from rnowflow.utils.yamlfiles import read_yaml
 
-# Its heads have Qwen3's size, so it runs on the same attention kernels.
+# The head size is Qwen3's, so the model runs on the same attention kernels.
 _SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "vocab_size": 320}
 _SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 128, "max_position_embeddings": 2048}
 _REWARDS = """\
@@ -25,8 +25,8 @@ from rnowflow import get_response, reward
 def score(args, messages):
     return sum(character.isascii() and character.isalpha() for character in get_response(messages)) / 8
 """
-_LEAST_GAIN = 0.4
-_MOST_GAP = 0.05  # between the sampler's and the learner's log-probabilities, on average, in bfloat16
+_MIN_GAIN = 0.4
+_MAX_GAP = 0.05  # between the sampler's and the learner's log-probabilities, on average, in bfloat16
 
 
 def main(job: Job) -> None:
@@ -52,7 +52,7 @@ def main(job: Job) -> None:
     scores, gap = held_out(project / "run", "reward/mean"), max(step["logprob/mean_gap"] for step in steps)
     rewards = {"first_reward": steps[0]["reward/mean"], "last_reward": steps[-1]["reward/mean"]}
     gains = scores["after"] - scores["before"], rewards["last_reward"] - rewards["first_reward"]
-    passed = min(gains) > _LEAST_GAIN and gap < _MOST_GAP
+    passed = min(gains) > _MIN_GAIN and gap < _MAX_GAP
     engine = read_yaml(project / "run/config.yaml").values["rollout"]["engine"]
     job.report(engine=engine, steps=len(steps), **rewards, **scores, logprob_gap=gap, passed=passed)
     sys.exit(not passed)

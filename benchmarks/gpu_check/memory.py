@@ -1,4 +1,4 @@
-"""Sets `rnowflow plan` beside what whole runs hold, on the torch engine and in the shape of Qwen3-8B."""
+"""Compares `rnowflow plan` with the memory that real runs use, on the torch engine in the shape of Qwen3-8B."""
 
 import contextlib
 import gc
@@ -22,15 +22,15 @@ from rnowflow.learner.learner import Learner
 
 _GIB = 2**30
 _TOLERANCE = 0.15
-_ROUNDING_GIB = 0.005  # of the plan's figures
-_STEPS = 2  # in the second, Adam's moments exist from the start
+_ROUNDING_GIB = 0.005  # the plan's figures are rounded to 0.01 GiB
+_STEPS = 2  # Adam's moments exist throughout only from the second step on
 _PROMPTS = {"one micro-batch": 2, "several micro-batches": 8}
 
 
 @contextlib.contextmanager
-def measuring() -> Iterator[dict[str, float]]:
-    """Yields the GiB that the last training step within the block has held. On a CPU the peaks are 0."""
-    held: dict[str, float] = {}
+def track_memory() -> Iterator[dict[str, float]]:
+    """Yield a dict that receives the GiB used by the last training step in the block. On a CPU the peaks are 0."""
+    usage: dict[str, float] = {}
     update = Learner.update
 
     def peak_since_last() -> float:
@@ -40,23 +40,23 @@ def measuring() -> Iterator[dict[str, float]]:
         return peak / _GIB
 
     async def measured_update(learner: Learner, *arguments: Any, **options: Any) -> dict[str, float]:
-        held["weights"] = _gib(learner.policy.model.parameters())
-        held["sampling peak"], resting = peak_since_last(), torch.cuda.memory_allocated() / _GIB
+        usage["weights"] = _gib(learner.policy.model.parameters())
+        usage["sampling peak"], resting = peak_since_last(), torch.cuda.memory_allocated() / _GIB
         metrics = await update(learner, *arguments, **options)
-        held["training peak"] = peak_since_last()
-        held["activations"] = held["training peak"] - resting
+        usage["training peak"] = peak_since_last()
+        usage["activations"] = usage["training peak"] - resting
         return metrics
 
-    def note_optimizer(adam: torch.optim.Optimizer, *_: Any) -> None:
+    def record_optimizer(adam: torch.optim.Optimizer, *_: Any) -> None:
         tensors = ((weight.grad, state["exp_avg"], state["exp_avg_sq"]) for weight, state in adam.state.items())
-        held["optimizer"] = sum(map(_gib, tensors))
+        usage["optimizer"] = sum(map(_gib, tensors))
 
-    with patch.object(Learner, "update", measured_update), register_optimizer_step_post_hook(note_optimizer):
-        yield held
+    with patch.object(Learner, "update", measured_update), register_optimizer_step_post_hook(record_optimizer):
+        yield usage
 
 
 def planned(project: Path, gpu_gib: float, overrides: list[str]) -> dict[str, float]:
-    """The plan's GiB for what `measuring` finds. torch's counters don't see the overhead, so it is left out."""
+    """Return the plan's GiB for each figure of `track_memory`, without the overhead, which torch doesn't count."""
     with contextlib.redirect_stdout(io.StringIO()) as output:
         status = cli.run(["plan", "-d", str(project), "--gpus", f"1x{gpu_gib:.1f}", "--json", *overrides])
     if status:
@@ -78,7 +78,7 @@ def _gib(tensors: Iterable[torch.Tensor | None]) -> float:
 
 
 def compare(job: Job, base: Path, case: str) -> bool:
-    """Reports each figure of one run, and returns whether all are as planned."""
+    """Report the planned and measured figures of one run, and return whether all agree."""
     prompts, project = _PROMPTS[case], base.with_name(case)
     # A rehearsal's adapter is large, so that its figures are not lost in the plan's rounding.
     prompt_tokens, reply_tokens, rank = (8, 2, 1024) if job.rehearsal else (1024, 192, 32)
@@ -101,11 +101,11 @@ def compare(job: Job, base: Path, case: str) -> bool:
 
     gc.collect()
     torch.cuda.empty_cache()
-    with measuring() as held:
+    with track_memory() as usage:
         last = train(job, project, *overrides)[-1]
     job.report(case=case, step_seconds=last["time/step"], logprob_gap=last["logprob/mean_gap"])
     passed = True
-    for figure, measured in held.items():
+    for figure, measured in usage.items():
         close = abs(plan[figure] - measured) <= _TOLERANCE * measured + _ROUNDING_GIB
         if measured or not job.rehearsal:
             job.report(case=case, figure=figure, planned_gib=plan[figure], measured_gib=measured, passed=close)
@@ -117,9 +117,9 @@ def main(job: Job) -> None:
     folder = Path(job.scratch, job.part)
     write_model(folder / "base", qwen3_shape("tiny" if job.rehearsal else "8b"), job.device)
     cases = list(_PROMPTS)[:1] if job.rehearsal else _PROMPTS
-    verdicts = [compare(job, folder / "base", case) for case in cases]
+    outcomes = [compare(job, folder / "base", case) for case in cases]
     shutil.rmtree(folder)
-    sys.exit(not all(verdicts))
+    sys.exit(not all(outcomes))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Qwen3 checkpoints with random weights, and runs of projects that train them."""
+"""Helpers that write Qwen3 checkpoints with random weights, and train projects on them."""
 
 import json
 from collections.abc import Iterable
@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from benchmarks.gpu_check.job import Job
 from rnowflow import cli
 
-# A checksum differs between any two replies, so no group can be skipped for having no spread.
+# A checksum differs between any two replies, so no group is skipped for having zero variance.
 NOISY_REWARDS = """\
 import zlib
 
@@ -29,7 +29,7 @@ _TEMPLATE += "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
 
 
 def write_model(folder: Path, shape: dict[str, Any], device: str) -> None:
-    """The tokenizer reads bytes. Its other tokens are made-up words, so that every sampled id has a text."""
+    """Save a random model with a byte-level tokenizer. Filler tokens make every sampled id decodable."""
     pieces = ["<|start|>", "<|end|>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
     pieces += [f"#{index}" for index in range(len(pieces), shape["vocab_size"])]
     core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
@@ -52,7 +52,7 @@ def write_rows(file: Path, prompts: Iterable[str]) -> None:
 
 
 def train(job: Job, project: Path, *overrides: str) -> list[dict[str, float]]:
-    """Carries out `rnowflow run` with the runtime and engine that it chooses here, and returns its metrics."""
+    """Run `rnowflow run` with the runtime and engine that it chooses on this machine, and return its metrics."""
     arguments = ["run", "-d", str(project), f"run.dir={project / 'run'}", "tracker=none", *overrides]
     arguments += [f"runtime.device={job.device}", *([] if find_spec("ray") else ["runtime=local"])]
     if status := cli.run(arguments):

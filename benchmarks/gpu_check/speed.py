@@ -10,13 +10,13 @@ from benchmarks.gpu_check.job import Job
 from benchmarks.gpu_check.projects import NOISY_REWARDS, train, write_model, write_rows
 from benchmarks.gpu_workloads import qwen3_shape
 from benchmarks.measuring import step_times
-from benchmarks.speed import tokens_a_step
+from benchmarks.speed import tokens_per_step
 
 _STEPS = 4  # the first warms up
 
 
 def write_project(job: Job) -> Path:
-    """Returns the project's folder, which the first part that needs it writes."""
+    """Return the project's folder, writing it first unless an earlier part has."""
     project = Path(job.scratch, "speed")
     if (project / "config.yml").exists():
         return project
@@ -39,7 +39,7 @@ def write_project(job: Job) -> Path:
 
 
 def peak_gib() -> float | None:
-    """The most that this process has allocated on the GPU."""
+    """Return this process's peak of allocated GPU memory, or None on a CPU."""
     return torch.cuda.max_memory_allocated() / 2**30 if torch.cuda.is_initialized() else None
 
 
@@ -47,7 +47,7 @@ def main(job: Job) -> None:
     project = write_project(job)
     times = step_times(train(job, project, "runtime=local"))  # on one GPU, as TRL is
     (project / "rnowflow.json").write_text(json.dumps(times))
-    job.report(**times, tokens=tokens_a_step(project / "run"), peak_gib=peak_gib())
+    job.report(**times, tokens=tokens_per_step(project / "run"), peak_gib=peak_gib())
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from benchmarks.gpu_check.job import Job
 
 @dataclass(frozen=True)
 class Reporter:
-    """A pytest plugin. It keeps a failure's traceback at once, since the deadline may come before the summary."""
+    """A pytest plugin that reports each result at once, since the deadline may come before pytest's summary."""
 
     job: Job
 

@@ -1,4 +1,4 @@
-"""Times TRL on the project of `speed`, with each way of sampling that it has here. Its fastest counts."""
+"""Times TRL on the project of `speed`, with each sampling backend that is installed. The fastest one counts."""
 
 import gc
 import json
@@ -18,11 +18,11 @@ from benchmarks.gpu_check.job import Job
 from benchmarks.gpu_check.speed import peak_gib, write_project
 from rnowflow.utils.privacy import LOOPBACK_INTERFACE
 
-_GIB_FOR_A_ROW = 4.5  # of the GPU's memory, for each sequence of a micro-batch
+_GIB_PER_ROW = 4.5  # of the GPU's memory, for each sequence of a micro-batch
 
 
 def candidates(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
-    """TRL's settings. Those that are surest to end come first, since the deadline may cut the others off."""
+    """Yield each variant's TRL settings. The most reliable come first, as the deadline may cut off the rest."""
     # The Hub's kernels would have to be downloaded, so Liger's stand in for them.
     loading = {"dtype": "float32" if job.rehearsal else "bfloat16", "use_kernels": False}
     common: dict[str, Any] = {"generation_kwargs": None, "model_init_kwargs": loading}
@@ -40,25 +40,23 @@ def candidates(job: Job) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def main(job: Job) -> None:
-    # With several GPUs in sight, transformers' Trainer would spread a batch over them all.
+    # With several visible GPUs, transformers' Trainer would spread a batch over them all.
     os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
     os.environ.update(VLLM_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME=LOOPBACK_INTERFACE)
     project, best = write_project(job), math.inf
-    ours = json.loads(file.read_text())["step"] if (file := project / "rnowflow.json").exists() else None
-    rows = (
-        4 if job.rehearsal else 2 ** int(math.log2(max(1, torch.cuda.mem_get_info()[1] / 2**30 / _GIB_FOR_A_ROW)))
-    )
+    rnowflow_step = json.loads(file.read_text())["step"] if (file := project / "rnowflow.json").exists() else None
+    rows = 4 if job.rehearsal else 2 ** int(math.log2(max(1, torch.cuda.mem_get_info()[1] / 2**30 / _GIB_PER_ROW)))
     for sampling, settings in candidates(job):
-        described = {"sampling": sampling, "liger": "use_liger_kernel" in settings, "micro_batch": rows}
+        variant = {"sampling": sampling, "liger": "use_liger_kernel" in settings, "micro_batch": rows}
         try:
             measured = trl_baseline.train(project, rows, **settings)
         except Exception as error:
             traceback.print_exc()
-            job.report(**described, error=f"{type(error).__name__}: {error}"[:300])
+            job.report(**variant, error=f"{type(error).__name__}: {error}"[:300])
         else:
             best = min(best, step := median(measured["steps"][1:]))
             result = {"step": step, "tokens": measured["tokens"], "peak_gib": peak_gib()}
-            job.report(**described, **result, best_step=best, speed_up=ours and best / ours)
+            job.report(**variant, **result, best_step=best, speed_up=rnowflow_step and best / rnowflow_step)
         gc.collect()
         if not job.rehearsal:
             torch.cuda.empty_cache()

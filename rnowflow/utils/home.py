@@ -5,14 +5,16 @@ from pathlib import Path
 
 
 def home() -> Path:
+    """Return $RNOWFLOW_HOME, or ~/.rnowflow by default."""
     return Path(os.environ.get("RNOWFLOW_HOME") or "~/.rnowflow").expanduser().resolve()
 
 
 def eval_folder(name: str, base: Path = Path()) -> Path | None:
-    """A saved eval, by its folder, or by its id."""
+    """Return the folder of the saved eval that `name` refers to, as a path from `base` or as an id."""
     folders = base / Path(name).expanduser(), home() / "evals" / name
     return next((folder.resolve() for folder in folders if (folder / "eval.json").is_file()), None)
 
 
 def known_evals() -> list[str]:
+    """Return the ids of the saved evals."""
     return sorted(file.parent.name for file in (home() / "evals").glob("[!.]*/eval.json"))

@@ -4,12 +4,13 @@ from contextlib import suppress
 
 import psutil
 
-_TRAFFIC_UNIT = 2**24  # far more than an idle worker's logs come to
+_TRAFFIC_UNIT = 2**24  # in bytes, and far more than an idle worker logs
 
 _done = 0
 
 
 def note() -> None:
+    """Record that one piece of work has finished."""
     global _done
     _done += 1
 
@@ -19,7 +20,7 @@ def count() -> int:
 
 
 def disk_traffic() -> int:
-    """A number that grows while this process or its children download or read large files."""
+    """Return a number that grows while this process or its children download or read large files."""
     process, total = psutil.Process(), 0
     for member in (process, *process.children()):
         with suppress(psutil.Error, AttributeError, ValueError):  # macOS has no such counters

@@ -19,7 +19,7 @@ from typing import Any
 _FLAGS = (
     "--headless",
     "--remote-debugging-pipe",
-    "--no-sandbox",  # Chromium's own needs privileges that the box has dropped
+    "--no-sandbox",  # Chromium's own sandbox needs privileges that the box has dropped
     "--disable-dev-shm-usage",
     "--disable-gpu",
     "--hide-scrollbars",
@@ -33,25 +33,25 @@ _KEYS |= {"ArrowLeft": 37, "ArrowUp": 38, "ArrowRight": 39, "ArrowDown": 40, "De
 
 
 class BrowserError(Exception):
-    pass
+    """A browser command failed, or Chromium has exited."""
 
 
 class Browser:
-    """One page. Keep it in a module-level variable, and it lasts across an episode's tool calls."""
+    """A headless browser with one page. Keep it in a module-level variable to use it across tool calls."""
 
     def __init__(self, width: int = 1024, height: int = 768, timeout: float = 30) -> None:
         self._profile = tempfile.TemporaryDirectory()
-        self._pipe, theirs = socket.socketpair()
+        self._pipe, chromium_end = socket.socketpair()
         self._pipe.settimeout(timeout)
         self._timeout, self._ids, self._received = timeout, itertools.count(1), b""
         self._session: dict[str, str] = {}
         self._loading: set[str] = set()
         # Chromium reads commands from descriptor 3, and answers on 4.
         launcher = ["sh", "-c", 'exec chromium "$@" 3<&0 4>&0 </dev/null', "sh"]
-        with theirs:
+        with chromium_end:
             self._process = subprocess.Popen(
                 [*launcher, *_FLAGS, f"--user-data-dir={self._profile.name}", "about:blank"],
-                stdin=theirs,
+                stdin=chromium_end,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
             )
@@ -65,12 +65,12 @@ class Browser:
     def open(self, url: str) -> None:
         if error := self.send("Page.navigate", url=url).get("errorText"):
             raise BrowserError(f"{url} can't be opened: {error}")
-        self._settle()
+        self._wait_for_load()
 
     def click(self, x: float, y: float) -> None:
         for kind in ("mousePressed", "mouseReleased"):
             self.send("Input.dispatchMouseEvent", type=kind, x=x, y=y, button="left", clickCount=1)
-        self._settle()
+        self._wait_for_load()
 
     def type(self, text: str) -> None:
         self.send("Input.insertText", text=text)
@@ -81,24 +81,24 @@ class Browser:
         text = "\r" if key == "Enter" else ""
         for kind in ("keyDown", "keyUp"):
             self.send("Input.dispatchKeyEvent", type=kind, key=key, windowsVirtualKeyCode=_KEYS[key], text=text)
-        self._settle()
+        self._wait_for_load()
 
     def evaluate(self, script: str) -> Any:
-        answer = self.send("Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True)
-        if "exceptionDetails" in answer:
-            raise BrowserError(answer["result"].get("description", "the script failed"))
-        return answer["result"].get("value")
+        response = self.send("Runtime.evaluate", expression=script, returnByValue=True, awaitPromise=True)
+        if "exceptionDetails" in response:
+            raise BrowserError(response["result"].get("description", "the script failed"))
+        return response["result"].get("value")
 
     def screenshot(self) -> dict[str, Any]:
         image = {"data": self.send("Page.captureScreenshot", format="png")["data"], "format": "png"}
         return {"__vlm_image__": image, "text": self.evaluate("document.title")}
 
     def send(self, method: str, **parameters: Any) -> dict[str, Any]:
-        """Any command of the DevTools protocol."""
-        number = next(self._ids)
-        command = {"id": number, "method": method, "params": parameters, **self._session}
+        """Send any DevTools protocol command, and return its result."""
+        message_id = next(self._ids)
+        command = {"id": message_id, "method": method, "params": parameters, **self._session}
         self._pipe.sendall(json.dumps(command).encode() + b"\0")
-        while (message := self._receive()).get("id") != number:
+        while (message := self._receive()).get("id") != message_id:
             pass
         if "error" in message:
             raise BrowserError(f"{method}: {message['error']['message']}")
@@ -108,12 +108,12 @@ class Browser:
         self._pipe.close()  # Chromium exits when its pipe does
         self._process.wait(self._timeout)
 
-    def _settle(self) -> None:
-        """Wait for whatever the last action began to load."""
+    def _wait_for_load(self) -> None:
+        """Wait until the frames that the last action began to load have finished loading."""
         deadline = time.monotonic() + self._timeout
         while time.monotonic() < deadline:
             time.sleep(0.05)
-            self.send("Browser.getVersion")  # reads the events that came meanwhile
+            self.send("Browser.getVersion")  # the round trip reads any pending events
             if not self._loading:
                 return
         raise BrowserError(f"the page is still loading after {self._timeout:g} s")
@@ -130,7 +130,7 @@ class Browser:
             self._loading.add(details["frameId"])
         elif event in ("Page.frameStoppedLoading", "Page.frameDetached"):
             self._loading.discard(details["frameId"])
-        elif event == "Page.javascriptDialogOpening":  # it would block the page for good
+        elif event == "Page.javascriptDialogOpening":  # an open dialog would block the page forever
             accept = {"id": 0, "method": "Page.handleJavaScriptDialog", "params": {"accept": True}}
             self._pipe.sendall(json.dumps({**accept, **self._session}).encode() + b"\0")
         return message

@@ -18,26 +18,30 @@ def results(folder):
     return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.slow
 def test_a_rehearsal_runs_every_part_in_order(tmp_path):
-    done = subprocess.run([*COMMAND, "--rehearse", "--out", tmp_path], cwd=ROOT, capture_output=True, text=True)
+    process = subprocess.run([*COMMAND, "--rehearse", "--out", tmp_path], cwd=ROOT, capture_output=True, text=True)
     logs = "\n".join(file.read_text()[-3000:] for file in tmp_path.glob("*.log"))
-    assert done.returncode == 0, done.stdout + done.stderr + logs
-    found = results(tmp_path)
-    assert done.stdout == (tmp_path / "results.jsonl").read_text()
-    outcomes = [(result["part"], result["outcome"]) for result in found if "outcome" in result]
+    assert process.returncode == 0, process.stdout + process.stderr + logs
+    reports = results(tmp_path)
+    assert process.stdout == (tmp_path / "results.jsonl").read_text()
+    outcomes = [(result["part"], result["outcome"]) for result in reports if "outcome" in result]
     assert outcomes == [(part, "passed") for part in ("learning", "memory", "speed", "trl", "tests")]
 
-    (learned,) = (result for result in found if "after" in result)
+    (learned,) = (result for result in reports if "after" in result)
     assert learned["before"] + 0.4 < learned["after"]
-    assert [result["figure"] for result in found if "figure" in result] == ["weights", "optimizer"]
-    (ours,) = (result for result in found if "update" in result)
-    theirs = [result for result in found if "sampling" in result]
-    assert [result.get("error") for result in theirs] == [None, None]
-    assert [result["tokens"] for result in theirs] == pytest.approx([ours["tokens"]] * 2, rel=0.02)
-    assert theirs[-1]["speed_up"] == pytest.approx(min(one["step"] for one in theirs) / ours["step"], rel=0.01)
+    assert [result["figure"] for result in reports if "figure" in result] == ["weights", "optimizer"]
+    (rnowflow_result,) = (result for result in reports if "update" in result)
+    trl_results = [result for result in reports if "sampling" in result]
+    assert [result.get("error") for result in trl_results] == [None, None]
+    assert [result["tokens"] for result in trl_results] == pytest.approx([rnowflow_result["tokens"]] * 2, rel=0.02)
+    assert trl_results[-1]["speed_up"] == pytest.approx(
+        min(result["step"] for result in trl_results) / rnowflow_result["step"], rel=0.01
+    )
     assert " skipped" in (tmp_path / "tests.log").read_text()
 
 
+@pytest.mark.slow
 def test_a_part_that_fails_or_hangs_keeps_its_results_and_stops_no_other(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(ROOT)
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -57,14 +61,14 @@ def test_a_part_that_fails_or_hangs_keeps_its_results_and_stops_no_other(tmp_pat
     assert time.monotonic() - started < 42
     early, crashed, child, hung, late, passed = results(tmp_path / "out")
     assert (early["early"], late["late"]) == (1, 1)
-    assert [one["outcome"] for one in (crashed, hung, passed)] == ["failed", "out of time", "passed"]
+    assert [result["outcome"] for result in (crashed, hung, passed)] == ["failed", "out of time", "passed"]
     wait_until(lambda: not is_running(child["child"]))
 
-    assert run_parts([Part("filler", "hanging", 0, needs_to_end=False)], tmp_path / "out", 0.1, rehearsal=True)
+    assert run_parts([Part("filler", "hanging", 0, must_finish=False)], tmp_path / "out", 0.1, rehearsal=True)
     assert results(tmp_path / "out")[0] == early
 
 
 def test_without_a_gpu_it_stops_at_once(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    done = subprocess.run([*COMMAND, "--out", tmp_path], cwd=ROOT, capture_output=True, text=True)
-    assert (done.returncode, "add --rehearse" in done.stderr) == (2, True)
+    process = subprocess.run([*COMMAND, "--out", tmp_path], cwd=ROOT, capture_output=True, text=True)
+    assert (process.returncode, "add --rehearse" in process.stderr) == (2, True)

@@ -1,3 +1,5 @@
+"""Whole training runs on real pretrained models."""
+
 import json
 from statistics import fmean
 

@@ -1,4 +1,4 @@
-"""A sandbox that the model's code breaks counts against its episode. One that an outage takes away doesn't."""
+"""A sandbox that the model's code breaks fails its episode. An episode that loses it to an outage is replayed."""
 
 import threading
 from contextlib import suppress
@@ -6,7 +6,6 @@ from uuid import uuid4
 
 import pytest
 
-from rnowflow_plugins.sandboxes.bubblewrap.disk import MemoryDisk
 from rnowflow_plugins.sandboxes.docker.provider import DockerProvider
 from tests.support.agents import scripted, write_agent
 from tests.support.endpoints import FakeEndpoint
@@ -19,7 +18,7 @@ SHELL = """
     @tool(sandbox=True, timeout=20)
     def shell(command: str): return subprocess.run(command, shell=True).returncode
 """
-ALWAYS = "@reward\ndef letters(args, messages): return 1"
+CONSTANT_REWARD = "@reward\ndef letters(args, messages): return 1"
 WROTE_BOTH = "@reward(sandbox=True)\ndef letters(args, messages): return open('/tmp/f').read() == 'a\\nb\\n'"
 WRITES = scripted(("shell", {"command": "echo a >> /tmp/f"}), ("shell", {"command": "echo b >> /tmp/f"}))
 FILL = "for n in $(seq 20); do head -c 1M /dev/zero > /tmp/$n; done"
@@ -51,7 +50,7 @@ def test_a_model_that_breaks_four_of_five_containers_scores_a_fifth(evaluate, do
     kill_main = "kill $(grep -ls '^sleep' /proc/[0-9]*/cmdline | cut -d/ -f3)"
     commands = ["true", "kill -9 -1", kill_main, "rm /bin/sh", FILL]
     rows = [row(command, docker=docker_image) for command in commands]
-    result = evaluate(runs_its_prompt, rows, ALWAYS, "sandbox.disk_mb=8", "sandbox.warm=0")
+    result = evaluate(runs_its_prompt, rows, CONSTANT_REWARD, "sandbox.disk_mb=8", "sandbox.warm=0")
     assert result.json["pass@1"] == pytest.approx(0.2)
     assert sum(len(request.body["messages"]) == 1 for request in evaluate.requests) == 5  # none was played again
     assert "the sandbox was destroyed" in result.err
@@ -61,15 +60,8 @@ def test_a_model_that_breaks_four_of_five_containers_scores_a_fifth(evaluate, do
 def test_a_model_that_fills_a_bubblewrap_sandbox_fails(play, bubblewrap):
     rows = [row(command, docker=bubblewrap) for command in ("true", FILL)]
     overrides = ["sandbox=bubblewrap", "sandbox.disk_mb=8", "sandbox.warm=0"]
-    episodes = play(SHELL, model=[runs_its_prompt], rewards=ALWAYS, rows=rows, overrides=overrides)
+    episodes = play(SHELL, model=[runs_its_prompt], rewards=CONSTANT_REWARD, rows=rows, overrides=overrides)
     assert [episode["failure"] for episode in episodes] == [None, "the sandbox's disk was filled"]
-
-
-@pytest.mark.parametrize(("free_mb", "allowed_mb"), [(100_000, 4096), (3000, 1500), (10, 256)])
-def test_boxes_may_hold_less_as_their_disk_runs_out(free_mb, allowed_mb):
-    disk = MemoryDisk(4096)
-    disk.free = free_mb * 2**20
-    assert disk.allowance == allowed_mb * 2**20
 
 
 @pytest.mark.parametrize("event", ["restart", "live restore", "docker rm"])

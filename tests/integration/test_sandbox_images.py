@@ -1,4 +1,4 @@
-"""Images on the real Docker engine: building, caching, start and terminate scripts, and those we ship."""
+"""Images on the real Docker engine: building, caching, start and terminate scripts, and the shipped images."""
 
 import asyncio
 import base64
@@ -12,7 +12,6 @@ from PIL import Image
 
 from rnowflow.api import Refused, Unavailable
 from rnowflow_plugins.sandboxes.docker import Docker
-from rnowflow_plugins.sandboxes.docker.contents import _workdir
 from tests.support.sandboxes import containers_with, docker_api, output, serving, started
 
 pytestmark = [pytest.mark.docker, pytest.mark.anyio]
@@ -38,7 +37,7 @@ def anyio_backend():
 
 @pytest.fixture
 def write(docker_image, tmp_path):
-    """Writes the Dockerfile of LOCAL, and other files. What is built from it is removed afterwards."""
+    """A function that writes the Dockerfile of LOCAL and other files. Images built from it are removed later."""
 
     def write(*steps, base=docker_image, **files):
         dockerfile = "\n".join([f"FROM {base}", *steps])
@@ -83,11 +82,11 @@ async def test_a_local_image_is_rebuilt_only_when_what_it_copies_changes(write, 
     assert await contents() == (f"{DOCKERFILE} page.txt two", True)
 
 
-async def test_images_that_cannot_be_had_are_refused(write, tmp_path):
+async def test_images_that_cannot_be_built_or_pulled_are_refused(write, tmp_path):
     write("RUN echo the reason | tr a-z A-Z; exit 3", **{"Dockerfile.loop": "FROM local/loop"})
     with serving(lambda request: (404, "text/plain", b"")) as registry:
         refusals = {
-            LOCAL: rf"(?s){DOCKERFILE}: can't be built.*THE REASON.*code: 3",
+            LOCAL: rf"(?s){DOCKERFILE}: the image can't be built.*THE REASON.*code: 3",
             "local/absent": rf"(?s)Dockerfile.absent, which is missing.*{DOCKERFILE}",
             "local/loop": "built on itself",
             "rnowflow/ruby": "rnowflow/browser, rnowflow/python",
@@ -108,7 +107,7 @@ async def test_the_start_script_is_waited_for_and_its_server_survives_a_kill(wri
         assert await shout(box) == b"HELLO\n"
 
 
-async def test_a_start_script_that_fails_or_never_hands_over_is_explained(write, tmp_path, caplog):
+async def test_a_start_script_that_fails_or_never_execs_is_explained(write, tmp_path, caplog):
     write("COPY start.sh /", **{"start.sh": 'echo "mode: $MODE"; [ $MODE = fail ] && exit 1; sleep 600'})
     async with started(Docker(start_timeout=1.5), tmp_path) as provider:
         with pytest.raises(Unavailable, match=r"(?s)/start.sh .* exited.*mode: fail"):
@@ -171,11 +170,6 @@ async def test_root_works_in_another_users_folder_as_under_docker_run(write, tmp
         assert await output(await provider.create(LOCAL, {}), code) == "/app app"
 
 
-def test_a_read_only_workdir_holds_and_only_an_image_without_one_gets_tmp(caplog):
-    assert [_workdir("image", declared, writable=False) for declared in ("/app", "")] == ["/app", "/tmp"]
-    assert caplog.text.count("can't write to its WORKDIR") == 1
-
-
 async def test_a_remote_engines_layer_volumes_and_number_of_files_add_up(write, tmp_path, monkeypatch):
     monkeypatch.setattr("socket.gethostname", lambda: "elsewhere")
     write("VOLUME /data")
@@ -189,7 +183,7 @@ async def test_a_remote_engines_layer_volumes_and_number_of_files_add_up(write, 
         assert "sandbox.disk_mb is 8" in await box.overflow()
 
 
-async def test_a_network_that_cannot_be_had_is_refused(docker_image, tmp_path):
+async def test_a_missing_or_disabled_network_is_refused(docker_image, tmp_path):
     for network, message in ((True, "has no network 'absent'"), (False, "sandbox.network=true")):
         with pytest.raises(Refused, match=message):
             async with started(Docker(network_name="absent"), tmp_path, network=network):

@@ -1,4 +1,4 @@
-"""One contract, held against the real Docker engine and the real bubblewrap."""
+"""The sandbox interface's contract, tested against the real Docker engine and the real bubblewrap."""
 
 import asyncio
 import base64
@@ -41,7 +41,9 @@ print(json.dumps([open(file).read().split("\\0")[:-1] for file in glob.glob("/pr
 
 
 @dataclass
-class Kind:
+class Backend:
+    """A sandbox backend under test, with the marks by which this test's boxes are found from outside."""
+
     sandbox: type
     image: str
     folder: Path
@@ -51,21 +53,25 @@ class Kind:
     def environment(self):
         return {"MARK": self.mark}
 
-    def left(self):
-        """This test's boxes, as seen from outside."""
+    def live_boxes(self):
+        """Return this test's containers or bwrap processes."""
         if self.sandbox is Docker:
             return containers_with(f"MARK={self.mark}")
         processes = psutil.process_iter(["name", "cmdline"])
-        own = [one for one in processes if str(self.folder / "home") in " ".join(one.info["cmdline"] or [])]
-        return [one for one in own if one.info["name"] == "bwrap"]
+        matching = [
+            process
+            for process in processes
+            if str(self.folder / "home") in " ".join(process.info["cmdline"] or [])
+        ]
+        return [process for process in matching if process.info["name"] == "bwrap"]
 
     def destroy_boxes(self):
-        for one in self.left():
+        for box in self.live_boxes():
             if self.sandbox is Docker:
                 with docker_api() as api:
-                    api.remove_container(one, force=True)
+                    api.remove_container(box, force=True)
             else:
-                one.kill()
+                box.kill()
 
 
 @pytest.fixture
@@ -74,49 +80,49 @@ def anyio_backend():
 
 
 @pytest.fixture(params=[(Docker, "docker_image"), (Bubblewrap, "bubblewrap")], ids=["docker", "bubblewrap"])
-def kind(request, tmp_path):
+def backend(request, tmp_path):
     sandbox, image = request.param
     (tmp_path / "project").mkdir()
-    return Kind(sandbox, request.getfixturevalue(image), tmp_path, uuid.uuid4().hex)
+    return Backend(sandbox, request.getfixturevalue(image), tmp_path, uuid.uuid4().hex)
 
 
 @pytest.fixture
-async def provider(kind):
-    async with started(kind.sandbox(), kind.folder) as provider:
-        await provider.prepare(kind.image, needs_python=True)
+async def provider(backend):
+    async with started(backend.sandbox(), backend.folder) as provider:
+        await provider.prepare(backend.image, needs_python=True)
         yield provider
-    assert not kind.left()
+    assert not backend.live_boxes()
 
 
 @pytest.fixture
-async def box(provider, kind):
-    return await provider.create(kind.image, kind.environment)
+async def box(provider, backend):
+    return await provider.create(backend.image, backend.environment)
 
 
 async def test_lines_make_the_round_trip_quickly(box):
     process = await box.python(["-c", ECHO])
     times = []
     for line in [b"x" * 900_000 + b"\n", *(b"%d\n" % number for number in range(100))]:
-        began = time.perf_counter()
+        start = time.perf_counter()
         await process.write(line)
         assert await process.stdout.readline() == line
-        times.append(time.perf_counter() - began)
+        times.append(time.perf_counter() - start)
     assert sorted(times)[50] < 0.01
 
 
-async def test_files_last_within_a_box_and_reach_no_other(provider, kind, box):
+async def test_files_last_within_a_box_and_reach_no_other(provider, backend, box):
     await output(box, "open('note', 'w').write('a'); open('/tmp/note', 'w').write('a')")
-    look = "import os; print(os.path.exists('note'), os.path.exists('/tmp/note'))"
-    assert await output(box, look) == "True True"
-    assert await output(await provider.create(kind.image, kind.environment), look) == "False False"
+    check_notes = "import os; print(os.path.exists('note'), os.path.exists('/tmp/note'))"
+    assert await output(box, check_notes) == "True True"
+    assert await output(await provider.create(backend.image, backend.environment), check_notes) == "False False"
 
 
-async def test_a_box_has_nothing_of_the_host(kind):
+async def test_a_box_has_nothing_of_the_host(backend):
     os.environ["HOST_ONLY"] = "1"
-    (secret := kind.folder / "project/.env").write_text("KEY=1")
+    (secret := backend.folder / "project/.env").write_text("KEY=1")
     with serving(lambda request: (200, "text/plain", b"")) as port:
-        async with started(kind.sandbox(), kind.folder) as provider:
-            box = await provider.create(kind.image, {"GIVEN": "a b\n=é"})
+        async with started(backend.sandbox(), backend.folder) as provider:
+            box = await provider.create(backend.image, {"GIVEN": "a b\n=é"})
             code = f"""
                 import json, os, socket
                 print(json.dumps(dict(
@@ -131,8 +137,8 @@ async def test_a_box_has_nothing_of_the_host(kind):
     assert not {"HOST_ONLY", "GUEST", "RNOWFLOW_HOME"} & seen["environment"].keys()
     assert not seen["files"]
     assert not seen["reached"]
-    over_its_own_files_and_users = 0x800405FB if kind.sandbox is Docker else 0
-    assert int(seen["status"]["CapBnd"], 16) == over_its_own_files_and_users
+    expected_capabilities = 0x800405FB if backend.sandbox is Docker else 0
+    assert int(seen["status"]["CapBnd"], 16) == expected_capabilities
     assert seen["status"]["NoNewPrivs"] == "1"
 
 
@@ -178,7 +184,7 @@ async def test_killing_ends_all_descendants_and_nothing_else(box):
     await process.kill()
     await process.kill()
     running = json.loads(await output(box, COMMANDS))
-    assert not [one for one in running if not one or one[-1] in ("601", "602", code)]
+    assert not [command for command in running if not command or command[-1] in ("601", "602", code)]
     assert await process.stdout.read() == b""
     with pytest.raises(ConnectionError):
         await process.write(b"more")
@@ -186,7 +192,7 @@ async def test_killing_ends_all_descendants_and_nothing_else(box):
     assert await bystander.stdout.readline() == b"still here\n"
 
 
-async def test_a_crash_ends_the_output_and_is_told_from_a_lost_box(box, kind):
+async def test_a_crash_ends_the_output_and_is_told_from_a_lost_box(box, backend):
     crash = "import os, subprocess; subprocess.Popen(['sleep', '600']); os.write(2, b'last words'); os.abort()"
     process = await box.python(["-c", crash])
     assert await asyncio.wait_for(process.stdout.read(), 30) == b""
@@ -195,7 +201,7 @@ async def test_a_crash_ends_the_output_and_is_told_from_a_lost_box(box, kind):
     assert box.interruption is None
 
     process = await box.python(["-c", ECHO])
-    destroying = asyncio.create_task(asyncio.to_thread(kind.destroy_boxes))
+    destroying = asyncio.create_task(asyncio.to_thread(backend.destroy_boxes))
     assert await asyncio.wait_for(process.stdout.read(), 30) == b""
     assert not await box.alive()
     await destroying
@@ -208,7 +214,7 @@ async def test_a_crash_ends_the_output_and_is_told_from_a_lost_box(box, kind):
     await box.close()
 
 
-async def test_floods_are_bounded_and_block_neither_killing_nor_closing(box, kind):
+async def test_floods_are_bounded_and_block_neither_killing_nor_closing(box, backend):
     flood = "import os\nos.write(2, b'e' * 3_000_000 + b'end')\nwhile True: os.write(1, b'o' * 65536)"
     killed, closed = await box.python(["-c", flood]), await box.python(["-c", flood])
     for process in (killed, closed):
@@ -218,7 +224,7 @@ async def test_floods_are_bounded_and_block_neither_killing_nor_closing(box, kin
     await asyncio.wait_for(killed.kill(), 20)
     assert await box.alive()
     await asyncio.wait_for(box.close(), 20)
-    assert not kind.left()
+    assert not backend.live_boxes()
     for process in (killed, closed):
         assert len(await process.stdout.read()) < 3 * 2**20
         assert process.stderr_tail() == "e" * 4093 + "end"
@@ -240,14 +246,14 @@ async def test_a_port_is_reached_without_a_network(box):
     assert await asyncio.wait_for(reader.read(), 30) == b""
 
 
-async def test_each_limit_holds_or_is_warned_of_once(kind, caplog):
+async def test_each_limit_holds_or_is_warned_of_once(backend, caplog):
     attempts = {
         "file_mb": "open('big', 'wb', 0).truncate(3 * 2**20)",
         "memory_mb": "data = b'x' * 200 * 2**20",
         "processes": "import subprocess; [subprocess.Popen(['sleep', '60']) for _ in range(40)]",
     }
-    async with started(kind.sandbox(memory_mb=128, processes=32, file_mb=2), kind.folder) as provider:
-        box = await provider.create(kind.image, {})
+    async with started(backend.sandbox(memory_mb=128, processes=32, file_mb=2), backend.folder) as provider:
+        box = await provider.create(backend.image, {})
         for key, attempt in attempts.items():
             process = await box.python(["-c", f"{attempt}; print('exceeded')"])
             exceeded = await process.stdout.read() == b"exceeded\n"
@@ -262,54 +268,54 @@ FILLERS = {
 }
 
 
-async def test_a_box_that_fills_its_disk_is_removed_and_its_neighbour_stays(kind):
+async def test_a_box_that_fills_its_disk_is_removed_and_its_neighbour_stays(backend):
     async def fill(filler):
-        box = await provider.create(kind.image, kind.environment)
+        box = await provider.create(backend.image, backend.environment)
         code = f"import tempfile, time\ntry:\n    {filler}\nfinally: time.sleep(600)"
         await asyncio.wait_for((await box.python(["-c", code])).stdout.read(), 60)
         assert "sandbox.disk_mb is 8" in await box.overflow()
         await box.removed
 
-    async with started(kind.sandbox(disk_mb=8), kind.folder) as provider:
-        neighbour = await provider.create(kind.image, {})
+    async with started(backend.sandbox(disk_mb=8), backend.folder) as provider:
+        neighbour = await provider.create(backend.image, {})
         reserve = """
             import os, subprocess
             print(subprocess.run(["fallocate", "-l1M", "/tmp/a"], capture_output=True).returncode)
             os.posix_fallocate(os.open("/tmp/b", os.O_RDWR | os.O_CREAT), 0, 2**20)
         """
         assert await output(neighbour, reserve) == "1"
-        before = kind.left()
+        before = backend.live_boxes()
         await asyncio.gather(*map(fill, FILLERS.values()))
-        assert kind.left() == before
+        assert backend.live_boxes() == before
         assert (await neighbour.overflow(), await neighbour.alive()) == (None, True)
 
 
-async def test_boxes_cost_no_thread_and_leave_no_descriptor(provider, kind):
+async def test_boxes_cost_no_thread_and_leave_no_descriptor(provider, backend):
     async def use():
-        box = await provider.create(kind.image, kind.environment)
+        box = await provider.create(backend.image, backend.environment)
         await box.python(["-c", ECHO])
         return box
 
     def descriptors():  # the SDK keeps idle connections to the engine, up to a bound
-        return psutil.Process().num_fds() if kind.sandbox is Bubblewrap else 0
+        return psutil.Process().num_fds() if backend.sandbox is Bubblewrap else 0
 
     def threads():
-        return {one for one in threading.enumerate() if not one.name.startswith("rnowflow-docker")}
+        return {thread for thread in threading.enumerate() if not thread.name.startswith("rnowflow-docker")}
 
     files_before, threads_before = descriptors(), threads()
     boxes = await asyncio.gather(*(use() for _ in range(4)))
     assert threads() <= threads_before
     await asyncio.gather(*(box.close() for box in boxes * 2))
     await asyncio.sleep(0.05)
-    assert not kind.left()
+    assert not backend.live_boxes()
     assert descriptors() <= files_before
     assert not await boxes[0].alive()
 
 
-async def test_a_cancelled_creation_leaves_nothing(provider, kind):
+async def test_a_cancelled_creation_leaves_nothing(provider, backend):
     cancelled = 0
     for delay in (0, 0.002, 0.01, 0.05, 0.15):
-        creating = asyncio.create_task(provider.create(kind.image, kind.environment))
+        creating = asyncio.create_task(provider.create(backend.image, backend.environment))
         await asyncio.sleep(delay)
         if creating.cancel():
             cancelled += 1
@@ -317,19 +323,19 @@ async def test_a_cancelled_creation_leaves_nothing(provider, kind):
                 await creating
         else:
             await creating.result().close()
-        assert not kind.left()
+        assert not backend.live_boxes()
     assert cancelled >= 2
 
 
-async def test_closing_the_provider_overtakes_a_creation(provider, kind):
-    creating = asyncio.create_task(provider.create(kind.image, kind.environment))
+async def test_closing_the_provider_overtakes_a_creation(provider, backend):
+    creating = asyncio.create_task(provider.create(backend.image, backend.environment))
     await asyncio.sleep(0)
     await provider.close()
     with pytest.raises(Unavailable):
         await creating
-    assert not kind.left()
+    assert not backend.live_boxes()
     with pytest.raises(Unavailable):
-        await provider.create(kind.image, {})
+        await provider.create(backend.image, {})
 
 
 OWNER = """
@@ -351,29 +357,29 @@ asyncio.run(main(*sys.argv[1:]))
 """
 
 
-def start_owner(kind):
-    script = OWNER.format(module=kind.sandbox.__module__, name=kind.sandbox.__name__)
+def start_owner(backend):
+    script = OWNER.format(module=backend.sandbox.__module__, name=backend.sandbox.__name__)
     owner = subprocess.Popen(
-        [sys.executable, "-c", script, kind.folder, kind.image, kind.mark], stdout=subprocess.PIPE
+        [sys.executable, "-c", script, backend.folder, backend.image, backend.mark], stdout=subprocess.PIPE
     )
     with owner.stdout:
         assert owner.stdout.readline() == b"ready\n"
-    assert kind.left()
+    assert backend.live_boxes()
     return owner
 
 
-async def test_a_killed_owner_takes_its_boxes_along_and_no_others(kind):
-    (elsewhere := kind.folder / "other").mkdir()
-    async with started(kind.sandbox(), elsewhere) as other_run:
-        other_box = await other_run.create(kind.image, {})
-        owner = start_owner(kind)
+async def test_a_killed_owner_takes_its_boxes_along_and_no_others(backend):
+    (elsewhere := backend.folder / "other").mkdir()
+    async with started(backend.sandbox(), elsewhere) as other_run:
+        other_box = await other_run.create(backend.image, {})
+        owner = start_owner(backend)
         children = psutil.Process(owner.pid).children(recursive=True)
         owner.kill()
         owner.wait()
         async with asyncio.timeout(30):
             while any(map(is_running, children)):
                 await asyncio.sleep(0.1)
-        assert not kind.left()
+        assert not backend.live_boxes()
         assert await other_box.alive()
 
 
@@ -386,18 +392,18 @@ def is_running(process):
 
 async def test_the_next_run_removes_what_a_power_cut_left(docker_image, tmp_path):
     (tmp_path / "project").mkdir()
-    kind = Kind(Docker, docker_image, tmp_path, uuid.uuid4().hex)
+    backend = Backend(Docker, docker_image, tmp_path, uuid.uuid4().hex)
     async with started(Docker(), tmp_path) as live_run:
         live_box = await live_run.create(docker_image, {})
-        owner = start_owner(kind)
+        owner = start_owner(backend)
         async with asyncio.timeout(30):
-            while len(kind.left()) < 2:
+            while len(backend.live_boxes()) < 2:
                 await asyncio.sleep(0.1)
         for process in (*psutil.Process(owner.pid).children(), owner):
             process.kill()
         owner.wait()
         async with started(Docker(), tmp_path):
-            assert not kind.left()
+            assert not backend.live_boxes()
         assert await live_box.alive()
 
 
@@ -415,18 +421,18 @@ def wheel(name, text):
 
 
 @pytest.fixture
-def index(kind):
-    """The user's package index, which wants a password and has one package. Yields the paths it was asked for."""
-    asked = []
+def index(backend):
+    """A package index that needs a password and has one package. Yields the paths that were requested."""
+    requested_paths = []
 
     def respond(request):
-        asked.append(request.path)
+        requested_paths.append(request.path)
         if request.headers["Authorization"] != f"Basic {base64.b64encode(b'me:index-password').decode()}":
             return 401, "text/plain", b""
         if request.path == "/simple/greeting/":
             return 200, "text/html", b'<!DOCTYPE html><a href="greeting-1-py3-none-any.whl">greeting</a>'
         if request.path.endswith(".whl"):
-            return 200, "application/zip", wheel("greeting", kind.mark)
+            return 200, "application/zip", wheel("greeting", backend.mark)
         return 404, "text/plain", b""
 
     with serving(respond) as port:
@@ -434,39 +440,41 @@ def index(kind):
             del os.environ[name]
         url = f"http://me:index-password@127.0.0.1:{port}/simple"
         os.environ.update(PIP_CONFIG_FILE=os.devnull, PIP_INDEX_URL=url, UV_NO_CACHE="1", UV_NO_CONFIG="1")
-        yield asked
+        yield requested_paths
 
 
-async def test_requirements_come_from_the_users_index_and_are_cached(kind, index):
-    project = kind.folder / "project"
+async def test_requirements_come_from_the_users_index_and_are_cached(backend, index):
+    project = backend.folder / "project"
     (project / "requirements.txt").write_bytes("-r more.txt\r\n./own-1-py3-none-any.whl\r\n".encode("utf-16"))
     (project / "more.txt").write_text("greeting==1\n")
-    (project / "own-1-py3-none-any.whl").write_bytes(wheel("own", kind.mark))
+    (project / "own-1-py3-none-any.whl").write_bytes(wheel("own", backend.mark))
     for cached in (False, True):
         index.clear()
-        async with started(kind.sandbox(), kind.folder) as provider:
-            await provider.prepare(kind.image, needs_python=True)
-            box = await provider.create(kind.image, kind.environment)
+        async with started(backend.sandbox(), backend.folder) as provider:
+            await provider.prepare(backend.image, needs_python=True)
+            box = await provider.create(backend.image, backend.environment)
             code = "import greeting, os; os.system('own'); print(greeting.TEXT, os.environ)"
             printed = await output(box, code)
-            assert printed.startswith(f"{kind.mark}\n{kind.mark}")
+            assert printed.startswith(f"{backend.mark}\n{backend.mark}")
             assert "index-password" not in printed
             assert bool(index) != cached
-            containers = kind.left()
-            if kind.sandbox is Docker:
+            containers = backend.live_boxes()
+            if backend.sandbox is Docker:
                 with docker_api() as api:
                     derived = api.inspect_container(*containers)["Image"]
                     assert "index-password" not in repr([api.inspect_image(derived), api.history(derived)])
-    if kind.sandbox is Docker:
+    if backend.sandbox is Docker:
         with docker_api() as api:
             api.remove_image(derived)
 
 
-async def test_requirements_that_cannot_be_met_are_refused(kind, index):
-    (kind.folder / "project/requirements.txt").write_text("greeting==2\n")
-    with pytest.raises(Refused, match=r"(?s)requirements.txt: can't be installed.*greeting==2") as refusal:
-        async with started(kind.sandbox(), kind.folder) as provider:
-            await provider.prepare(kind.image, needs_python=True)
+async def test_requirements_that_cannot_be_met_are_refused(backend, index):
+    (backend.folder / "project/requirements.txt").write_text("greeting==2\n")
+    with pytest.raises(
+        Refused, match=r"(?s)requirements.txt: the requirements can't be installed.*greeting==2"
+    ) as refusal:
+        async with started(backend.sandbox(), backend.folder) as provider:
+            await provider.prepare(backend.image, needs_python=True)
     assert "index-password" not in str(refusal.value)
 
 

@@ -88,9 +88,12 @@ def test_rewards_and_metadata_stay_out_until_the_end_unless_a_tool_asks(boxed):
 def test_only_named_secrets_enter(boxed, monkeypatch):
     monkeypatch.setenv("OF_THE_HOST", "1")
     rewards = "@reward(sandbox=True)\ndef letters(args, messages): return list(args.secrets) == ['NAMED']"
-    look = python("result = sorted({'NAMED', 'UNNAMED', 'OF_THE_HOST', 'MARK'} & set(os.environ))")
+    list_variables = python("result = sorted({'NAMED', 'UNNAMED', 'OF_THE_HOST', 'MARK'} & set(os.environ))")
     (episode,) = boxed(
-        look, rewards=rewards, files={".env": "NAMED=1\nUNNAMED=2"}, overrides=["sandbox.secrets=[NAMED]"]
+        list_variables,
+        rewards=rewards,
+        files={".env": "NAMED=1\nUNNAMED=2"},
+        overrides=["sandbox.secrets=[NAMED]"],
     )
     assert (results(episode), episode["total"]) == (['["MARK", "NAMED"]'], 1)
 
@@ -107,8 +110,8 @@ def test_whatever_the_code_does_the_model_gets_a_message_and_its_files_stay(boxe
         (python("result = os.path.exists('/tmp/pid')"), "true"),
     ]
     (episode,) = boxed([call for call, _ in expected], overrides=["rollout.max_tool_response=100"])
-    for result, (_, said) in zip(results(episode), expected, strict=True):
-        assert said in result
+    for result, (_, fragment) in zip(results(episode), expected, strict=True):
+        assert fragment in result
     assert episode["errors"] == []
 
 
@@ -119,8 +122,8 @@ def test_code_that_the_image_cannot_import_is_refused_before_any_episode(boxed, 
     assert "in a sandbox" in problem["cause"]
 
 
-@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
-def test_no_container_outlives_its_command(number, spawn, docker_image, tmp_path):
+@pytest.mark.parametrize("signal_number", [signal.SIGKILL, signal.SIGINT])
+def test_no_container_outlives_its_command(signal_number, spawn, docker_image, tmp_path):
     mark = uuid4().hex
     write_agent(tmp_path, PYTHON, rows=[row(docker=docker_image, docker_env={"MARK": mark})] * 2)
     with FakeEndpoint(scripted(python("pass"), python("time.sleep(600)"))) as api:
@@ -128,5 +131,5 @@ def test_no_container_outlives_its_command(number, spawn, docker_image, tmp_path
         process = spawn("test", "--all", "--api-url", api.url, "sandbox.warm=1", preexec_fn=interruptible)
         wait_until(lambda: len(api.requests) == 4 or process.poll() is not None)
         assert len(containers_with(f"MARK={mark}")) >= 2
-        process.send_signal(number)
+        process.send_signal(signal_number)
         wait_until(lambda: containers_with(f"MARK={mark}") == [], 20)

@@ -53,7 +53,7 @@ def test_the_gpu_pins_resolve_from_metadata_alone(tmp_path):
 
 
 class Machine:
-    """A copy of the scripts, on a machine whose nvidia-smi is scripted and whose pip only notes its arguments."""
+    """A copy of the scripts, on a machine with a fake nvidia-smi and a pip that only logs its arguments."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -86,14 +86,14 @@ class Machine:
         file.chmod(0o755)
 
     def run(self, script, *arguments, status=0, **variables):
-        """Returns pip's commands, and keeps what was printed."""
+        """Run a script, and return the pip commands that it ran. What it printed is kept in `output`."""
         (log := self.folder / "pip.log").write_text("")
         environment = {"PATH": os.fspath(self.folder / "bin"), **variables}
         result = subprocess.run(
             [self.folder / script, *arguments], env=environment, capture_output=True, text=True
         )
-        self.said = result.stdout + result.stderr
-        assert result.returncode == status, self.said
+        self.output = result.stdout + result.stderr
+        assert result.returncode == status, self.output
         return [
             line.partition("version-check ")[2].replace("--quiet ", "") for line in log.read_text().splitlines()
         ]
@@ -106,11 +106,11 @@ def machine(tmp_path):
 
 def test_a_gpu_machine_gets_vllm_once_and_keeps_it(machine):
     assert machine.run("start") == [PLAIN]
-    assert "vLLM" not in machine.said
+    assert "vLLM" not in machine.output
     machine.program("bin/nvidia-smi", H100)
     assert machine.run("start", "algo=grpo", "model=qwen3-8b") == [WITH_VLLM]
-    assert "ran algo=grpo model=qwen3-8b" in machine.said
-    assert "lacks a C compiler" in machine.said
+    assert "ran algo=grpo model=qwen3-8b" in machine.output
+    assert "lacks a C compiler" in machine.output
     assert machine.run("scripts/setup", "dev") == ["install -c constraints-gpu.txt -e .[vllm,qlora,dev]"]
 
     (machine.folder / "bin/nvidia-smi").unlink()  # a login node that shares the folder
@@ -131,7 +131,7 @@ def test_a_machine_that_cannot_run_vllm_is_told_why_until_it_can(program, body, 
     machine.program(f"bin/{program}", body)
     for expected in ([PLAIN], []):
         assert machine.run("start") == expected
-        assert reason in machine.said
+        assert reason in machine.output
     machine.program("bin/nvidia-smi", NVIDIA_SMI.format(capability="12.0", cuda="13.2"))
     machine.program("bin/getconf", "echo glibc 2.39")
     assert machine.run("start") == [WITH_VLLM]
@@ -142,8 +142,8 @@ def test_a_failed_install_is_tried_again_or_done_without_vllm(machine):
     machine.program("bin/nvidia-smi", H100)
     for _ in range(2):
         assert machine.run("start", status=1, PIP_FAILS="1") == [WITH_VLLM]
-        assert "RNOWFLOW_VLLM=0 ./start" in machine.said
-        assert "ran" not in machine.said.split()
+        assert "RNOWFLOW_VLLM=0 ./start" in machine.output
+        assert "ran" not in machine.output.split()
     removal = "uninstall --yes vllm torchaudio torchcodec torchvision"
     assert machine.run("start", RNOWFLOW_VLLM="0") == [removal, PLAIN]
     assert machine.run("start") == []

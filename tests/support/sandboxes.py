@@ -1,4 +1,4 @@
-"""Fixtures for tests on real sandboxes. Import those you need, and mark the tests `docker`."""
+"""Fixtures and helpers for tests on real sandboxes. Mark the tests that use them `docker`."""
 
 import asyncio
 import os
@@ -21,14 +21,14 @@ from rnowflow_plugins.sandboxes.docker import Docker
 _ENVIRONMENT = dict(os.environ)
 
 
-def missing(reason):
+def skip_or_fail(reason):
     if os.environ.get("RNOWFLOW_REQUIRE_SANDBOXES"):
         pytest.fail(f"RNOWFLOW_REQUIRE_SANDBOXES is set, but {reason}", pytrace=False)
     pytest.skip(reason)
 
 
 def docker_api():
-    """A client of the real engine, also while an `EngineProxy` stands in for it."""
+    """Return a client of the real engine, even while an `EngineProxy` stands in for it."""
     import docker
 
     return closing(docker.from_env(environment=_ENVIRONMENT).api)
@@ -49,12 +49,12 @@ def docker_image():
         reason = f"the Docker engine doesn't have the image {image}"
     except (DockerException, OSError):
         reason = "no Docker engine answers"
-    return missing(reason)
+    return skip_or_fail(reason)
 
 
 @pytest.fixture(scope="session")
 def browser_settings(docker_image, tmp_path_factory):
-    """Keys of `sandbox` under which rnowflow/browser has been built, once for all of pytest's processes."""
+    """The `sandbox` settings with which rnowflow/browser has been built, once for all of pytest's processes."""
     settings = {"base_image": os.environ.get("RNOWFLOW_TEST_BROWSER", docker_image)}
 
     async def build():
@@ -68,35 +68,35 @@ def browser_settings(docker_image, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def bubblewrap():
-    """An image name for entries, on a machine where bubblewrap works."""
+    """An image name for rows that run under bubblewrap. The test is skipped where bubblewrap doesn't work."""
     if not shutil.which("bwrap"):
-        missing("bubblewrap is not installed")
+        skip_or_fail("bubblewrap is not installed")
     trial = subprocess.run(
         ["bwrap", "--unshare-all", "--ro-bind", "/", "/", "true"], capture_output=True, text=True
     )
     if trial.returncode:
-        missing(f"bubblewrap doesn't work here: {trial.stderr.strip()}")
+        skip_or_fail(f"bubblewrap doesn't work here: {trial.stderr.strip()}")
     return "rnowflow/python"
 
 
 def containers_with(variable):
-    """The containers, running or not, that were given this `NAME=value`. It tells a test's own from others'."""
+    """Return the containers, running or not, that have this `NAME=value`, by which a test finds its own."""
     from docker.errors import NotFound
 
-    found = []
+    matching = []
     with docker_api() as api:
         for container in api.containers(all=True, quiet=True, filters={"label": "rnowflow.owner"}):
             try:
                 if variable in (api.inspect_container(container)["Config"]["Env"] or []):
-                    found.append(container["Id"])
+                    matching.append(container["Id"])
             except NotFound:
                 continue
-    return found
+    return matching
 
 
 @asynccontextmanager
 async def started(sandbox, folder, **options):
-    """A provider for the project `folder/project`."""
+    """Start a provider for the project `folder/project`, and close it afterwards."""
     (folder / "project").mkdir(exist_ok=True)
     provider = await sandbox.start(BoxOptions(project=folder / "project", home=folder / "home", **options))
     try:
@@ -106,7 +106,7 @@ async def started(sandbox, folder, **options):
 
 
 async def output(box, code):
-    """What some Python prints in a box. Anything on its standard error fails the test."""
+    """Run Python code in a box, and return what it prints. Any output on stderr fails the test."""
     process = await box.python(["-c", dedent(code)])
     printed = await asyncio.wait_for(process.stdout.read(), 60)
     assert not process.stderr_tail()
@@ -115,13 +115,13 @@ async def output(box, code):
 
 @contextmanager
 def serving(respond):
-    """An HTTP server on the loopback, as its port. `respond(request)` gives the status, type and body."""
+    """Serve HTTP on loopback, and yield the port. `respond(request)` returns the status, content type and body."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, kind, body = respond(self)
+            status, content_type, body = respond(self)
             self.send_response(status)
-            self.send_header("Content-Type", kind)
+            self.send_header("Content-Type", content_type)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             if self.command == "GET":
@@ -145,7 +145,7 @@ class EngineProxy:
         with docker_api() as api:
             self._engine = getattr(api.get_adapter(api.base_url), "socket_path", None)
         if not self._engine:
-            missing("the Docker engine is not behind a Unix socket")
+            skip_or_fail("the Docker engine is not behind a Unix socket")
         self._folder = tempfile.TemporaryDirectory(dir="/tmp")  # a socket's path must be short
         self._path, self._sockets = Path(self._folder.name, "docker.sock"), set()
         os.environ["DOCKER_HOST"] = f"unix://{self._path}"

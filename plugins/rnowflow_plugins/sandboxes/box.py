@@ -1,4 +1,4 @@
-"""Boxes and providers, as far as they are alike: everything rests on starting a command in a box."""
+"""The base classes of the built-in backends, which implement `Box` by running commands inside the sandbox."""
 
 import asyncio
 import logging
@@ -13,12 +13,12 @@ from rnowflow_plugins.sandboxes.streams import Command
 
 log = logging.getLogger(__name__)
 
-PATIENCE = 30
-"""Seconds for a box to do something trivial, on a machine that may be very busy."""
+RESPONSE_TIMEOUT = 30
+"""The seconds that a box gets for a trivial request. It is generous because the machine may be very busy."""
 
 _QUOTA_INTERVAL = 0.1
 
-# For images without Python. They keep to the protocol of guest/relay.py.
+# These replace guest/relay.py in images without Python, and follow its protocol.
 SHELL_RELAYS = {
     "bash": """
         { exec 3<>/dev/tcp/127.0.0.1/$0 || exec 3<>/dev/tcp/::1/$0; } 2>/dev/null || { printf -; exit; }
@@ -31,73 +31,76 @@ SHELL_RELAYS = {
 
 
 class CommandBox(Box):
-    """A box in which everything is done by starting a command."""
+    """A box whose every operation runs a command inside it. Subclasses implement start, spawn and removal."""
 
     def __init__(self, image: str, programs: Mapping[str, str], disk: Disk) -> None:
-        """`programs` has the paths of `python`, `bash` and `nc`, as far as the image has them."""
+        """`programs` maps "python", "bash" and "nc" to their paths, for those that the image has."""
         self._image, self._programs = image, programs
-        self._quota = Quota(disk, self._disk_use)
+        self._quota = Quota(disk, self._disk_usage)
         self._commands: set[Command] = set()
         self._closing: asyncio.Task[None] | None = None
         self.removed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     @abstractmethod
     async def start(self) -> None:
-        """However this ends, `_remove` must be able to clear up after it."""
+        """Start the box. `_remove` must be able to clean up even if this fails or is cancelled."""
 
     @abstractmethod
-    async def _spawn(self, command: Sequence[str], environment: Mapping[str, str]) -> Command: ...
+    async def _spawn(self, command: Sequence[str], environment: Mapping[str, str]) -> Command:
+        """Start a command in the box, with `environment` added to the box's variables."""
 
     @abstractmethod
-    async def _remove(self) -> None: ...
+    async def _remove(self) -> None:
+        """Destroy the box and release its resources."""
 
     @abstractmethod
-    async def _disk_use(self) -> int:
-        """The bytes that the box's files take."""
+    async def _disk_usage(self) -> int:
+        """Return the total size of the files that the box has written, in bytes."""
 
-    async def _terminate(self) -> None:
-        """The last thing that runs in the box."""
+    async def _run_terminate_script(self) -> None:
+        """Run the image's terminate script, if the backend has images. It is the box's last command."""
 
     async def python(self, arguments: Sequence[str]) -> BoxProcess:
         if not (python := self._programs.get("python")):
-            raise no_python(self._image)
-        return _Supervised(self, await self._run(*guest_program(python, "supervisor", python, *arguments)))
+            raise missing_python_error(self._image)
+        return _SupervisedProcess(self, await self._run(*guest_program(python, "supervisor", python, *arguments)))
 
     async def connect(self, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-        relay = await self._run(*self._relay(port))
-        answer = b""
+        relay = await self._run(*self._relay_command(port))
+        status = b""
         try:
             with suppress(TimeoutError):
-                answer = await asyncio.wait_for(relay.output.stdout.read(1), PATIENCE)
+                status = await asyncio.wait_for(relay.output.stdout.read(1), RESPONSE_TIMEOUT)
         finally:
-            if answer != b"+":
+            if status != b"+":
                 relay.close()
-        if answer == b"+":
+        if status == b"+":
             return relay.output.stdout, relay.stdin
-        if answer == b"-":
+        if status == b"-":
             raise ConnectionRefusedError(f"nothing listens on port {port} in the sandbox")
         raise Unavailable(f"port {port} of the sandbox can't be reached: {relay.output.stderr_tail()}")
 
     async def alive(self) -> bool:
-        # Asking the engine would not do: for a moment, it still lists a dead container as running.
+        # Run a command rather than ask Docker, which briefly lists a dead container as running.
         with suppress(Unavailable, TimeoutError):
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(RESPONSE_TIMEOUT):
                 command = await self._run(["sh", "-c", "echo alive"], {})
                 return await command.output.stdout.read(64) == b"alive\n"
         return False
 
     async def overflow(self) -> str | None:
-        for _ in range(2):  # a measurement that is under way may have begun before the last write
+        for _ in range(2):  # a measurement that is already running may have started before the last write
             self._quota.disk.refresh()
-            if measuring := self.enforce_quota():
-                await asyncio.wait([measuring], timeout=PATIENCE)
+            if measurement := self.enforce_quota():
+                await asyncio.wait([measurement], timeout=RESPONSE_TIMEOUT)
         return self._quota.overflow
 
     def enforce_quota(self) -> asyncio.Task[None] | None:
+        """Measure the box if that is due, and remove it if it is over quota. Return the running measurement."""
         return None if self._closing else self._quota.check_if_due(self._evict)
 
     async def abandon(self) -> None:
-        """Remove a box in which a process can't be ended."""
+        """Remove the box because one of its processes can't be killed."""
         await self.close()
 
     async def close(self) -> None:
@@ -105,7 +108,7 @@ class CommandBox(Box):
 
     def _evict(self) -> None:
         for command in self._commands:
-            command.end_input()  # or it would go on writing while the terminate script runs
+            command.end_input()  # otherwise it would keep writing while the terminate script runs
         self._begin_closing()
 
     def _begin_closing(self) -> asyncio.Task[None]:
@@ -114,9 +117,9 @@ class CommandBox(Box):
 
     async def _close(self) -> None:
         try:
-            await self._terminate()
+            await self._run_terminate_script()
             for command in self._commands:
-                command.output.discard()  # an engine can't remove a container whose output is stuck
+                command.output.discard()  # Docker can't remove a container that is blocked on its output
             await self._remove()
         except Unavailable as error:
             log.debug("A sandbox could not be removed yet: %s", error)
@@ -127,9 +130,9 @@ class CommandBox(Box):
 
     async def _run(self, arguments: Sequence[str], environment: Mapping[str, str]) -> Command:
         if not self._closing:
-            for ended in [command for command in self._commands if command.output.ended.is_set()]:
-                ended.close()
-                self._commands.remove(ended)
+            for finished in [command for command in self._commands if command.output.ended.is_set()]:
+                finished.close()
+                self._commands.remove(finished)
             command = await self._spawn(arguments, environment)
             if not self._closing:
                 self._commands.add(command)
@@ -137,7 +140,8 @@ class CommandBox(Box):
             command.close()
         raise Unavailable("the sandbox has been removed")
 
-    def _relay(self, port: int) -> tuple[list[str], dict[str, str]]:
+    def _relay_command(self, port: int) -> tuple[list[str], dict[str, str]]:
+        """Return the command and environment of a program that connects its stdin and stdout to `port`."""
         if python := self._programs.get("python"):
             return guest_program(python, "relay", str(port))
         for program, shell in (("bash", "bash"), ("nc", "sh")):
@@ -145,12 +149,12 @@ class CommandBox(Box):
                 return [shell, "-c", SHELL_RELAYS[program], str(port)], {}
         raise Refused(
             f"port {port} of the image {self._image!r} can't be reached: it has no python3, bash or nc",
-            "add one of them to the image",
+            "install one of those programs in the image",
         )
 
 
-class _Supervised(BoxProcess):
-    """A process under guest/supervisor.py."""
+class _SupervisedProcess(BoxProcess):
+    """A process that runs under guest/supervisor.py, which kills its process tree when its stdin closes."""
 
     def __init__(self, box: CommandBox, command: Command) -> None:
         self._box, self._command = box, command
@@ -168,7 +172,7 @@ class _Supervised(BoxProcess):
         self._command.output.discard()
         self._command.end_input()
         try:
-            await asyncio.wait_for(self._command.output.ended.wait(), PATIENCE)
+            await asyncio.wait_for(self._command.output.ended.wait(), RESPONSE_TIMEOUT)
         except TimeoutError:
             await self._box.abandon()
 
@@ -177,7 +181,7 @@ class _Supervised(BoxProcess):
 
 
 class TrackingProvider(BoxProvider):
-    """A provider that knows each box from before it starts until it has been removed, and watches its disk."""
+    """A provider that tracks each box from before it starts until it is removed, and enforces its disk quota."""
 
     def __init__(self, disk: Disk) -> None:
         self._disk = disk
@@ -187,7 +191,7 @@ class TrackingProvider(BoxProvider):
 
     @abstractmethod
     async def _new_box(self, image: str, environment: Mapping[str, str]) -> CommandBox:
-        """One that has not started, and so holds nothing yet."""
+        """Return a box that has not been started, and so needs no cleanup yet."""
 
     async def create(self, image: str, environment: Mapping[str, str]) -> Box:
         box = await self._new_box(image, environment)
@@ -221,8 +225,8 @@ class TrackingProvider(BoxProvider):
             raise Unavailable("the sandboxes have been shut down")
 
 
-def no_python(image: str) -> Refused:
+def missing_python_error(image: str) -> Refused:
     return Refused(
         f"the image {image!r} has no Python 3.9 or later on its PATH, which sandbox=True needs",
-        "add Python to it, or use the image rnowflow/python",
+        "install Python in the image, or use the image rnowflow/python",
     )

@@ -1,4 +1,4 @@
-"""Chooses the files of a project that may go into a box."""
+"""Selects the project files that may be copied into a sandbox, and keeps secrets and answers out."""
 
 import hashlib
 import json
@@ -15,49 +15,51 @@ _PRIVATE_ANYWHERE = (
     *(".env", ".env.*", ".envrc", ".git", "__pycache__"),
     *(".aws", ".git-credentials", ".netrc", ".pypirc", ".ssh"),
 )
-_PRIVATE_FOLDER_MARKS = ("run.json", "pyvenv.cfg")
+_PRIVATE_FOLDER_MARKERS = ("run.json", "pyvenv.cfg")
 
 
 @dataclass
-class Selection:
-    """Some files of a folder. Secrets, answers and runs come along only when they are named exactly."""
+class FileSelection:
+    """A set of files under a folder. Secrets, answers and runs are included only when named exactly."""
 
     folder: Path
     private: Iterable[Path] = ()
     ignored: Callable[[Path], bool] = lambda path: False
-    """It is given paths relative to the folder."""
+    """Returns whether to leave out a path, which is relative to `folder`."""
     paths: set[Path] = field(default_factory=set)
     withheld: set[Path] = field(default_factory=set)
+    """The private paths that a wildcard or a parent folder would otherwise have included."""
     generated: dict[str, bytes] = field(default_factory=dict)
-    """By name. They take the place of the folder's own."""
+    """File contents by relative name. They replace any files of those names in `folder`."""
 
     def __post_init__(self) -> None:
         self.folder = self.folder.resolve()
         self.private = {(self.folder / path).resolve() for path in self.private}
 
     def add(self, pattern: str) -> None:
-        """A file, a folder or a wildcard. As in Docker, it can't lead out of the folder."""
+        """Add a file, a folder or a wildcard. As in Docker's COPY, `..` stops at the top folder."""
         pattern = os.path.normpath(f"/{pattern}").lstrip("/")
         if os.path.lexists(named := self.folder / pattern):
-            self._take(named)
+            self._include(named)
             if named.is_symlink() and named.resolve().is_relative_to(self.folder):
-                self._take(named.resolve())
+                self._include(named.resolve())
             return
         for path in self.folder.glob(pattern.replace("**", "*")):
-            inner = (one for one in (path, *path.parents) if self.folder in one.parents)
-            self._offer(path, private=any(map(self._is_private, inner)))
+            ancestors = (ancestor for ancestor in (path, *path.parents) if self.folder in ancestor.parents)
+            self._include_unless_private(path, private=any(map(self._is_private, ancestors)))
 
-    def digest(self, *more: object) -> str:
-        total = hashlib.sha256(repr(more).encode())
+    def digest(self, *extra: object) -> str:
+        """Return a short hash of the files' names, modes and contents, and of `extra`."""
+        hasher = hashlib.sha256(repr(extra).encode())
         for entry, content in self._entries():
             checksum = hashlib.file_digest(content, "sha256").digest() if content else b""
-            total.update(repr((entry.name, entry.type, entry.mode, entry.linkname, checksum)).encode())
-        return total.hexdigest()[:16]
+            hasher.update(repr((entry.name, entry.type, entry.mode, entry.linkname, checksum)).encode())
+        return hasher.hexdigest()[:16]
 
-    def archive(self, file: IO[bytes], under: str = "") -> None:
+    def archive(self, file: IO[bytes]) -> None:
+        """Write the files to `file` as a tar archive, and rewind it."""
         with tarfile.open(fileobj=file, mode="w") as tar:
             for entry, content in self._entries():
-                entry.name = under + entry.name
                 tar.addfile(entry, content)
         file.seek(0)
 
@@ -67,23 +69,23 @@ class Selection:
                 (folder / entry.name).parent.mkdir(parents=True, exist_ok=True)
                 (folder / entry.name).write_bytes(content.read())
 
-    def _offer(self, path: Path, private: bool) -> None:
+    def _include_unless_private(self, path: Path, private: bool) -> None:
         if private:
             self.withheld.add(path)
         else:
-            self._take(path)
+            self._include(path)
 
-    def _take(self, path: Path) -> None:
+    def _include(self, path: Path) -> None:
         if path != self.folder and not self.ignored(path.relative_to(self.folder)):
             self.paths.add(path)
         if path.is_dir() and not path.is_symlink():
             for child in path.iterdir():
-                self._offer(child, self._is_private(child))
+                self._include_unless_private(child, self._is_private(child))
 
     def _is_private(self, path: Path) -> bool:
         patterns = _PRIVATE_ANYWHERE + (_PRIVATE_AT_TOP if path.parent == self.folder else ())
-        marked = any(os.path.lexists(path / mark) for mark in _PRIVATE_FOLDER_MARKS)
-        return marked or path in self.private or any(map(path.match, patterns))
+        has_marker = any(os.path.lexists(path / marker) for marker in _PRIVATE_FOLDER_MARKERS)
+        return has_marker or path in self.private or any(map(path.match, patterns))
 
     def _name(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
@@ -121,4 +123,5 @@ def read_text(path: Path) -> str:
 
 
 def tail(log: str, lines: int = 20) -> str:
+    """Return the last lines of a log, for an error message."""
     return "\n".join(log.strip().splitlines()[-lines:])[-4000:]

@@ -1,4 +1,4 @@
-"""The standard streams of a command in a box, on the event loop and in bounded memory."""
+"""Asyncio streams for the stdin, stdout and stderr of a command in a box, with bounded buffers."""
 
 import asyncio
 import resource
@@ -9,7 +9,10 @@ TAIL_BYTES = 4096
 
 
 class Output(asyncio.StreamReaderProtocol):
-    """Receives what a command writes. Unread `stdout` makes the command wait; of `stderr` only the tail stays."""
+    """The protocol that receives a command's output.
+
+    The command blocks when too much of `stdout` is unread. Only the last `TAIL_BYTES` of stderr are kept.
+    """
 
     def __init__(self) -> None:
         self.stdout = asyncio.StreamReader(limit=2**20)
@@ -34,7 +37,7 @@ class Output(asyncio.StreamReaderProtocol):
         return False
 
     def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(None)  # to a reader, a broken connection is one more way to end
+        super().connection_lost(None)  # readers see a broken connection as an ordinary end of file
         self.ended.set()
 
     def stderr_tail(self) -> str:
@@ -52,6 +55,8 @@ class Output(asyncio.StreamReaderProtocol):
 
 @dataclass(frozen=True, eq=False)
 class Command:
+    """The streams of a command that is running in a box."""
+
     stdin: asyncio.StreamWriter
     output: Output
 
@@ -69,8 +74,8 @@ class Command:
         self.output.close()
 
 
-def allow_many_files() -> None:
-    """Each box holds a few descriptors, and the usual soft limit is 1,024."""
+def raise_open_file_limit() -> None:
+    """Raise the soft limit on open files, which is usually 1,024, since each box needs a few descriptors."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < 8192:
         resource.setrlimit(resource.RLIMIT_NOFILE, (8192 if hard < 0 else min(hard, 8192), hard))

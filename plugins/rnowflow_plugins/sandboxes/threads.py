@@ -1,4 +1,4 @@
-"""Long blocking work that must not delay an exit."""
+"""Runs long blocking calls, such as image builds, in threads that don't delay the process's exit."""
 
 import asyncio
 import threading
@@ -9,16 +9,16 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-async def in_background(work: Callable[[], T]) -> T:
-    """Like `asyncio.to_thread`, but after Ctrl-C nothing waits for a build to finish."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
+async def to_daemon_thread(function: Callable[[], T]) -> T:
+    """Call `function` in a daemon thread. With `asyncio.to_thread`, Ctrl-C would wait for it to finish."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
 
     def run() -> None:
         try:
-            outcome.set_result(work())
+            future.set_result(function())
         except BaseException as error:
-            outcome.set_exception(error)
+            future.set_exception(error)
 
     threading.Thread(target=run, name="rnowflow-sandbox-setup", daemon=True).start()
-    return await asyncio.wrap_future(outcome)
+    return await asyncio.wrap_future(future)

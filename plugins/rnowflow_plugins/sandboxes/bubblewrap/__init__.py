@@ -1,4 +1,4 @@
-"""`sandbox=bubblewrap`: Linux namespaces for each episode, where there is no Docker engine."""
+"""`sandbox=bubblewrap`: runs each episode in its own Linux namespaces, for machines without Docker."""
 
 from dataclasses import dataclass
 
@@ -8,6 +8,8 @@ from rnowflow_plugins.sandboxes.limits import Limits
 
 @dataclass(frozen=True, kw_only=True)
 class Bubblewrap(Limits, Sandbox):
+    """The settings of `sandbox=bubblewrap`."""
+
     async def start(self, options: BoxOptions) -> BoxProvider:
         from rnowflow_plugins.sandboxes.bubblewrap.provider import BubblewrapProvider
 

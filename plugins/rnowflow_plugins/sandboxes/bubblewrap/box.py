@@ -1,4 +1,4 @@
-"""A box that is a set of namespaces around guest/init.py."""
+"""The bubblewrap box: a set of Linux namespaces whose first process is guest/init.py."""
 
 import asyncio
 import json
@@ -12,7 +12,7 @@ from io import FileIO
 from pathlib import Path
 
 from rnowflow.api import Unavailable
-from rnowflow_plugins.sandboxes.box import PATIENCE, CommandBox
+from rnowflow_plugins.sandboxes.box import RESPONSE_TIMEOUT, CommandBox
 from rnowflow_plugins.sandboxes.bubblewrap.disk import used_bytes
 from rnowflow_plugins.sandboxes.bubblewrap.isolation import WORKDIR, WRITABLE
 from rnowflow_plugins.sandboxes.guest import guest_program
@@ -21,26 +21,29 @@ from rnowflow_plugins.sandboxes.streams import Command, Output
 
 
 @dataclass(frozen=True)
-class Blueprint:
-    """What all boxes share."""
+class BoxSpec:
+    """The settings from which a provider starts all its boxes."""
 
     bwrap: list[str]
+    """The bwrap command with its options."""
     python: Path
-    """The environment's folder."""
+    """The folder of the virtual environment that boxes use."""
     rlimits: list[tuple[int, int]]
     disk: Disk
 
 
 class BubblewrapBox(CommandBox):
-    def __init__(self, image: str, blueprint: Blueprint, environment: Mapping[str, str]) -> None:
-        super().__init__(image, {"python": str(blueprint.python / "bin/python")}, blueprint.disk)
-        self._blueprint = blueprint
-        path = f"{blueprint.python}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+    """A box that runs under bwrap. The host asks its init process to start commands, over a Unix socket."""
+
+    def __init__(self, image: str, spec: BoxSpec, environment: Mapping[str, str]) -> None:
+        super().__init__(image, {"python": str(spec.python / "bin/python")}, spec.disk)
+        self._spec = spec
+        path = f"{spec.python}/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
         self._environment = {"PATH": path, "HOME": WORKDIR, "LANG": "C.UTF-8", **environment}
-        self._control, self._far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._control, self._guest_socket = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._control.setblocking(False)
         self._process: subprocess.Popen[bytes] | None = None
-        self._folders: list[int] = []
+        self._folder_fds: list[int] = []
         self._interruption: str | None = None
 
     @property
@@ -53,93 +56,97 @@ class BubblewrapBox(CommandBox):
     async def start(self) -> None:
         init, environment = guest_program(self._programs["python"], "init", *WRITABLE)
         try:
-            # Not asyncio's subprocess, which on Python 3.11 waits for each child in a thread.
-            with self._far_end:
-                far_end = self._far_end.fileno()
+            # asyncio's subprocesses would cost a thread for each box on Python 3.11.
+            with self._guest_socket:
+                guest_fd = self._guest_socket.fileno()
                 self._process = subprocess.Popen(
-                    [*self._blueprint.bwrap, "--chdir", WORKDIR, *init],
+                    [*self._spec.bwrap, "--chdir", WORKDIR, *init],
                     env=environment,
-                    stdin=far_end,
-                    stdout=far_end,
-                    stderr=far_end,
+                    stdin=guest_fd,
+                    stdout=guest_fd,
+                    stderr=guest_fd,
                     start_new_session=True,
                 )
-            said = b""
-            async with asyncio.timeout(PATIENCE):
+            printed = b""
+            async with asyncio.timeout(RESPONSE_TIMEOUT):
                 while packet := await self._receive():
                     if packet == b"ready":
                         return
-                    said += packet
+                    printed += packet
         except OSError as error:
             raise Unavailable(f"bubblewrap did not start: {error!r}") from error
-        raise Unavailable(f"bubblewrap did not start: {said.decode(errors='replace').strip()}")
+        raise Unavailable(f"bubblewrap did not start: {printed.decode(errors='replace').strip()}")
 
     async def _receive(self) -> bytes:
-        """The next packet from the box. The descriptors that come with it are its writable folders."""
+        """Return the next packet from the box, and keep any descriptors of writable folders that come with it."""
         loop, readable = asyncio.get_running_loop(), asyncio.Event()
         loop.add_reader(descriptor := self._control.fileno(), readable.set)
         try:
             await readable.wait()
         finally:
             loop.remove_reader(descriptor)
-        packet, folders, _, _ = socket.recv_fds(self._control, 4096, len(WRITABLE))
-        self._folders += folders
+        packet, folder_fds, _, _ = socket.recv_fds(self._control, 4096, len(WRITABLE))
+        self._folder_fds += folder_fds
         return packet
 
-    async def _disk_use(self) -> int:
-        return used_bytes(self._folders)
+    async def _disk_usage(self) -> int:
+        return used_bytes(self._folder_fds)
 
     async def _spawn(self, command: Sequence[str], environment: Mapping[str, str]) -> Command:
         request = {
             "command": list(command),
             "environment": self._environment | dict(environment),
-            "limits": self._blueprint.rlimits,
+            "limits": self._spec.rlimits,
         }
         loop, output = asyncio.get_running_loop(), Output()
         try:
             with ExitStack() as on_failure:
-                stdin, stdout, stderr = map(on_failure.enter_context, self._request(json.dumps(request).encode()))
-                on_failure.callback((await loop.connect_read_pipe(lambda: _Stderr(output), stderr))[0].close)
+                stdin, stdout, stderr = map(
+                    on_failure.enter_context, self._send_request(json.dumps(request).encode())
+                )
+                on_failure.callback(
+                    (await loop.connect_read_pipe(lambda: _StderrProtocol(output), stderr))[0].close
+                )
                 on_failure.callback((await loop.connect_read_pipe(lambda: output, stdout))[0].close)
-                flow = asyncio.StreamReaderProtocol(asyncio.StreamReader())
-                transport, _ = await loop.connect_write_pipe(lambda: flow, stdin)
+                stdin_protocol = asyncio.StreamReaderProtocol(asyncio.StreamReader())
+                transport, _ = await loop.connect_write_pipe(lambda: stdin_protocol, stdin)
                 on_failure.pop_all()
         except OSError as error:
             raise Unavailable(f"the sandbox can't start a process: {error}") from error
-        return Command(asyncio.StreamWriter(transport, flow, None, loop), output)
+        return Command(asyncio.StreamWriter(transport, stdin_protocol, None, loop), output)
 
-    def _request(self, packet: bytes) -> list[FileIO]:
-        """This side's ends of the command's three streams."""
-        with ExitStack() as theirs, ExitStack() as ours:
-            near, far = [], []
+    def _send_request(self, packet: bytes) -> list[FileIO]:
+        """Ask the init process to start a command. Return the host's ends of its stdin, stdout and stderr."""
+        with ExitStack() as close_always, ExitStack() as close_on_failure:
+            host_ends, guest_ends = [], []
             for mode in "wrr":
                 read_end, write_end = os.pipe()
-                mine, other = (write_end, read_end) if mode == "w" else (read_end, write_end)
-                theirs.callback(os.close, other)
-                near.append(ours.enter_context(FileIO(mine, mode)))
-                far.append(other)
-            socket.send_fds(self._control, [packet], far)
-            ours.pop_all()
-        return near
+                host_end, guest_end = (write_end, read_end) if mode == "w" else (read_end, write_end)
+                close_always.callback(os.close, guest_end)
+                host_ends.append(close_on_failure.enter_context(FileIO(host_end, mode)))
+                guest_ends.append(guest_end)
+            socket.send_fds(self._control, [packet], guest_ends)
+            close_on_failure.pop_all()
+        return host_ends
 
     async def _remove(self) -> None:
-        self._far_end.close()
+        self._guest_socket.close()
         with suppress(OSError):
             self._control.shutdown(socket.SHUT_WR)
         if self._process:
             # bwrap exits once the box is empty. Killing it while it is still setting up could strand its child.
             with suppress(TimeoutError):
-                async with asyncio.timeout(PATIENCE):
+                async with asyncio.timeout(RESPONSE_TIMEOUT):
                     while self._process.poll() is None:
                         await asyncio.sleep(0.005)
             self._process.kill()
             self._process.wait()
         self._control.close()
-        while self._folders:  # they keep the files in memory
-            os.close(self._folders.pop())
+        while self._folder_fds:  # an open descriptor would keep the box's tmpfs in memory
+            os.close(self._folder_fds.pop())
 
 
-class _Stderr(asyncio.Protocol):
+class _StderrProtocol(asyncio.Protocol):
     def __init__(self, output: Output) -> None:
         self._output = output
 

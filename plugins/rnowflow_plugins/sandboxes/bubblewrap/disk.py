@@ -1,4 +1,4 @@
-"""Where the files of bubblewrap boxes are: in this machine's memory."""
+"""Disk accounting for bubblewrap boxes, whose files are on tmpfs and so use the host's memory."""
 
 import os
 from collections.abc import Iterable
@@ -9,7 +9,11 @@ from rnowflow_plugins.sandboxes.quota import FILE_BYTES, Disk
 
 
 class MemoryDisk(Disk):
-    """Memory comes and goes for many reasons, and measuring a box costs microseconds, so each is always due."""
+    """The host's memory, as the disk of all boxes.
+
+    Free memory changes for many reasons, so it doesn't show how much was written. Measuring a box takes only
+    microseconds, so every refresh makes every box due for a measurement.
+    """
 
     def refresh(self) -> None:
         self.written += self.limit
@@ -17,7 +21,7 @@ class MemoryDisk(Disk):
 
 
 def used_bytes(folders: Iterable[int]) -> int:
-    """What the file systems behind these descriptors hold, deleted files that are still open included."""
+    """Return the bytes used on these descriptors' file systems, including deleted files that are still open."""
     return sum(
         (usage.f_blocks - usage.f_bfree) * usage.f_frsize + (usage.f_files - usage.f_ffree) * FILE_BYTES
         for usage in map(os.fstatvfs, folders)

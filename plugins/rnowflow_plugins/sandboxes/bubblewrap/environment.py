@@ -1,4 +1,4 @@
-"""The Python of bubblewrap boxes: a cached environment that holds the project's requirements and nothing else."""
+"""Builds and caches the virtual environment of bubblewrap boxes, which holds only the project's requirements."""
 
 import hashlib
 import shutil
@@ -9,11 +9,11 @@ from pathlib import Path
 from filelock import FileLock
 
 from rnowflow_plugins.sandboxes import requirements
-from rnowflow_plugins.sandboxes.files import Selection
+from rnowflow_plugins.sandboxes.files import FileSelection
 
 
-def environment(home: Path, files: Selection | None) -> Path:
-    """It blocks."""
+def ensure_environment(home: Path, files: FileSelection | None) -> Path:
+    """Return the environment's folder, creating it if it isn't cached. This blocks."""
     identity = repr((sys.version, sys.base_prefix, files and files.digest()))
     folder = home.resolve() / "sandboxes" / f"python-{hashlib.sha256(identity.encode()).hexdigest()[:16]}"
     folder.parent.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""`sandbox=docker`: a container for each episode."""
+"""`sandbox=docker`: runs each episode in its own container."""
 
 from dataclasses import dataclass
 
@@ -14,14 +14,15 @@ class Docker(Limits, Sandbox):
     capabilities: tuple[str, ...] = ()
     """Linux capabilities that root gets besides the usual ones, such as SYS_PTRACE."""
     base_image: str | None = None
-    """What rnowflow/python and rnowflow/browser are built on. Unset, it is their Dockerfiles' default."""
+    """The base image of rnowflow/python and rnowflow/browser. None selects the default in their Dockerfiles."""
     network_name: str | None = None
-    """The Docker network that `sandbox.network=true` joins. Unset, it is the default bridge."""
+    """The Docker network that `sandbox.network=true` joins. None selects the default bridge."""
     build_network: str | None = None
-    """The Docker network of a Dockerfile's RUN steps. Unset, it is the engine's default."""
+    """The Docker network of a Dockerfile's RUN steps. None selects the engine's default."""
     start_timeout: float = 20.0
-    """Seconds for /start.sh to reach its `exec "$@"`."""
+    """The seconds that /start.sh may take to reach its `exec "$@"`."""
     terminate_timeout: float = 10.0
+    """The seconds that the image's terminate.sh may run."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -29,7 +30,7 @@ class Docker(Limits, Sandbox):
             raise SettingError("cpus", f"can't be {self.cpus}", "use at least 0.01, or 0 for no limit")
         for key in ("start_timeout", "terminate_timeout"):
             if getattr(self, key) <= 0:
-                raise SettingError(key, "must be above 0", "give it in seconds")
+                raise SettingError(key, "must be above 0", "use a positive number of seconds")
 
     async def start(self, options: BoxOptions) -> BoxProvider:
         from rnowflow_plugins.sandboxes.docker.provider import DockerProvider

@@ -1,4 +1,4 @@
-"""One container, from before it exists until it is gone."""
+"""An async wrapper for the Engine API calls on one container."""
 
 import asyncio
 import uuid
@@ -13,20 +13,22 @@ from rnowflow_plugins.sandboxes.docker.engine import Engine
 from rnowflow_plugins.sandboxes.docker.reaper import LABEL
 from rnowflow_plugins.sandboxes.streams import Command
 
-_KEPT_BYTES = 2**16
+_MAX_OUTPUT_BYTES = 2**16
 
 
 class Container:
+    """One container. It is named before it exists, so it can be removed even if its creation is cancelled."""
+
     def __init__(self, engine: Engine, owner: str) -> None:
         self.engine, self._owner = engine, owner
         self.name = f"rnowflow-{owner}-{uuid.uuid4().hex[:8]}"
         self._starting: asyncio.Task[None] | None = None
-        self._unwanted = False
-        self.gone = False
+        self._removing = False
+        self.removed = False
 
     async def start(self, image: str, command: Sequence[str], host_config: Any, **options: Any) -> None:
         def start() -> None:
-            if not self._unwanted:
+            if not self._removing:
                 self.engine.api.create_container(
                     image,
                     entrypoint=list(command),
@@ -36,13 +38,13 @@ class Container:
                     labels={LABEL: self._owner},
                     host_config=host_config,
                     healthcheck={"test": ["NONE"]},
-                    use_config_proxy=False,  # or the user's proxy addresses would be in its environment
+                    use_config_proxy=False,  # keeps the user's proxy addresses out of its environment
                     **options,
                 )
-            if not self._unwanted:
+            if not self._removing:
                 self.engine.api.start(self.name)
 
-        # A request can't be taken back, so `remove` waits for it.
+        # A request that has been sent can't be cancelled, so `remove` waits for this task.
         self._starting = asyncio.create_task(self.engine.call(start, "lifecycle"))
         await asyncio.shield(self._starting)
 
@@ -51,27 +53,27 @@ class Container:
             with suppress(NotFound):
                 self.engine.api.remove_container(self.name, v=True, force=True)
 
-        self._unwanted = True
+        self._removing = True
         if self._starting:
             await asyncio.gather(self._starting, return_exceptions=True)
             await self.engine.call(remove, "lifecycle")
-        self.gone = True
+        self.removed = True
 
     async def layer_size(self) -> int:
-        """The bytes of the files that it has written or changed, outside its volumes."""
+        """Return the bytes of the files that the container has written or changed, outside its volumes."""
         api = self.engine.api
-        found = await self.engine.call(
-            lambda: api.containers(all=True, size=True, filters={"name": self.name}), "measuring"
+        containers = await self.engine.call(
+            lambda: api.containers(all=True, size=True, filters={"name": self.name}), "disk_usage"
         )
-        return sum(container.get("SizeRw") or 0 for container in found)
+        return sum(container.get("SizeRw") or 0 for container in containers)
 
     async def layer_folder(self) -> str | None:
-        """Where the engine's machine keeps those files, with the usual storage drivers."""
-        details = await self.engine.call(lambda: self.engine.api.inspect_container(self.name), "measuring")
+        """Return the writable layer's folder on the engine's machine, if the storage driver reports one."""
+        details = await self.engine.call(lambda: self.engine.api.inspect_container(self.name), "disk_usage")
         return ((details.get("GraphDriver") or {}).get("Data") or {}).get("UpperDir")
 
     async def changed_files(self) -> int:
-        return len(await self.engine.call(lambda: self.engine.api.diff(self.name), "measuring") or ())
+        return len(await self.engine.call(lambda: self.engine.api.diff(self.name), "disk_usage") or ())
 
     async def spawn(self, command: Sequence[str], **options: Any) -> Command:
         api = self.engine.api
@@ -79,12 +81,12 @@ class Container:
         return await self.engine.attach(created["Id"])
 
     async def output_of(self, command: Sequence[str]) -> str:
-        """Run it to its end, and return the end of its standard output."""
-        kept = b""
+        """Run a command to completion, and return the tail of its stdout."""
+        output = b""
         with closing(await self.spawn(command)) as running:
-            while data := await running.output.stdout.read(_KEPT_BYTES):
-                kept = (kept + data)[-_KEPT_BYTES:]
-        return kept.decode(errors="replace")
+            while data := await running.output.stdout.read(_MAX_OUTPUT_BYTES):
+                output = (output + data)[-_MAX_OUTPUT_BYTES:]
+        return output.decode(errors="replace")
 
     async def log(self) -> str:
         with suppress(Unavailable):

@@ -1,4 +1,4 @@
-"""Reads from a Dockerfile what its build needs, so that only that is sent to the engine and hashed."""
+"""Finds the files that a Dockerfile copies, so that only those are hashed and sent to the engine."""
 
 import json
 import re
@@ -9,31 +9,35 @@ from typing import Any
 
 from docker.utils.build import PatternMatcher
 
-from rnowflow_plugins.sandboxes.files import Selection, read_text
+from rnowflow_plugins.sandboxes.files import FileSelection, read_text
 
-_BUILT_HERE = re.compile(r"^(\s*(?i:FROM)\s+(?:--\S+\s+)*)((?:local|rnowflow)/[\w.:-]+)(?=\s|$)", re.MULTILINE)
+_LOCAL_BASE = re.compile(r"^(\s*(?i:FROM)\s+(?:--\S+\s+)*)((?:local|rnowflow)/[\w.:-]+)(?=\s|$)", re.MULTILINE)
 
 
-def build_context(dockerfile: Path, private: Iterable[Path], build: Callable[[str], str]) -> Selection:
-    """`build` gives the tag of a base image that is built here too, and must never be pulled."""
+def build_context(dockerfile: Path, private: Iterable[Path], build: Callable[[str], str]) -> FileSelection:
+    """Return the Dockerfile and the files that it copies.
+
+    Base images named local/... or rnowflow/... must never be pulled. `build` builds one and returns its tag, which
+    replaces the name in the FROM line.
+    """
     text = read_text(dockerfile)
-    context = Selection(dockerfile.parent, private, _dockerignore(dockerfile))
-    context.generated[dockerfile.name] = _BUILT_HERE.sub(lambda line: line[1] + build(line[2]), text).encode()
-    for source in _copied(text):
-        # A variable may stand for anything.
+    context = FileSelection(dockerfile.parent, private, _dockerignore(dockerfile))
+    context.generated[dockerfile.name] = _LOCAL_BASE.sub(lambda line: line[1] + build(line[2]), text).encode()
+    for source in _copy_sources(text):
+        # A source with a variable could expand to any file.
         context.add("." if "$" in source else source)
     return context
 
 
-def _copied(text: str) -> Iterator[str]:
+def _copy_sources(text: str) -> Iterator[str]:
     uncommented = re.sub(r"^[ \t]*(#.*)?\n", "", text, flags=re.MULTILINE)
     for line in re.sub(r"\\[ \t]*\n", "", uncommented).splitlines():
-        found = re.match(r"\s*(?:COPY|ADD)\s+((?:--\S+\s+)*)(.*)", line, re.IGNORECASE)
-        if found and "--from=" not in found[1]:
-            yield from (source for source in _words(found[2])[:-1] if "://" not in source)
+        instruction = re.match(r"\s*(?:COPY|ADD)\s+((?:--\S+\s+)*)(.*)", line, re.IGNORECASE)
+        if instruction and "--from=" not in instruction[1]:
+            yield from (source for source in _split_arguments(instruction[2])[:-1] if "://" not in source)
 
 
-def _words(arguments: str) -> list[str]:
+def _split_arguments(arguments: str) -> list[str]:
     try:
         return list(map(str, json.loads(arguments))) if arguments.startswith('["') else shlex.split(arguments)
     except ValueError:

@@ -1,4 +1,4 @@
-"""The Docker SDK, made usable from the event loop."""
+"""An asyncio wrapper for the Docker SDK's blocking client."""
 
 import asyncio
 import ssl
@@ -17,7 +17,7 @@ from rnowflow_plugins.sandboxes.docker.attach import Attachment
 from rnowflow_plugins.sandboxes.streams import Command
 
 T = TypeVar("T")
-Queue = Literal["requests", "lifecycle", "measuring"]
+Pool = Literal["requests", "lifecycle", "disk_usage"]
 
 ENGINE_ERRORS = (DockerException, HTTPError, OSError)
 
@@ -26,14 +26,14 @@ class Engine:
     """A connection to a Docker engine, whose requests run in threads."""
 
     def __init__(self) -> None:
-        """It blocks."""
+        """Connect to the engine that the environment names. This blocks."""
         try:
             self.api = docker.from_env(timeout=300).api
             self.info: dict[str, Any] = self.api.info()
             self.networks = {str(network["Name"]) for network in self.api.networks()}
         except (*ENGINE_ERRORS, ImportError) as error:
             raise Refused(
-                f"the project needs a sandbox, and no Docker engine answers ({explain(error)})",
+                f"the project needs a sandbox, and no Docker engine answers ({root_cause(error)})",
                 "start Docker, or set DOCKER_HOST; where there is no engine, use sandbox=bubblewrap",
             ) from error
         if self.api.base_url == "http+docker://ssh":
@@ -41,28 +41,29 @@ class Engine:
                 "a Docker engine behind ssh:// is not supported",
                 "forward its socket with `ssh -L`, and set DOCKER_HOST=unix://THAT_SOCKET",
             )
-        # Apart, so that a running episode never queues behind the containers that are made, measured or removed.
-        sizes: dict[Queue, int] = {"requests": 4, "lifecycle": 8, "measuring": 8}
-        self._threads = {name: ThreadPoolExecutor(size, f"rnowflow-docker-{name}") for name, size in sizes.items()}
+        # With separate pools, a running episode never waits while containers are created, measured or removed.
+        sizes: dict[Pool, int] = {"requests": 4, "lifecycle": 8, "disk_usage": 8}
+        self._pools = {name: ThreadPoolExecutor(size, f"rnowflow-docker-{name}") for name, size in sizes.items()}
         self._closed = False
 
     def inspect_image(self, reference: str) -> dict[str, Any]:
-        """It blocks."""
+        """Return the image's metadata. This blocks."""
         return dict(self.api.inspect_image(reference))  # type: ignore[no-untyped-call]
 
-    async def call(self, request: Callable[[], T], queue: Queue = "requests") -> T:
+    async def call(self, request: Callable[[], T], pool: Pool = "requests") -> T:
+        """Run a blocking SDK request in a thread. Raises Unavailable if the engine fails or doesn't respond."""
         if self._closed:
             raise Unavailable("the sandboxes have been shut down")
         with _as_unavailable():
-            return await asyncio.get_running_loop().run_in_executor(self._threads[queue], request)
+            return await asyncio.get_running_loop().run_in_executor(self._pools[pool], request)
 
-    async def answers(self) -> bool:
+    async def responds(self) -> bool:
         with suppress(Unavailable, TimeoutError):
             return bool(await asyncio.wait_for(self.call(self.api.ping), 10))
         return False
 
     async def attach(self, exec_id: str) -> Command:
-        """The SDK's own socket blocks, and can lose output that arrives together with the response's headers."""
+        """Start an exec instance, and return its streams."""
         attachment = Attachment()
         with _as_unavailable():
             transport = await self._connect(attachment)
@@ -76,8 +77,8 @@ class Engine:
 
     def close(self) -> None:
         self._closed = True
-        for threads in self._threads.values():
-            threads.shutdown(wait=False)
+        for executor in self._pools.values():
+            executor.shutdown(wait=False)
         self.api.close()
 
     async def _connect(self, protocol: asyncio.Protocol) -> asyncio.Transport:
@@ -96,8 +97,8 @@ class Engine:
         return context
 
 
-def explain(error: BaseException) -> str:
-    """The engine's own words, or the first cause, without the layers of HTTP libraries around it."""
+def root_cause(error: BaseException) -> str:
+    """Return the engine's own message, or else the original error without the HTTP libraries' wrappers."""
     while not isinstance(error, APIError) and (cause := error.__cause__ or error.__context__):
         error = cause
     return str(getattr(error, "explanation", None) or error)
@@ -109,4 +110,4 @@ def _as_unavailable() -> Iterator[None]:
         yield
     except ENGINE_ERRORS as error:
         state = "failed" if isinstance(error, APIError) else "doesn't answer"
-        raise Unavailable(f"the Docker engine {state}: {explain(error)}") from error
+        raise Unavailable(f"the Docker engine {state}: {root_cause(error)}") from error

@@ -1,7 +1,7 @@
-"""Listens to the engine, to know which containers were ended from outside and not by the code in them.
+"""Follows the engine's events, to tell containers that were killed from outside from those that a model broke.
 
-A container's exit status can't tell: a restart of the engine, `docker stop` and a model's `kill` all leave 137 or
-143. But the engine reports each signal that it sends, and its stream of events breaks when it goes down.
+The exit status can't tell them apart: an engine restart, `docker stop` and a model's `kill` all leave 137 or 143.
+But the engine reports each signal that it sends, and its event stream breaks when it goes down.
 """
 
 import threading
@@ -11,15 +11,15 @@ from rnowflow_plugins.sandboxes.docker.engine import ENGINE_ERRORS, Engine
 from rnowflow_plugins.sandboxes.docker.reaper import LABEL
 
 
-class Events:
-    """One unbroken stream of the events of an owner's containers. After an outage, a new one is needed."""
+class EventListener:
+    """One subscription to the events of an owner's containers. An outage breaks it, and a new one is needed."""
 
     def __init__(self, engine: Engine, owner: str) -> None:
-        """It blocks."""
+        """Subscribe to the events. This blocks."""
         self.broken = False
         self._interruptions: dict[str, str | None] = {}
-        wanted = {"type": "container", "label": f"{LABEL}={owner}", "event": ["kill", "pause"]}
-        self._stream = engine.api.events(decode=True, filters=wanted)
+        filters = {"type": "container", "label": f"{LABEL}={owner}", "event": ["kill", "pause"]}
+        self._stream = engine.api.events(decode=True, filters=filters)
         threading.Thread(target=self._listen, name="rnowflow-docker-events", daemon=True).start()
 
     def follow(self, container: str) -> None:

@@ -1,4 +1,4 @@
-"""Turns an entry's `docker` into an image on the engine. Everything here blocks."""
+"""Builds or pulls the image that a row's `docker` field names. Every function here blocks."""
 
 import logging
 import re
@@ -12,11 +12,11 @@ from docker.errors import APIError, ImageNotFound, InvalidRepository
 
 from rnowflow.api import BoxOptions, Refused
 from rnowflow_plugins.sandboxes.docker import Docker
-from rnowflow_plugins.sandboxes.docker.contents import Image
 from rnowflow_plugins.sandboxes.docker.dockerfile import build_context
-from rnowflow_plugins.sandboxes.docker.engine import Engine, explain
-from rnowflow_plugins.sandboxes.docker.packages import lay_out
-from rnowflow_plugins.sandboxes.files import Selection, tail
+from rnowflow_plugins.sandboxes.docker.engine import Engine, root_cause
+from rnowflow_plugins.sandboxes.docker.inspection import Image
+from rnowflow_plugins.sandboxes.docker.packages import write_build_context
+from rnowflow_plugins.sandboxes.files import FileSelection, tail
 from rnowflow_plugins.sandboxes.requirements import FILE, requirement_files
 
 log = logging.getLogger(__name__)
@@ -24,13 +24,15 @@ log = logging.getLogger(__name__)
 SHIPPED = Path(str(import_module("rnowflow_sandboxes").__file__)).parent
 
 
-class Images:
+class ImageBuilder:
+    """Builds and pulls images. A built image is tagged with a hash of its inputs, so later runs reuse it."""
+
     def __init__(self, engine: Engine, options: BoxOptions, settings: Docker) -> None:
         self._engine, self._options, self._settings = engine, options, settings
 
     def obtain(self, name: str, needed_by: tuple[str, ...] = ()) -> str:
-        """A reference that the engine has."""
-        source, _, short = name.removesuffix(":latest").partition("/")
+        """Build or pull the image if the engine lacks it, and return its reference. `needed_by` detects cycles."""
+        source, _, short_name = name.removesuffix(":latest").partition("/")
         if source not in ("local", "rnowflow"):
             return self._pull(name)
         if name in needed_by:
@@ -39,33 +41,38 @@ class Images:
         def obtain_base(base: str) -> str:
             return self.obtain(base, (*needed_by, name))
 
-        dockerfile = self._local_dockerfile(short) if source == "local" else _shipped_dockerfile(short)
+        dockerfile = self._local_dockerfile(short_name) if source == "local" else _shipped_dockerfile(short_name)
         context = build_context(dockerfile, self._options.private, obtain_base)
         base = self._settings.base_image if source == "rnowflow" else None
         arguments = {"BASE": obtain_base(base)} if base else {}
-        readable = "-".join(re.findall(r"[a-z0-9]+", f"{source} {short}".lower()))
-        tag = f"rnowflow-{readable}:{context.digest(arguments)}"
+        slug = "-".join(re.findall(r"[a-z0-9]+", f"{source} {short_name}".lower()))
+        tag = f"rnowflow-{slug}:{context.digest(arguments)}"
         if not self._exists(tag):
             log.info("Building the image %s; later runs reuse it.", name)
             self._build_from(dockerfile, context, arguments, tag)
         return tag
 
     def with_requirements(self, image: Image) -> Image:
+        """Return `image` with the project's requirements.txt installed in a layer on top."""
         if (files := requirement_files(self._options)) is None:
             return image
         tag = f"rnowflow-requirements:{files.digest(image.id)}"
         if not self._exists(tag):
             with tempfile.TemporaryDirectory() as folder:
-                lay_out(Path(folder), image, files)
+                write_build_context(Path(folder), image, files)
                 if failure := self._build(tag, path=folder):
-                    raise Refused(f"can't be added to {image.name!r}:\n{failure}", "check the engine's disk", FILE)
+                    raise Refused(
+                        f"the requirements can't be added to {image.name!r}:\n{failure}",
+                        "check the engine's disk",
+                        FILE,
+                    )
         return replace(image, id=self._engine.inspect_image(tag)["Id"])
 
     def _local_dockerfile(self, name: str) -> Path:
         dockerfile = self._options.project / f"Dockerfile.{name}"
         if "/" in name or not dockerfile.is_file():
             present = sorted(file.name for file in self._options.project.glob("Dockerfile.*"))
-            fix = f"add it, or use one of: {', '.join(present)}" if present else "add it to the project"
+            fix = f"add the file, or use one of: {', '.join(present)}" if present else "add it to the project"
             raise Refused(f"the image local/{name} is built from Dockerfile.{name}, which is missing", fix)
         return dockerfile
 
@@ -78,12 +85,14 @@ class Images:
                         raise APIError(event["error"], explanation=event["error"])
         except (APIError, InvalidRepository) as error:
             fix = "check the name, and `docker login` if it is private; local/NAME builds Dockerfile.NAME"
-            raise Refused(f"the image {name!r} can't be pulled: {explain(error)}", fix) from error
+            raise Refused(f"the image {name!r} can't be pulled: {root_cause(error)}", fix) from error
         return name
 
-    def _build_from(self, dockerfile: Path, context: Selection, arguments: dict[str, str], tag: str) -> None:
+    def _build_from(self, dockerfile: Path, context: FileSelection, arguments: dict[str, str], tag: str) -> None:
         if withheld := sorted(str(path.relative_to(context.folder)) for path in context.withheld - context.paths):
-            log.info("Kept out of the image, unless a COPY names them: %s.", ", ".join(withheld[:12]))
+            log.info(
+                "These files are left out of the image unless a COPY names them: %s.", ", ".join(withheld[:12])
+            )
         with tempfile.TemporaryFile() as archive:
             context.archive(archive)
             failure = self._build(
@@ -91,12 +100,12 @@ class Images:
             )
         if failure and dockerfile.is_relative_to(SHIPPED):
             fix = "check the engine's network, and that sandbox.base_image, if set, is Debian with Python"
-            raise Refused(f"can't be built:\n{failure}", fix, str(dockerfile))
+            raise Refused(f"the image can't be built:\n{failure}", fix, str(dockerfile))
         if failure:
-            raise Refused(f"can't be built:\n{failure}", "correct the step that failed", dockerfile.name)
+            raise Refused(f"the image can't be built:\n{failure}", "correct the step that failed", dockerfile.name)
 
     def _build(self, tag: str, **source: Any) -> str | None:
-        """The tail of the log, if it failed."""
+        """Build an image. Return the tail of the log if that fails, and otherwise None."""
         output, error = "", None
         source |= {"tag": tag, "network_mode": self._settings.build_network, "rm": True, "forcerm": True}
         try:
@@ -104,7 +113,7 @@ class Images:
                 output = (output + event.get("stream", ""))[-(2**14) :]
                 error = event.get("error", error)
         except APIError as refusal:
-            error = explain(refusal)
+            error = root_cause(refusal)
         return tail(re.sub(r"\x1b\[[\d;]*m", "", output + error)) if error else None
 
     def _exists(self, image: str) -> bool:
@@ -117,6 +126,6 @@ class Images:
 def _shipped_dockerfile(name: str) -> Path:
     shipped = {file.parent.name: file for file in sorted(SHIPPED.glob("*/Dockerfile"))}
     if name not in shipped:
-        choices = ", ".join(f"rnowflow/{one}" for one in shipped)
+        choices = ", ".join(f"rnowflow/{choice}" for choice in shipped)
         raise Refused(f"there is no image rnowflow/{name}", f"use one of: {choices}")
     return shipped[name]

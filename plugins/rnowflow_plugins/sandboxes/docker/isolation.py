@@ -1,4 +1,4 @@
-"""What a container may do."""
+"""The network, capabilities and resource limits of a container."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,22 +12,23 @@ from rnowflow_plugins.sandboxes.limits import MIB
 
 # For each key, the flag in `docker info` that says whether the engine can enforce it.
 _SUPPORT = {"memory_mb": "MemoryLimit", "processes": "PidsLimit", "cpus": "CpuCfsQuota"}
-# What root may do under `docker run`, less raw sockets, device files and the kernel's audit log. These reach no
-# further than the container's own files and processes, and another user of the image gets none of them.
+# Docker's default capabilities, without raw sockets, device files and the kernel's audit log. They affect only the
+# container's own files and processes, and a user other than root gets none of them.
 _CAPABILITIES = (
     *("CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "KILL", "NET_BIND_SERVICE"),
     *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
 )
 
 
-def unenforced(settings: Docker, info: Mapping[str, Any]) -> Iterator[str]:
+def unenforced_limits(settings: Docker, info: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the key of each limit that is set, but that this engine can't enforce."""
     for key, flag in _SUPPORT.items():
         if getattr(settings, key) and (info.get("CgroupDriver") == "none" or not info.get(flag)):
             yield key
 
 
-def choose_network(settings: Docker, wanted: bool, networks: set[str]) -> str:
-    if not wanted:
+def choose_network(settings: Docker, enabled: bool, networks: set[str]) -> str:
+    if not enabled:
         if settings.network_name:
             raise Refused("sandbox.network_name is set, but the network is off", "add sandbox.network=true")
         return "none"
@@ -41,7 +42,7 @@ def choose_network(settings: Docker, wanted: bool, networks: set[str]) -> str:
 
 def host_config(engine: Engine, settings: Docker, network: str) -> dict[str, Any]:
     sizes = {"core": 0} | ({"fsize": settings.file_mb * MIB} if settings.file_mb else {})
-    cpus = 0 if "cpus" in unenforced(settings, engine.info) else min(settings.cpus, engine.info["NCPU"])
+    cpus = 0 if "cpus" in unenforced_limits(settings, engine.info) else min(settings.cpus, engine.info["NCPU"])
     memory = settings.memory_mb * MIB or None
     return engine.api.create_host_config(
         network_mode=network,
@@ -52,7 +53,7 @@ def host_config(engine: Engine, settings: Docker, network: str) -> dict[str, Any
         mem_limit=memory,
         memswap_limit=memory,
         pids_limit=settings.processes or None,
-        nano_cpus=int(cpus * 1e9) or None,  # unlike the others, it is an error where it can't be enforced
+        nano_cpus=int(cpus * 1e9) or None,  # Docker rejects this limit if it can't enforce it
         ulimits=[Ulimit(name=name, soft=size, hard=size) for name, size in sizes.items()],
         log_config=LogConfig(type="json-file", config={"max-size": "1m", "max-file": "2"}),
     )

@@ -1,8 +1,8 @@
 """Removes a run's containers, however the run ends.
 
-They carry their owner's label. A detached process waits on a pipe whose only writer is the owner, and sweeps
-when it closes; it then runs this file as a script. If it dies too, as in a power cut, the next run finds
-the owner's lock file free, and sweeps.
+Each container is labelled with its owner, the process that created it. A detached process waits on a pipe whose
+only writer is the owner. When the pipe closes, it runs this file as a script and removes the owner's containers.
+If it dies too, as in a power cut, the next run finds the owner's lock file unlocked and removes them.
 """
 
 import fcntl
@@ -30,14 +30,16 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 
 
 class Reaper:
+    """The owner's handle on its lock file and its detached cleanup process."""
+
     def __init__(self, api: docker.APIClient, locks: Path) -> None:
-        """It blocks."""
+        """Remove the containers of dead owners, and start the detached process. This blocks."""
         self._api, self.owner = api, uuid.uuid4().hex[:12]
         locks.mkdir(parents=True, exist_ok=True)
         for lock in locks.iterdir():
             with suppress(OSError, DockerException), lock.open("r+") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not sweep(api, lock.name):
+                if not remove_containers(api, lock.name):
                     lock.unlink()
         self._path = locks / self.owner
         self._lock = self._path.open("w")
@@ -51,10 +53,10 @@ class Reaper:
         )
 
     def close(self) -> None:
-        """It blocks. If the engine doesn't answer now, the detached process goes on trying."""
+        """Remove this owner's containers. This blocks. If the engine is down, the detached process retries."""
         with suppress(OSError, DockerException):
-            sweep(self._api, self.owner)
-            if not sweep(self._api, self.owner):
+            remove_containers(self._api, self.owner)
+            if not remove_containers(self._api, self.owner):
                 self._path.unlink(missing_ok=True)
                 self._process.kill()
                 self._process.wait()
@@ -63,22 +65,22 @@ class Reaper:
         self._lock.close()
 
 
-def sweep(api: docker.APIClient, owner: str) -> bool:
-    """Whether there was anything to remove."""
-    found = api.containers(all=True, quiet=True, filters={"label": f"{LABEL}={owner}"})
-    for container in found:
+def remove_containers(api: docker.APIClient, owner: str) -> bool:
+    """Remove an owner's containers, and return whether there were any."""
+    containers = api.containers(all=True, quiet=True, filters={"label": f"{LABEL}={owner}"})
+    for container in containers:
         with suppress(DockerException):
             api.remove_container(container["Id"], v=True, force=True)
-    return bool(found)
+    return bool(containers)
 
 
 def _reap(lock: Path) -> None:
-    began = busy = time.monotonic()
-    while (now := time.monotonic()) < began + _MAX_SECONDS:
+    started = last_removal = time.monotonic()
+    while (now := time.monotonic()) < started + _MAX_SECONDS:
         with suppress(OSError, DockerException), docker.from_env().api as api:
-            if sweep(api, lock.name):
-                busy = time.monotonic()
-            elif now > busy + _QUIET_SECONDS:
+            if remove_containers(api, lock.name):
+                last_removal = time.monotonic()
+            elif now > last_removal + _QUIET_SECONDS:
                 lock.unlink(missing_ok=True)
                 return
         time.sleep(0.5)

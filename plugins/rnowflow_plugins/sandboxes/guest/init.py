@@ -1,7 +1,7 @@
-"""Process 1 of a bubblewrap box. It starts what the host asks for, and ends the box when the host hangs up.
+"""PID 1 of a bubblewrap box. It starts commands for the host, and exits when the host disconnects.
 
-Its input is a packet socket. Each packet is a JSON request, and carries the command's three standard streams.
-Its arguments are the writable folders, which it hands to the host to be measured.
+Its stdin is a packet socket. Each packet is a JSON request that carries the command's stdin, stdout and stderr.
+Its arguments are the box's writable folders. It sends their descriptors to the host, which measures their usage.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import socket
 import sys
 
 
-def become(packet: bytes, streams: list[int]) -> None:
+def exec_request(packet: bytes, streams: list[int]) -> None:
     request = json.loads(packet)
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
@@ -29,8 +29,8 @@ def become(packet: bytes, streams: list[int]) -> None:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # without handlers, no signal from the box reaches its process 1
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # PID 1 gets no signal from the box unless it has a handler
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps exited children
     host = socket.socket(fileno=0)
     folders = [os.open(folder, os.O_RDONLY) for folder in sys.argv[1:]]
     socket.send_fds(host, [b"ready"], folders)
@@ -40,7 +40,7 @@ def main() -> None:
             return
         if os.fork() == 0:
             try:
-                become(packet, streams)
+                exec_request(packet, streams)
             except (OSError, ValueError) as error:
                 os.write(2, str(error).encode())
             finally:

@@ -1,4 +1,4 @@
-"""Joins standard input and output to a port on the loopback. It writes `+` first, or `-` if nothing listens."""
+"""Connects stdin and stdout to a loopback port. It first writes `+` if it connected, or `-` if nothing listens."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ import threading
 from contextlib import suppress
 
 
-def dial(port: int) -> socket.socket | None:
+def connect(port: int) -> socket.socket | None:
     for address in ("127.0.0.1", "::1"):
         with suppress(OSError):
             return socket.create_connection((address, port))
     return None
 
 
-def upload(server: socket.socket) -> None:
+def forward_stdin(server: socket.socket) -> None:
     with suppress(OSError):
         for data in iter(lambda: os.read(0, 2**16), b""):
             server.sendall(data)
@@ -24,11 +24,11 @@ def upload(server: socket.socket) -> None:
 
 
 def main() -> None:
-    server = dial(int(sys.argv[1]))
+    server = connect(int(sys.argv[1]))
     os.write(1, b"+" if server else b"-")
     if server:
         server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        threading.Thread(target=upload, args=[server], daemon=True).start()
+        threading.Thread(target=forward_stdin, args=[server], daemon=True).start()
         with suppress(OSError):
             for data in iter(lambda: server.recv(2**16), b""):
                 sys.stdout.buffer.write(data)

@@ -1,7 +1,7 @@
-"""Runs a command until it exits or this process's input ends, and then kills all that it started.
+"""Runs a command until it exits or this process's stdin closes, and then kills all its descendants.
 
-So ending a process needs no new one, which a box at its limits couldn't start. The input passes through here
-because its end must be seen even when the command has stopped reading.
+Killing a command therefore needs no new process, which a box at its limits couldn't start. The command's input
+passes through this process, so that the end of stdin is noticed even when the command has stopped reading.
 """
 
 from __future__ import annotations
@@ -28,16 +28,16 @@ def prctl(option: int, value: int) -> None:
 
 
 def deny_fallocate() -> None:
-    """It can claim a whole disk before the host's next look at the quota.
+    """Block `fallocate` with seccomp, since one call can fill the disk before the host next checks the quota.
 
-    It fails as on a file system that lacks it, so `posix_fallocate` and most programs write zeros instead.
+    The call fails as it does on a file system without it, so `posix_fallocate` and most programs write zeros.
     """
     with suppress(ImportError, OSError, KeyError):
         import ctypes
 
         instructions = [
             (0x20, 0, 0, 0),  # load the system call's number
-            (0x15, 0, 1, FALLOCATE[os.uname().machine]),  # skip one unless it is equal
+            (0x15, 0, 1, FALLOCATE[os.uname().machine]),  # skip the next instruction unless it is fallocate
             (0x06, 0, 0, 0x50000 | errno.EOPNOTSUPP),  # return SECCOMP_RET_ERRNO
             (0x06, 0, 0, 0x7FFF0000),  # return SECCOMP_RET_ALLOW
         ]
@@ -47,7 +47,7 @@ def deny_fallocate() -> None:
 
 
 def launch(command: list[str]) -> tuple[int, int]:
-    """The child, and the pipe to its input."""
+    """Start the command. Return its pid and the pipe to its stdin."""
     read_end, write_end = os.pipe()
     child = os.fork()
     if child == 0:
@@ -60,7 +60,8 @@ def launch(command: list[str]) -> tuple[int, int]:
     return child, write_end
 
 
-def feed(child: int, pipe: int, signals: int) -> None:
+def forward_stdin(child: int, pipe: int, signals: int) -> None:
+    """Copy stdin to the child until stdin closes, the child exits or SIGTERM arrives."""
     pending = bytearray()
     while True:
         readable, writable, _ = select.select([0, signals], [pipe] if pending else [], [])
@@ -79,6 +80,7 @@ def feed(child: int, pipe: int, signals: int) -> None:
 
 
 def has_exited(child: int) -> bool:
+    """Reap exited children, and return whether `child` was among them."""
     while True:
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid == child and os.WIFSIGNALED(status):
@@ -92,14 +94,14 @@ def descendants() -> list[int]:
     for name in filter(str.isdigit, os.listdir("/proc")):  # noqa: PTH208
         with suppress(OSError, IndexError), open(f"/proc/{name}/stat", "rb") as stat:  # noqa: PTH123
             children.setdefault(int(stat.read().rpartition(b")")[2].split()[1]), []).append(int(name))
-    found = [os.getpid()]
-    for pid in found:
-        found += children.pop(pid, [])
-    return found[1:]
+    pids = [os.getpid()]
+    for pid in pids:
+        pids += children.pop(pid, [])
+    return pids[1:]
 
 
 def kill_descendants(group: int) -> None:
-    """Orphans become this process's children, so once it has none, all are gone."""
+    """Kill every descendant. This process adopts orphans, so all are gone once it has no children."""
     with suppress(ChildProcessError):
         while True:
             for pid in [-group, *descendants()]:
@@ -120,7 +122,7 @@ def main() -> None:
         signal.signal(number, lambda *_: None)
     child, pipe = launch(sys.argv[1:])
     try:
-        feed(child, pipe, signals)
+        forward_stdin(child, pipe, signals)
     finally:
         kill_descendants(child)
 

@@ -1,4 +1,4 @@
-"""Looks into an image."""
+"""Finds out what an image contains, by running a probe script in a throwaway container."""
 
 import logging
 import shlex
@@ -32,31 +32,38 @@ echo "blocks=$(stat -fc %b /)"
 
 @dataclass(frozen=True)
 class Interpreter:
+    """The Python interpreter of an image."""
+
     path: str
     version: str
     machine: str
     site: str
+    """The site-packages folder."""
     glibc: str | None
-    """None with musl."""
+    """The glibc version, or None if the image uses musl."""
 
 
 @dataclass(frozen=True)
 class Image:
+    """What `probe_image` found out about an image."""
+
     name: str
-    """As the entry has it."""
+    """The image's name as a row's `docker` field spells it."""
     id: str
     user: str
     workdir: str
     python: Interpreter | None
     programs: dict[str, str]
     start: list[str]
+    """The command that runs the start script, or an empty list. `terminate` is the same for its script."""
     terminate: list[str]
     volumes: list[str]
     disk_blocks: str | None
-    """The size of the file system that holds its containers, as they see it."""
+    """The size, in blocks, of the root file system as a container sees it."""
 
 
-async def examine(container: Container, name: str, reference: str, host_config: dict[str, Any]) -> Image:
+async def probe_image(container: Container, name: str, reference: str, host_config: dict[str, Any]) -> Image:
+    """Start `container` from the image `reference`, probe it, and remove it. `name` is used in messages."""
     engine = container.engine
     details = await engine.call(lambda: engine.inspect_image(reference))
     try:
@@ -67,37 +74,37 @@ async def examine(container: Container, name: str, reference: str, host_config: 
         raise Refused(f"the image {name!r} can't be started: {error}", fix) from error
     finally:
         await container.remove()
-    found = {key: value for key, _, value in (line.partition("=") for line in report.splitlines()) if value}
-    if "sleep" not in found:
+    facts = {key: value for key, _, value in (line.partition("=") for line in report.splitlines()) if value}
+    if "sleep" not in facts:
         raise Refused(f"the image {name!r} has no `sleep`", "build it on a base with the usual commands")
-    if details["Config"].get("Entrypoint") and "start" not in found:
+    if details["Config"].get("Entrypoint") and "start" not in facts:
         log.warning("The ENTRYPOINT of %s is not run. To start a server, give the image a /start.sh.", name)
 
     python = None
-    if "site" in found and tuple(map(int, found["version"].split("."))) >= (3, 9):
+    if "site" in facts and tuple(map(int, facts["version"].split("."))) >= (3, 9):
         python = Interpreter(
-            found["python"], found["version"], found["machine"], found["site"], found.get("glibc")
+            facts["python"], facts["version"], facts["machine"], facts["site"], facts.get("glibc")
         )
     else:
-        found.pop("python", None)
+        facts.pop("python", None)
     return Image(
         name=name,
         id=details["Id"],
         user=details["Config"].get("User", ""),
-        workdir=_workdir(name, details["Config"].get("WorkingDir"), writable="writable" in found),
+        workdir=_workdir(name, details["Config"].get("WorkingDir"), writable="writable" in facts),
         python=python,
-        programs={program: found[program] for program in ("python", "bash", "nc") if program in found},
-        start=found.get("start", "").split(),
-        terminate=found.get("terminate", "").split(),
+        programs={program: facts[program] for program in ("python", "bash", "nc") if program in facts},
+        start=facts.get("start", "").split(),
+        terminate=facts.get("terminate", "").split(),
         volumes=list(details["Config"].get("Volumes") or ()),
-        disk_blocks=found.get("blocks"),
+        disk_blocks=facts.get("blocks"),
     )
 
 
 def _workdir(name: str, declared: str | None, *, writable: bool) -> str:
-    """An image's WORKDIR holds, as under `docker run`. Without one, a user who can't write to / gets /tmp."""
+    """Return the image's WORKDIR, as `docker run` does. Without one, a user who can't write to / gets /tmp."""
     if not declared or declared == "/":
         return "/" if writable else "/tmp"
     if not writable:
-        log.warning("The user of %s can't write to its WORKDIR, %s. To change that, chown it.", name, declared)
+        log.warning("The user of %s can't write to its WORKDIR, %s. Chown it in the Dockerfile.", name, declared)
     return declared
