@@ -63,6 +63,9 @@ def test_every_command_parses_and_its_keys_exist(page):
             continue
         name = next((name for name in commands if name.split() == words[: name.count(" ") + 1]), "train")
         rest = words if name == "train" else words[name.count(" ") + 1 :]
+        if rest == ["--json"]:  # it names an output format, so its arguments are left out
+            assert any("--json" in parameter.opts for parameter in commands[name].params)
+            continue
         with commands[name].make_context(name, list(rest)) as context:
             if overrides := context.params.get("overrides"):
                 chosen = choosing(None, context.params.get("api_url"))
