@@ -123,6 +123,8 @@ def trl_reward(function: Callable[..., Any], /, *, conversational: bool | None =
 class TrlReward:
     """A reward `(args, messages)` that calls a function in TRL's form. `trl_reward` creates it."""
 
+    sees_thinking = True  # TRL's completions include the model's thinking, and format rewards depend on that
+
     def __init__(self, function: Callable[..., Any], conversational: bool | None) -> None:
         inner = getattr(function, "func", function)  # of a partial
         self.__name__ = getattr(inner, "__name__", type(inner).__name__)

@@ -119,6 +119,7 @@ def _marked(kind: Kind, name: str, function: Function) -> Function:
     vars(wrapper).update({"__wrapped__": function, mark: options})
     if kind == "reward":
         vars(wrapper)["required_columns"] = getattr(function, "required_columns", [])
+        vars(wrapper)["sees_thinking"] = getattr(function, "sees_thinking", False)
     else:
         _describe_as_tool(wrapper, function)
     return wrapper

@@ -145,7 +145,7 @@ class _TokenDialogue(Dialogue):
             message=chat.parse(prompt, turn, self.tools),
             ended="stop" if completion.ended == "stop" else "length",
             context_tokens=len(tokens),
-            thinking=chat.written_thinking(prompt, turn) if config.include_thinking else "",
+            thinking=chat.written_thinking(prompt, turn),
         )
         return reply, replace(self, segments=segments)
 

@@ -14,7 +14,7 @@ from rnowflow.project.images import with_images
 from rnowflow.rollouts.conversation import Conversation
 from rnowflow.rollouts.dialogue import Dialogue, Generator, MessagesRejected, split_prefill
 from rnowflow.rollouts.failures import BAD_PROMPT
-from rnowflow.rollouts.scorer import RewardResult, Scorer
+from rnowflow.rollouts.scorer import RewardResult, Scorer, without_reasoning
 from rnowflow.rollouts.tool_loop import ToolLoop
 from rnowflow.sandboxing.manager import SandboxManager, lease_sandbox
 from rnowflow.sdk import text_of
@@ -135,8 +135,8 @@ class Rollouts:
         try:
             async with lease_sandbox(self._sandboxes, entry) as sandbox:
                 ended = await loop.play(CallContext(entry, clock, sandbox), seed, temperature)
-                messages = [*history, *loop.messages_for_rewards(len(history))]
-                result = await self._scorer.score(entry, messages, seed, clock, sandbox, backoff)
+                messages = [*history, *map(without_reasoning, loop.messages[len(history) :])]
+                result = await self._scorer.score(entry, messages, seed, clock, sandbox, backoff, loop.thinking)
         except EpisodeTimeout:
             message = f"the episode took longer than rollout.rollout_timeout, {self._config.rollout_timeout:g} s"
             ended, result = "timeout", _failed("rollout_timeout", message)

@@ -8,8 +8,7 @@ from rnowflow.config.schema import Rollout
 from rnowflow.errors import EpisodeFailed, Unavailable
 from rnowflow.project.images import with_images
 from rnowflow.rollouts.dialogue import split_prefill
-from rnowflow.rollouts.scorer import RewardResult, Scorer
-from rnowflow.rollouts.tool_loop import message_for_rewards
+from rnowflow.rollouts.scorer import RewardResult, Scorer, without_reasoning
 from rnowflow.sandboxing.manager import SandboxManager, lease_sandbox
 from rnowflow.types import Entry, Episode, Failure, Message
 from rnowflow.utils.clock import Backoff
@@ -28,7 +27,7 @@ class Rescorer:
     async def __call__(self, entry: Entry, messages: Sequence[Message], seed: int = 0) -> Episode:
         """Score the stored `messages` of one of the row's episodes, and return an episode without tokens."""
         prompt, _ = split_prefill(await with_images(entry.messages, self.folder))
-        conversation = [*prompt, *map(message_for_rewards, messages[len(prompt) :])]
+        conversation = [*prompt, *map(without_reasoning, messages[len(prompt) :])]
 
         async def score() -> RewardResult:
             async with lease_sandbox(self.sandboxes, entry) as sandbox:
@@ -45,13 +44,13 @@ class Rescorer:
 
 
 def is_fully_stored(
-    entry: Entry, messages: Sequence[Message], *, sandboxed_rewards: Collection[str], include_thinking: bool
+    entry: Entry, messages: Sequence[Message], *, sandboxed_rewards: Collection[str], needs_thinking: bool
 ) -> bool:
     """Return False if rewards need what isn't stored: a sandbox's files, a tool's image or raw thinking."""
     turns = messages[len(split_prefill(entry.messages)[0]) :]
     tool_results = [message["content"] for message in turns if message["role"] == "tool"]
     if tool_results and any(name in sandboxed_rewards for name in entry.rewards):
         return False
-    if include_thinking and any("reasoning_content" in turn for turn in turns):
+    if needs_thinking and any("reasoning_content" in turn for turn in turns):
         return False
     return all(isinstance(content, str) for content in tool_results)

@@ -5,6 +5,7 @@ import logging
 import math
 import random
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -55,7 +56,8 @@ class Scorer:
 
     A project's rewards need the project's packages and a plugin's need the trainer's, so each kind has a pool of
     up to `workers` processes. `timeout` applies to rewards that set none. A random `rescore_share` of the episodes
-    is scored twice, to measure how noisy the rewards are.
+    is scored twice, to measure how noisy the rewards are. `include_thinking` shows the model's thinking to every
+    reward; a `trl_reward` always sees it, as it would in TRL.
     """
 
     def __init__(
@@ -67,8 +69,10 @@ class Scorer:
         workers: int,
         timeout: float,
         rescore_share: float,
+        include_thinking: bool,
     ) -> None:
         self._rubric, self._timeout, self._rescore_share = rubric, timeout, rescore_share
+        self._include_thinking = include_thinking
         self._project_pool = WorkerPool(project_worker or plugin_worker, workers)
         self._plugin_pool = WorkerPool(plugin_worker, workers)
         self._warned: set[str] = set()
@@ -81,17 +85,21 @@ class Scorer:
         clock: Clock | None = None,
         sandbox: Lease | None = None,
         backoff: Backoff | None = None,
+        thinking: Mapping[int, str] | None = None,
     ) -> RewardResult:
         """Run the row's rewards and sum them by weight. A precondition that scores 0 makes the total 0.
 
+        `thinking` has each reply's thinking as the model wrote it, by the reply's index in `messages`.
         With `backoff`, a reward on the host is retried when it reports an outage. An outage that outlasts the
         retries, or one in the sandbox, raises Unavailable.
         """
         started = time.monotonic()
-        result = await self._score(entry, messages, seed, clock or Clock(), sandbox, backoff)
+        result = await self._score(entry, messages, thinking or {}, seed, clock or Clock(), sandbox, backoff)
         if result.failure is None and random.Random(seed).random() < self._rescore_share:
             with suppress(Unavailable, EpisodeFailed):
-                second = await self._score(entry, messages, derive_seed(seed, "again"), Clock(), sandbox, None)
+                second = await self._score(
+                    entry, messages, thinking or {}, derive_seed(seed, "again"), Clock(), sandbox, None
+                )
                 result = replace(result, second_total=None if second.failure else second.total)
         return replace(result, seconds=time.monotonic() - started)
 
@@ -102,6 +110,7 @@ class Scorer:
         self,
         entry: Entry,
         messages: list[Message],
+        thinking: Mapping[int, str],
         seed: int,
         clock: Clock,
         sandbox: Lease | None,
@@ -109,7 +118,9 @@ class Scorer:
     ) -> RewardResult:
         scores: dict[str, float] = {}
         for criterion in self._rubric.criteria(entry):
-            name, run_reward = criterion.name, partial(self._run_reward, criterion, entry, messages, seed, sandbox)
+            sees_thinking = self._include_thinking or criterion.function.sees_thinking
+            shown = with_thinking(messages, thinking) if sees_thinking else messages
+            name, run_reward = criterion.name, partial(self._run_reward, criterion, entry, shown, seed, sandbox)
             if criterion.only_logged:  # nothing depends on its score, so its errors and its time don't count
                 try:
                     scores[name] = await run_reward(Clock())
@@ -162,3 +173,15 @@ class Scorer:
         level = logging.DEBUG if name in self._warned else logging.WARNING
         self._warned.add(name)
         log.log(level, "The reward %s, which is only logged, gave no score: %s", name, error)
+
+
+def without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "reasoning_content"}
+
+
+def with_thinking(messages: list[Message], thinking: Mapping[int, str]) -> list[Message]:
+    """Return the messages with each reply's thinking in front of its content."""
+    return [
+        message | {"content": thinking[index] + message["content"]} if thinking.get(index) else message
+        for index, message in enumerate(messages)
+    ]

@@ -67,12 +67,6 @@ class ToolLoop:
             if not calls:
                 self.messages.append(dict(_CONTINUE))
 
-    def messages_for_rewards(self, start: int) -> list[Message]:
-        """Return the messages from index `start` on, as rewards see them."""
-        thinking = self.thinking if self.config.include_thinking else {}
-        messages = enumerate(self.messages[start:], start)
-        return [message_for_rewards(message, thinking.get(index, "")) for index, message in messages]
-
     async def _run_call(self, call: Message, context: CallContext, seed: int) -> Message:
         """Run a tool call, record its outcome, and return the message that holds its result."""
         started = time.monotonic()
@@ -108,9 +102,3 @@ class ToolLoop:
         numbered = enumerate(calls, len(self.calls))
         calls = [call | {"id": call.get("id") or f"call_{number}"} for number, call in numbered]
         return message | {"tool_calls": calls}
-
-
-def message_for_rewards(message: Message, thinking: str = "") -> Message:
-    """Return the message without its `reasoning_content`, and with `thinking` in front of its content."""
-    visible = {key: value for key, value in message.items() if key != "reasoning_content"}
-    return visible | {"content": thinking + visible["content"]} if thinking else visible

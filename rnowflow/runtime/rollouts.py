@@ -74,11 +74,11 @@ async def start_rescoring(project: Project) -> AsyncIterator[Rescorer]:
 
 def can_rescore(project: Project, entry: Entry, messages: Sequence[Message]) -> bool:
     """Return whether a stored conversation holds everything that the project's rewards need."""
+    needs_thinking = project.settings.config.rollout.include_thinking or any(
+        reward.sees_thinking for reward in project.rewards.defined.values()
+    )
     return is_fully_stored(
-        entry,
-        messages,
-        sandboxed_rewards=project.rewards.sandboxed,
-        include_thinking=project.settings.config.rollout.include_thinking,
+        entry, messages, sandboxed_rewards=project.rewards.sandboxed, needs_thinking=needs_thinking
     )
 
 
@@ -102,6 +102,7 @@ def make_scorer(project: Project) -> Scorer:
         workers=config.rollout.reward_workers,
         timeout=config.rollout.reward_timeout,
         rescore_share=rescore_share,
+        include_thinking=config.rollout.include_thinking,
     )
 
 

@@ -54,6 +54,8 @@ class FunctionInfo:
     """The name of the tool's ToolArgs parameter, which the model doesn't see."""
     required_columns: list[str] = field(default_factory=list)
     """The keys of a row's `metadata` that a `trl_reward` can't be called without."""
+    sees_thinking: bool = False
+    """Whether the reward gets the model's thinking even without `rollout.include_thinking`."""
     needs_trl_adapter: bool = False
     fault: str | None = None
     """Why the function can't be called, if its signature is wrong."""

@@ -168,6 +168,7 @@ def _describe(function: Callable[..., Any], kind: str) -> dict[str, Any]:
             return described | {"needs_trl_adapter": True}
         signature.bind(None, None)
         described["required_columns"] = inspect.getattr_static(function, "required_columns", [])
+        described["sees_thinking"] = inspect.getattr_static(function, "sees_thinking", False)
     except (TypeError, NameError) as error:
         described["fault"] = str(error)
     return described

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from rnowflow.api import Unavailable
-from rnowflow.rollouts.tool_loop import message_for_rewards
+from rnowflow.rollouts.scorer import with_thinking, without_reasoning
 from rnowflow_plugins.engines.openai.messages import from_wire
 from rnowflow_plugins.engines.torch.sampler import TorchSampler
 from rnowflow_plugins.models.chat import TemplateFormat
@@ -103,7 +103,26 @@ def test_rewards_see_every_turn_and_its_thinking_only_if_asked(included, play):
 )
 def test_an_endpoints_thinking_is_kept_as_it_was_written(reply, seen):
     parsed = from_wire(reply)
-    assert message_for_rewards(parsed.message, parsed.thinking) == {"role": "assistant", "content": seen}
+    shown = with_thinking([without_reasoning(parsed.message)], {0: parsed.thinking})
+    assert shown == [{"role": "assistant", "content": seen}]
+
+
+def test_a_trl_reward_sees_the_thinking_that_other_rewards_do_not(play):
+    rewards = """
+        from rnowflow import trl_reward
+
+        @reward
+        def letters(args, messages):
+            return str(messages).count("pondering")
+
+        @reward(weight=2)
+        @trl_reward
+        def thinks(completions, **columns):
+            return [float(completions[0][0]["content"] == "<think>pondering</think>4")]
+    """
+    rows = [row(rewards=["letters", "thinks"])]
+    (episode,) = play("", model=[chat("<think>pondering</think>4")], rewards=rewards, rows=rows)
+    assert episode["rewards"] == {"letters": 0, "thinks": 1}
 
 
 def test_an_endpoint_continues_a_row_that_ends_with_the_assistant_or_is_refused(play, rnowflow):
