@@ -26,7 +26,7 @@ def doctor(
     run: Annotated[
         str | None,
         Argument(
-            metavar="[RUN]",
+            metavar="RUN",
             help="Or TRL's trainer_state.json. Default: last.",
             show_default=False,
             autocompletion=completion.runs,

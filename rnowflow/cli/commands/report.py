@@ -15,7 +15,7 @@ app = typer.Typer()
 def report(
     runs: Annotated[
         list[str] | None,
-        Argument(metavar="[RUN]...", help="Default: last.", show_default=False, autocompletion=completion.runs),
+        Argument(metavar="RUN", help="Default: last.", show_default=False, autocompletion=completion.runs),
     ] = None,
     output: Annotated[Path, Option("-o", "--output")] = Path("report.html"),
 ) -> int:
