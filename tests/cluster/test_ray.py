@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load
 
-from tests.support.clusters import actors, family, needs_isolation
+from tests.support.clusters import actors, family, kill_family, needs_isolation
 from tests.support.projects import (
     REWARDS,
     is_running,
@@ -69,17 +69,19 @@ def beyond_loopback(trace):
 
 
 def traced(*arguments):
+    """Run a command line under strace, and return its stderr and its calls beyond loopback."""
     calls = "trace=bind,connect"
     command = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-e", "signal=none", "-o", "trace"]
-    done = subprocess.run(
-        [*command, sys.executable, "-m", "rnowflow", *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        timeout=400,
-    )
-    assert done.returncode == 0, done.stderr
+    command += [sys.executable, "-m", "rnowflow", *map(str, arguments)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            _, errors = process.communicate(timeout=400)
+        except subprocess.TimeoutExpired:
+            kill_family(process)  # killing strace alone would leave the run and its Ray behind
+            raise
+    assert process.returncode == 0, errors
     with open("trace", errors="replace") as trace:  # noqa: PTH123
-        return done.stderr, beyond_loopback(trace.read())
+        return errors, beyond_loopback(trace.read())
 
 
 def test_ray_gives_the_local_runs_metrics_and_stays_on_loopback(rnowflow, tmp_path, tiny_model, monkeypatch):
