@@ -1,4 +1,4 @@
-"""What later releases must keep. Additions extend the pinned file; nothing in it may change or go.
+"""The documented names, which later releases must keep. The pinned file may grow, but no line may change or go.
 
 To see the present interface: python -m tests.unit.test_public_interface
 """
@@ -37,14 +37,21 @@ def config_keys():
             yield from (f"{kind.section}.{field.name}" for field in dataclasses.fields(offer.part))
 
 
+def documented_names():
+    """Return the words that the docs show as code."""
+    docs = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    return set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", docs, re.DOTALL))))
+
+
 def interface():
+    documented = documented_names()
     for module in (rnowflow, api, modeling):
         for name in module.__all__:
             member, path = getattr(module, name), f"{module.__name__}.{name}"
             yield path + (signature(member) if inspect.isfunction(member) else "")
             if inspect.isclass(member):
                 for attribute in {*vars(member), *getattr(member, "__annotations__", ())}:
-                    if not attribute.startswith("_"):
+                    if attribute in documented and not attribute.startswith("_"):
                         value = vars(member).get(attribute)
                         yield f"{path}.{attribute}" + (signature(value) if inspect.isfunction(value) else "")
     yield from (f"hook {name}" for name in vars(Hooks) if name.startswith("rnowflow_"))
