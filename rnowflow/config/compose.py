@@ -5,7 +5,7 @@ is merged between the project's file and the overrides by the OmegaConf calls th
 defaults and the groups are loaded once in a process, however many projects it loads.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -17,10 +17,11 @@ from omegaconf import Container, DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from rnowflow.config.groups import BUILT_IN, compose_groups, config_groups, default_values
+from rnowflow.config.hints import unknown_key_fix
 from rnowflow.config.implied import fill_in
 from rnowflow.config.overrides import COMMAND_LINE, assignment, parse
 from rnowflow.config.schema import SECTIONS, Config
-from rnowflow.errors import Problems, Refused, closest, suggest
+from rnowflow.errors import Problems, Refused, suggest
 from rnowflow.registry import KINDS, registry
 from rnowflow.utils.yamlfiles import YamlFile
 
@@ -174,20 +175,6 @@ def _choose_option(group: str, option: str) -> _GroupChoice | _Assignment:
             return _Assignment(f"{kind.section}.{kind.selector}", option)
     fix = suggest(option, options) + (" For any other model, set model.path." if group == "model" else "")
     raise Refused(f"{group}={option} is not installed", fix, COMMAND_LINE)
-
-
-def unknown_key_fix(key: str, siblings: Iterable[str] = ()) -> str:
-    """Suggest a similar key of the same section, or the same key in another section."""
-    section, _, name = key.rpartition(".")
-    accepted = [*SECTIONS.get(section, Config).model_fields, *siblings]
-    elsewhere = {field: f"{parent}.{field}" for parent, model in SECTIONS.items() for field in model.model_fields}
-    elsewhere |= {field: field for field in Config.model_fields}
-    elsewhere |= {"kl_penalty_coef": "algorithm.kl_penalty_coef", "lr": "trainer.learning_rate"}
-    if name not in elsewhere and (match := closest(name, accepted, cutoff=0.7)):
-        return f"did you mean '{section + '.' if section else ''}{match}'?"
-    if (match := closest(name, elsewhere, cutoff=0.75)) and elsewhere[match] != key:
-        return f"did you mean '{elsewhere[match]}'?"
-    return f"remove it; {section or 'the top level'} takes {', '.join(accepted)}"
 
 
 def _usable_values(layer: YamlFile, problems: Problems) -> dict[str, Any]:

@@ -29,6 +29,10 @@ def model_override(model: str) -> str:
     return f"model={model}" if model in config_groups()["model"] else assignment("model.path", model)
 
 
+def sets_key(arguments: Sequence[str], key: str) -> bool:
+    return any(argument.lstrip("+~").partition("=")[0] == key for argument in arguments)
+
+
 def parse(argument: str) -> Override:
     key, equals, value = argument.partition("=")
     attempts = [argument]

@@ -1,6 +1,7 @@
 """Checks composed values against the schema and the chosen parts, and gives each problem its file and line."""
 
 import dataclasses
+import inspect
 import re
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,8 +11,9 @@ from pydantic_core import ErrorDetails
 
 from rnowflow import interfaces as parts
 from rnowflow.config import limits, superseded
-from rnowflow.config.compose import Composed, compose, unknown_key_fix
+from rnowflow.config.compose import Composed, compose
 from rnowflow.config.groups import fallback_engine
+from rnowflow.config.hints import unknown_key_fix
 from rnowflow.config.notices import Notices, cautions, ignored_keys
 from rnowflow.config.schema import ROLES, SECTIONS, ColocatableRole, Config, Eval
 from rnowflow.errors import Problems, SettingError, closest, suggest
@@ -170,6 +172,11 @@ def validate(composed: Composed, problems: Problems) -> Settings | None:
     return Settings(config, **chosen, notices=notices, composed=composed)
 
 
+def _undeclared_fields(part: type) -> list[str]:
+    """Return the annotated attributes of a plugin that lacks the `@dataclass` that makes them settings."""
+    return [] if "__dataclass_fields__" in vars(part) else list(inspect.get_annotations(part))
+
+
 def _build_part(kind: Kind, composed: Composed) -> tuple[Any, dict[str, tuple[str, str]]]:
     """Return the part that the config chooses, or None, and the cause and the fix for each bad key."""
     selector = f"{kind.section}.{kind.selector}"
@@ -190,6 +197,9 @@ def _build_part(kind: Kind, composed: Composed) -> tuple[Any, dict[str, tuple[st
                 settings[key] = value
         elif dotted in _TRUNCATED_SAMPLING:
             errors[dotted] = f"{dotted} would bias the gradient", "remove it; lower rollout.temperature instead"
+        elif part and key in _undeclared_fields(part):
+            fix = f"put @dataclass(frozen=True, kw_only=True) on the class {part.__qualname__}"
+            errors[dotted] = f"{dotted} is not a setting, since its plugin is not a dataclass", fix
         elif value is not None or dotted not in composed.overridden:
             owners = [owner for owner, offer in offers.items() if key in offer.part.__dataclass_fields__]
             elsewhere = f"it is for {kind.group}={owners[0]}" if kind.name == "engine" and owners else None

@@ -63,7 +63,10 @@ def find_score(name: str, periodic: str = "") -> StoredScore:
     chosen, kind = int(step) if step else max(steps, default=0), periodic or "held-out"
     if (result := history.load_score(run, chosen, periodic)) is None:
         fix = (
-            f"it has one for step {', '.join(map(str, steps))}" if steps else f"run `rnowflow eval -m {run_name}`"
+            f"it has one for step {', '.join(map(str, steps))}"
+            if steps
+            else "score each model with `rnowflow eval -m MODEL`, and compare those evals. A run is scored before "
+            "and after training only if it has held-out rows: eval.jsonl, data.val_split, or `eval_rows` in Python"
         )
         raise Refused(f"{run_name} has no {kind} result{f' for step {step}' if step else ''}", fix)
     if not step and chosen < (last := run.last_metrics().get("step", 0)):

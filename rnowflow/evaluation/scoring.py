@@ -89,6 +89,7 @@ async def evaluate(
     penalties = rubric.penalties(record["rewards"] for record in records)
     rubric.warn_of_guesses(penalties)
     records = decide_passes(records, rubric, penalties, plan.threshold)
+    _warn_if_a_reward_blocks_every_pass(records, rubric, penalties, plan.threshold)
     result = score_records(records, plan) | eval_metadata(project, data, plan, len(entries), started)
     return Evaluation(result | {"penalties": penalties}, records)
 
@@ -104,6 +105,29 @@ def decide_passes(
         return record | {"outcome": "passed" if passed else "wrong", "passed": passed}
 
     return [decided(record) if record["outcome"] in ("passed", "wrong") else record for record in records]
+
+
+def _warn_if_a_reward_blocks_every_pass(
+    records: Sequence[Record], rubric: Rubric, penalties: Mapping[str, bool], threshold: float
+) -> None:
+    """Warn if pass@k is 0 only because one reward, perhaps a shaping term, never reaches the threshold."""
+    if any(record["passed"] for record in records):
+        return
+    best: dict[str, float] = {}
+    for record in (record for record in records if record["outcome"] == "wrong"):
+        for name in rubric.deciders(record["rewards"], penalties):
+            best[name] = max(best.get(name, -math.inf), record["rewards"][name])
+    reaching = [name for name, score in best.items() if score >= threshold]
+    blocking = [name for name, score in best.items() if 0 < score < threshold]
+    if reaching and blocking:
+        log.warning(
+            "No episode passes, since the reward %s never reaches %g (its best is %.3g). If it only shapes the "
+            "replies, name the rewards that grade the answer: reward.pass_on=[%s]",
+            blocking[0],
+            threshold,
+            best[blocking[0]],
+            ",".join(reaching),
+        )
 
 
 def eval_metadata(project: Project, data: Dataset, plan: EvalPlan, planned: int, started: float) -> Result:

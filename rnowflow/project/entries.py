@@ -91,7 +91,8 @@ class EntryRules:
                 if column not in columns:
                     yield (
                         f"the reward {reward} needs the column `{column}`, which the row's `metadata` lacks",
-                        f'add "metadata": {{"{column}": ...}}, or give that parameter a default',
+                        f"add `{column}` to it (from Python, as a column of the rows), or give that parameter a "
+                        f"default. The row has: {', '.join(columns) or 'no metadata'}",
                     )
 
     def _tool_faults(self, names: Any) -> Iterator[Fault]:

@@ -31,6 +31,8 @@ State = Literal["running", "finished", "stopped", "failed"]
 
 FORMAT_VERSION = 1
 LAST = "last"
+INLINE_NAME = "inline"
+"""The default name of a project that is made from rows and functions."""
 GIVEN_ID = "RNOWFLOW_RUN_ID"
 """The environment variable through which a submitted run gets the id that its submitter was told."""
 

@@ -6,6 +6,7 @@ An adapter is only meaningful on the weights that it was trained on, so it recor
 import json
 import logging
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -186,6 +187,12 @@ def project_of(run: RunFolder) -> Path:
             if _project_config(renamed := run.path.parents[len(inside.parts) - 1]):
                 return renamed
     return recorded
+
+
+def new_run_command(run: RunFolder, *overrides: str) -> str:
+    """Return the command that starts a new run from `run`'s weights, on the same project."""
+    project, model = display_path(project_of(run)), display_path(run.path)
+    return shlex.join(["rnowflow", "run", "-d", project, "--model", model, *overrides])
 
 
 def _moved_copies(trained: ModelSource, near: Sequence[Path]) -> Iterator[Path]:

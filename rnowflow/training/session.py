@@ -19,6 +19,7 @@ from rnowflow.runs import atomic
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.meter import UsageMeter
+from rnowflow.runs.sources import new_run_command
 from rnowflow.runs.tracking import CLOSE_SECONDS, State
 from rnowflow.runtime import Workers, start_workers
 from rnowflow.training.checkpointer import Checkpointer
@@ -264,7 +265,7 @@ async def _restore_latest(run: RunFolder, workers: Workers) -> Progress:
     checkpoint = run.checkpoints.latest()
     if checkpoint is None and run.model_folder.is_dir() and run.record().get("model_step") != 0:
         cause = "this run has a trained model, but no intact checkpoint to resume from"
-        fix = f"restore its checkpoints, or start a new run from its model: rnowflow run --model {run.path}"
+        fix = f"restore its checkpoints, or start a new run from its model: {new_run_command(run)}"
         raise Refused(cause, fix, str(run.path))
     progress = checkpoint.progress if checkpoint else Progress()
     if checkpoint:

@@ -35,6 +35,23 @@ class Comparison:
         """Whether B is "better" or "worse" than A in the main measure, or the difference is "noise"."""
         return next(iter(self.measures.values())).verdict
 
+    @property
+    def summary(self) -> str:
+        """The verdict in a sentence."""
+        measure, change = next(iter(self.measures.items()))
+        scope = f"in {measure} on {change.entries:,} entries"
+        if change.verdict != "noise":
+            return f"B is {change.verdict} than A {scope}, by more than chance explains."
+        if change.difference == 0:
+            return f"A and B score the same {scope}."
+        return (
+            f"The difference {scope} is noise: chance alone could give it. More entries would narrow the interval."
+        )
+
+    def __repr__(self) -> str:
+        changes = (f"{name} {change.a:.3f} -> {change.b:.3f}" for name, change in self.measures.items())
+        return f"<Comparison {', '.join(changes)}. {self.summary}>"
+
 
 def compare_scores(name_a: str, name_b: str) -> Comparison:
     """Compare two scores, each named by a saved eval's id, by RUN or by RUN@STEP."""

@@ -26,6 +26,22 @@ class RunDiagnosis(diagnosis.Diagnosis):
     """The stops and rollbacks that guards carried out during the run."""
     from_trl: bool
 
+    @property
+    def summary(self) -> str:
+        """How many findings there are, or that the run is too short to judge."""
+        if count := len(self.findings):
+            return f"{count} finding{'s' * (count > 1)} in {self.steps:,} steps."
+        if not self.conclusive:
+            needed = max(self.too_short.values())
+            return (
+                f"too short to judge. Nothing found so far, in {self.steps} of the {needed} steps that it needs."
+            )
+        return f"nothing found in {self.steps:,} steps, by {len(self.checked)} checks."
+
+    def __repr__(self) -> str:
+        findings = "".join(f"\n  {finding['id']}: {finding['summary']}" for finding in self.findings)
+        return f"<RunDiagnosis of {self.run}: {self.summary}{findings}>"
+
 
 def diagnose(run: str | os.PathLike[str] = LAST) -> RunDiagnosis:
     """Look for the reasons why a run isn't learning. `run` may also be TRL's trainer_state.json."""

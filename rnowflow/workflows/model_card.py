@@ -9,7 +9,7 @@ from rnowflow.config.schema import Config
 from rnowflow.evaluation.history import load_score
 from rnowflow.evaluation.provenance import unlike
 from rnowflow.evaluation.results import caveat, has_score, measures
-from rnowflow.runs.folder import RunFolder
+from rnowflow.runs.folder import INLINE_NAME, RunFolder
 from rnowflow.utils.yamlfiles import to_yaml
 
 _LOADING = """\
@@ -43,14 +43,15 @@ def model_card(run: RunFolder, config: Config, step: int, base: str | None, fold
         "Base model": base + version,
         "Run": f"{record['id']}, step {step}",
         "Method": f"{config.algorithm.name}, {config.model.tuning}",
-        "Rows a step": f"{config.data.batch_size}"
-        + (f", {config.data.group_size} episodes each" if config.samples else ""),
+        "Batch": f"{config.data.batch_size} rows"
+        + (f", with {config.data.group_size} episodes for each" if config.samples else ""),
         "Learning rate": f"{config.trainer.learning_rate:g}",
         "Trained with": f"rnowflow {record['rnowflow']}",
     }
+    project_name = None if record.get("inline") and config.project_name == INLINE_NAME else config.project_name
     sections = [
         f"---\n{to_yaml(front_matter).strip()}\n---",
-        f"# {_escaped(config.model.name or config.project_name or record['id'])}",
+        f"# {_escaped(config.model.name or project_name or record['id'])}",
         _escaped(config.model.description or config.description or ""),
         "| | |\n| --- | --- |\n" + "\n".join(f"| {name} | {_escaped(value)} |" for name, value in facts.items()),
         _results(run, step),

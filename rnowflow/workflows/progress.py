@@ -77,7 +77,7 @@ def _main_metrics(metrics: Mapping[str, float]) -> list[str]:
 def _counts(metrics: Mapping[str, float]) -> Iterator[str]:
     if "tools/calls" in metrics:
         failed_calls = metrics["tools/failed"] + metrics["tools/invalid"]
-        yield f"{metrics['tools/calls']} calls" + (f" ({failed_calls} failed)" if failed_calls else "")
+        yield f"{metrics['tools/calls']} tool calls" + (f" ({failed_calls} failed)" if failed_calls else "")
     for label, count in (("failed", metrics.get("episodes/failed")), ("left out", metrics["episodes/errors"])):
         if count:
             yield f"{count} {label}"

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from rnowflow.config.overrides import COMMAND_LINE, assignment
+from rnowflow.config.overrides import COMMAND_LINE, assignment, sets_key
 from rnowflow.errors import Refused
 from rnowflow.evaluation.results import has_score
 from rnowflow.project.load import Project, load_project, load_settings
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.meter import UsageMeter
-from rnowflow.runs.sources import ModelSource, find_base, project_of
+from rnowflow.runs.sources import ModelSource, find_base, new_run_command, project_of
 from rnowflow.utils.redaction import is_redacted
 from rnowflow.utils.textfiles import display_path
 from rnowflow.workflows.progress import TextDisplay
@@ -89,7 +89,7 @@ def load_resumed_project(run: RunFolder, overrides: Sequence[str], folder: Path 
     project = _load_with_original_models(run, (folder or project_of(run)).resolve(), overrides)
     if project.train.fingerprint != record["data"]:
         cause = "this file has changed since the run began, so the run's place in the data is lost"
-        fix = f"restore it, or start a new run from this one: rnowflow run --model {display_path(run.path)}"
+        fix = f"restore it, or start a new run from this one: {new_run_command(run)}"
         raise Refused(cause, fix, project.train.file)
     config = project.settings.config
     if UsageMeter(config.runtime.price_per_hour, record).seconds_until(config.trainer.max_billing) <= 0:
@@ -108,6 +108,8 @@ def _load_with_original_models(run: RunFolder, folder: Path, overrides: Sequence
     record, search_folders = run.record(), [folder, run.path]
     config = load_settings(folder, overrides, run.config_file).config
     pinned = [assignment("run.dir", str(run.path))]
+    if record.get("repeats_rows") and not sets_key(overrides, "trainer.num_epochs"):
+        pinned.append(f"trainer.num_epochs={max(config.trainer.num_epochs, config.trainer.max_steps or 1)}")
     if run.start_folder.is_dir():
         pinned.append(assignment("model.path", str(run.start_folder)))
     elif "base_model" in record or Path(str(config.model.path)).is_absolute():
@@ -146,5 +148,5 @@ def _unchangeable(run: RunFolder, override: str) -> Refused:
         new_base = shlex.quote(f"model.base={value if key.endswith('path') else 'FOLDER'}")
         fix = f"leave it out, or if the base model has moved: rnowflow resume {name} {new_base}"
     else:
-        fix = f"start a new run from it: rnowflow run --model {name} {shlex.quote(override)}"
+        fix = f"start a new run from it: {new_run_command(run, override)}"
     return Refused(f"{key} can't change within a run", fix, COMMAND_LINE)

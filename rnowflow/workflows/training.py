@@ -14,6 +14,7 @@ from rnowflow.project.load import DEMO, Project
 from rnowflow.runs.folder import RunFolder, ensure_vacant, is_run, new_run_id, run_folder_for
 from rnowflow.training.stopping import Reason
 from rnowflow.utils.redaction import redact
+from rnowflow.utils.textfiles import display_path
 from rnowflow.workflows.progress import TextDisplay
 from rnowflow.workflows.run import Run
 from rnowflow.workflows.shell import program, resume_command
@@ -43,7 +44,9 @@ class TrainingResult:
 
 def start_run(project: Project, display: TextDisplay, *, tracker_parent: str | None = None) -> TrainingResult:
     """Train a project in a new run folder. `tracker_parent` is the tracker's id of its sweep."""
-    project_folder = None if project.folder == DEMO else project.folder
+    # Runs never go inside the bundled demo, or inside another run whose inline project this is.
+    is_borrowed = project.folder == DEMO or is_run(project.folder.parent)
+    project_folder = None if is_borrowed else project.folder
     run_id, run = choose_run_folder(project.name, project.settings.config.run.dir, project_folder)
     return start_run_in(run, project, display, id=run_id, tracker_parent=tracker_parent)
 
@@ -88,6 +91,10 @@ def train_until_done(
     except (Failed, OSError) as failure:
         if not is_run(run.path):
             raise
-        raise Failed(f"{failure}\nWhen that is mended, go on with: {resume_command(run.path)}") from failure
+        advice = f"When that is mended, go on with: {resume_command(run.path)}"
+        if run.record().get("inline"):
+            call = f"rnowflow.resume({display_path(run.path)!r}, rewards=[...], tools=[...])"
+            advice += f"\nThe run keeps the functions that it was given. To correct them, call {call}"
+        raise Failed(f"{failure}\n{advice}") from failure
     tracker = project.settings.tracker if outcome.tracked else None
     return TrainingResult(Run(run.path), outcome.step, outcome.stopped_by, tracker)

@@ -5,8 +5,9 @@ from importlib.metadata import EntryPoint
 
 import pytest
 
-from rnowflow.errors import Failed
-from rnowflow.registry import KINDS, Registry
+from rnowflow.errors import Failed, Refused
+from rnowflow.project.load import DEMO, load_settings
+from rnowflow.registry import KINDS, Registry, registry
 
 GRPO = EntryPoint("grpo", "rnowflow_plugins.algorithms.grpo", "rnowflow")
 
@@ -30,6 +31,13 @@ def test_every_kind_of_plugin_has_a_built_in_that_comes_through_an_entry_point(r
         for plugin in listed
     )
     assert "rnowflow_plugins.algorithms.grpo" in rnowflow("plugins").out
+
+
+def test_a_setting_of_a_plugin_that_is_no_dataclass_names_the_decorator(load, monkeypatch):
+    source = "class Risky(GRPO): risk: float = 1.0\ndef rnowflow_algorithms(): return {'risky': Risky}"
+    monkeypatch.setitem(registry().offers["algorithm"], "risky", load(source).offers["algorithm"]["risky"])
+    with pytest.raises(Refused, match=r"put @dataclass.* on the class Risky"):
+        load_settings(DEMO, ["algorithm.name=risky", "algorithm.risk=2"])
 
 
 def test_pluggys_own_marker_works_too(load):

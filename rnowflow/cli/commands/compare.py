@@ -10,7 +10,6 @@ from rnowflow.cli import completion, terminal
 from rnowflow.cli.commands.options import STORED_SCORE, Json
 
 if TYPE_CHECKING:
-    from rnowflow.evaluation.results import Difference
     from rnowflow.workflows.comparison import Comparison
 
 app = typer.Typer()
@@ -42,7 +41,7 @@ def _show(comparison: "Comparison") -> None:
             [name, f"{change.a:.3f}", f"{change.b:.3f}", f"{change.difference:+.3f}", interval, change.verdict]
         )
     terminal.say_table(rows)
-    terminal.say(f"\n{_verdict_in_words(*next(iter(comparison.measures.items())))}")
+    terminal.say(f"\n{comparison.summary}")
     if comparison.sampling:
         terminal.say(f"That compares settings as well as models, since {comparison.sampling}.")
 
@@ -55,12 +54,3 @@ def _show_side(label: str, side: dict[str, Any]) -> None:
         terminal.say(f"   {side['note']}")
     if side["rescored"]:
         terminal.say("   its stored replies were scored again, with the present rewards")
-
-
-def _verdict_in_words(measure: str, change: "Difference") -> str:
-    scope = f"in {measure} on {change.entries:,} entries"
-    if change.verdict != "noise":
-        return f"B is {change.verdict} than A {scope}, by more than chance explains."
-    if change.difference == 0:
-        return f"A and B score the same {scope}."
-    return f"The difference {scope} is noise: chance alone could give it. More entries would narrow the interval."

@@ -71,7 +71,7 @@ def _look_up(symptom: str, as_json: bool) -> None:
 
 
 def _show(diagnosis: "RunDiagnosis") -> None:
-    terminal.say(f"{diagnosis.run}: {_verdict(diagnosis)}")
+    terminal.say(f"{diagnosis.run}: {diagnosis.summary}")
     for finding in diagnosis.findings:
         _show_finding(finding)
     for action in diagnosis.actions:
@@ -91,16 +91,6 @@ def _show(diagnosis: "RunDiagnosis") -> None:
     if unchecked:
         terminal.say("\nNot checked:")
         terminal.say_table(unchecked)
-
-
-def _verdict(diagnosis: "RunDiagnosis") -> str:
-    steps = diagnosis.steps
-    if count := len(diagnosis.findings):
-        return f"{count} finding{'s' * (count > 1)} in {steps:,} steps."
-    if not diagnosis.conclusive:
-        needed = max(diagnosis.too_short.values())
-        return f"too short to judge. Nothing found so far, in {steps} of the {needed} steps that it needs."
-    return f"nothing found in {steps:,} steps, by {len(diagnosis.checked)} checks."
 
 
 def _show_finding(finding: dict[str, Any]) -> None:

@@ -18,14 +18,14 @@ from rnowflow.config.schema import SUPERVISED
 from rnowflow.errors import Problem, Refused
 from rnowflow.project.inline import Rows, write_project, write_rewards, write_rows, write_tools
 from rnowflow.project.inline_functions import GivenFunctions
-from rnowflow.runs.folder import RunFolder, is_run
+from rnowflow.runs.folder import INLINE_NAME, RunFolder, is_run
 from rnowflow.utils.textfiles import display_path
 from rnowflow.utils.yamlfiles import to_yaml
 from rnowflow.workflows.run import Run
 
 ROWS_FILE = "train.jsonl"
 
-_DEFAULTS: dict[str, Any] = {"project_name": "inline"}
+_DEFAULTS: dict[str, Any] = {"project_name": INLINE_NAME}
 # A run is evaluated on new rows in the way that it sampled in training.
 _SAMPLING_KEYS = (
     "max_tokens",

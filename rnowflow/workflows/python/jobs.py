@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rnowflow.config.overrides import assignment, model_override
+from rnowflow.config.overrides import assignment, model_override, sets_key
 from rnowflow.errors import Failed, Refused
 from rnowflow.evaluation.results import has_score
 from rnowflow.project.load import Project, load_project, load_settings
@@ -33,10 +33,10 @@ class Choices:
     overrides: Sequence[str]
 
     def as_overrides(self) -> list[str]:
-        keys = {override.lstrip("+~").partition("=")[0] for override in self.overrides}
-        for parameter, config_key in (("algo", "algorithm.name"), ("model", "model.path")):
-            if getattr(self, parameter) and (repeated := keys & {parameter, config_key}):
-                raise Refused(f"`{parameter}` and the override {repeated.pop()} set the same thing", "keep one")
+        for parameter, keys in {"algo": ("algo", "algorithm.name"), "model": ("model", "model.path")}.items():
+            for key in keys:
+                if getattr(self, parameter) and sets_key(self.overrides, key):
+                    raise Refused(f"`{parameter}` and the override {key} set the same thing", "keep one of them")
         algo = [assignment("algo", self.algo)] if self.algo else []
         model = [model_override(self.model)] if self.model else []
         return [*algo, *model, *self.overrides]
@@ -51,14 +51,15 @@ def train_inline(staged: Path, choices: Choices, display: TextDisplay) -> Run:
     overrides = choices.as_overrides()
     with inline.naming_arguments(staged):
         config = load_settings(staged, overrides).config
-    if config.trainer.max_steps:  # train for that many steps, however few the rows, unless epochs are given too
+    repeats_rows = not sets_key(overrides, "trainer.num_epochs")
+    if repeats_rows and config.trainer.max_steps:  # an epoch has at least one step, so this many always suffice
         overrides.insert(0, f"trainer.num_epochs={config.trainer.max_steps}")
     run_id, run = choose_run_folder(config.project_name or "run", config.run.dir, None)
     with inline.copied_into(run, staged) as folder, inline.naming_arguments(folder):
         project = _load(folder, overrides)
         # With the whole config in it, the copy is a project that any command can be pointed at.
         atomic.write_text(folder / "config.yml", to_yaml(redact(project.config_to_store(None))))
-        return _finished(start_run_in(run, project, display, id=run_id, inline=True))
+        return _finished(start_run_in(run, project, display, id=run_id, inline=True, repeats_rows=repeats_rows))
 
 
 def resume(

@@ -167,6 +167,7 @@ def test_config_yaml_is_as_good_as_config_yml_but_not_both(settings, tmp_path):
     ("old", "new", "line", "cause", "fix"),
     [
         ("  group_size: 4", "  grup_size: 4", 5, "unknown key data.grup_size", "'data.group_size'"),
+        ("  group_size: 4", "  num_generations: 4", 5, "unknown key", "TRL's num_generations is data.group_size"),
         ("  group_size: 4", "  learning_rate: 1", 5, "unknown key", "'trainer.learning_rate'"),
         ("  group_size: 4", "  group_size: 1", 5, "too small", "at least 2"),
         ("  group_size: 4", "  group_size: true", 5, "can't be True", "number"),

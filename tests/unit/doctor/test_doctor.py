@@ -1,4 +1,4 @@
-"""The doctor's reading, its guards and its rehearsal. `python -m benchmarks faults` measures its accuracy."""
+"""The doctor, its guards and its dry run. `python -m benchmarks doctor-faults` measures its accuracy."""
 
 import json
 import math

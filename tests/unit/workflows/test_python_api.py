@@ -1,6 +1,7 @@
 """The Python API, on projects and on rows and functions."""
 
 import json
+import shlex
 import shutil
 from dataclasses import asdict
 from pathlib import Path
@@ -78,6 +79,8 @@ def test_a_project_trains_and_evaluates_as_the_commands_do(rnowflow, project, tm
     as_json = json.loads(json.dumps(asdict(api.compare(run))))
     assert as_json == rnowflow("compare", f"{run.id}@0", run.id, "--json").json
     assert api.compare(result, from_command["id"]).verdict == "noise"
+    assert "A and B score the same" in repr(api.compare(result, from_command["id"]))
+    assert "too short to judge" in repr(api.diagnose(run))
     assert asdict(api.diagnose(run)) == rnowflow("doctor", run.id, "--json").json
 
     merged = api.export(run, "merged", merge=True)
@@ -89,7 +92,7 @@ def test_a_project_trains_and_evaluates_as_the_commands_do(rnowflow, project, tm
 
 def test_a_run_on_rows_keeps_its_project_and_resumes_exactly_after_a_move(rnowflow, tiny_model, tmp_path):
     whole = train_on_rows(tiny_model, steps=4, eval_rows=ROWS[:1])
-    half = train_on_rows(tiny_model, eval_rows=ROWS[:1], overrides={"trainer.num_epochs": 4})
+    half = train_on_rows(tiny_model, steps=1, eval_rows=ROWS[:1])
     assert whole.step == 4, "max_steps repeats the rows"
     for episode in whole.episodes():
         bonus = int(episode["messages"][0]["content"].split()[-1])
@@ -139,6 +142,25 @@ def test_a_resume_takes_corrected_rewards_and_keeps_the_old_ones_if_it_is_refuse
 
     assert api.resume(run, rewards=[scaled_length(0)], overrides=further) == run
     assert {episode["total"] for episode in run.episodes(2)} <= {0, 1, 2, 3}
+
+
+def test_the_command_that_a_refused_resume_suggests_trains_on_the_runs_own_rows(rnowflow, tiny_model, tmp_path):
+    run = train_on_rows(tiny_model, steps=1)
+    with pytest.raises(api.Refused) as refused:
+        api.resume(run, overrides={"trainer.learning_rate": 0.5})
+    rnowflow(*shlex.split(refused.value.problems.found[0].fix.partition("rnowflow ")[2]))
+    new = api.load_run()
+    assert (new.project, new.dir.parent) == (run.project, tmp_path / "runs")
+    assert (new.config["trainer"]["learning_rate"], new.config["model"]["path"]) == (0.5, str(run.model_dir))
+
+
+def test_a_shaping_reward_that_blocks_every_pass_is_named(tiny_model, caplog):
+    rewards = {"correct": lambda args, messages: 1.0, "concise": lambda args, messages: 0.5}
+    arguments = {"model": tiny_model, "rows": ROWS[:1], "rewards": rewards}
+    assert api.evaluate(**arguments, overrides=SMALL)["pass@1"] == 0
+    assert "concise never reaches 1 (its best is 0.5)" in caplog.text
+    assert "reward.pass_on=[correct]" in caplog.text
+    assert api.evaluate(**arguments, overrides=SMALL | {"reward.pass_on": ["correct"]})["pass@1"] == 1
 
 
 def test_rows_with_completions_are_trained_on_by_sft(tiny_model):
