@@ -16,7 +16,8 @@ import psutil
 
 from benchmarks.measuring import ONE_THREAD, Results, held_out, max_gap, train
 from rnowflow.api import ChatRequest, Endpoint, Entry, Message, Reply
-from rnowflow.project.load import Project, load_project
+from rnowflow.project.load import load_project
+from rnowflow.project.project import Project
 from rnowflow.rollouts.dialogue import EndpointGenerator
 from rnowflow.runtime.rollouts import start_environment, start_tools
 from rnowflow.tools.toolbox import CallContext, execute_call
@@ -76,14 +77,14 @@ def overlap(scratch: Path) -> Results:
 
     Each turn is 24 sampled tokens and a call. The decode time is measured with calls that return at once.
     """
-    from rnowflow.runtime.local import start_here
+    from rnowflow.runtime.local import start_local
 
     limits = "rollout.max_turns=3", "rollout.max_tokens=24", "rollout.ignore_eos=true", "sandbox.warm=64"
     project = _project(scratch / "overlap", 8, *limits)
 
     async def seconds() -> dict[float, list[float]]:
         times: dict[float, list[float]] = {0: [], 1: []}
-        async with start_here(project, datetime.now(), training=False) as workers:
+        async with start_local(project, datetime.now(), training=False) as workers:
             for step, pause in enumerate([0, *[0, 1] * 3]):
 
                 def as_call(*_: Any, pause: float = pause) -> Message:

@@ -18,9 +18,9 @@ from benchmarks import toy
 from benchmarks.measuring import ONE_THREAD, Results, measure
 from rnowflow import cli
 from rnowflow.api import Request
+from rnowflow.doctor.charts import open_chart
 from rnowflow.doctor.diagnosis import Finding, diagnose, rules
-from rnowflow.doctor.reading import open_chart
-from rnowflow.doctor.watch import LiveMonitor
+from rnowflow.doctor.monitor import LiveMonitor
 from rnowflow.project.load import load_settings
 from rnowflow.runs.folder import RunFolder
 from rnowflow.utils.yamlfiles import read_yaml

@@ -51,12 +51,12 @@ async def _profiled(phase: str, work: Awaitable[Any]) -> Any:
 async def _step(folder: Path) -> None:
     from rnowflow.learner.batch import make_batch
     from rnowflow.project.load import load_project
-    from rnowflow.runtime.local import start_here
+    from rnowflow.runtime.local import start_local
     from rnowflow.utils.tasks import gather
 
     project = await asyncio.to_thread(load_project, folder)
     data = project.settings.config.data
-    async with start_here(project, datetime.now(), training=True) as workers:
+    async with start_local(project, datetime.now(), training=True) as workers:
         entries = (project.train[index] for index in range(data.batch_size))
         groups = await _profiled(
             "sample", gather(workers.episodes.group(entry, data.group_size, 1, 1.0) for entry in entries)

@@ -58,7 +58,7 @@ def measure_load(folder: Path, ranks: Ranks) -> dict[str, float]:
     """Measure loading. On a CPU the peak includes the shard; with GPUs, the host would hold only the rest."""
     model = load_deferred(CausalLM(), str(folder), torch.bfloat16)
     before, start = psutil.Process().memory_info().rss, time.perf_counter()
-    shard(model, ranks, torch.device("cpu"), keeps_trained=True)
+    shard(model, ranks, torch.device("cpu"), replicate_trainable=True)
     return {
         "load_seconds": time.perf_counter() - start,
         "model_gib": sum(weight.numel() * weight.itemsize for weight in model.parameters()) / _GIB,
@@ -70,15 +70,15 @@ def measure_load(folder: Path, ranks: Ranks) -> dict[str, float]:
 def measure_save(folder: Path, ranks: Ranks) -> dict[str, float]:
     model = load_deferred(CausalLM(), str(folder / "plain"), torch.bfloat16)
     weights = FullWeights(model, CausalLM(), ranks)
-    shard(model, ranks, torch.device("cpu"), keeps_trained=False)
+    shard(model, ranks, torch.device("cpu"), replicate_trainable=False)
     optimizer = Optimizer(model.parameters(), 1e-6, 1.0, ranks)
     optimizer.step(1.0)  # allocates Adam's moments
     (saved := folder / "checkpoint").mkdir(exist_ok=True)
-    ranks.collect(None)
+    ranks.all_gather(None)
     start = time.perf_counter()
     weights.save(saved)
     optimizer.save(saved / "optimizer.pt")
-    ranks.collect(None)
+    ranks.all_gather(None)
     seconds = time.perf_counter() - start
     return {"save_seconds": seconds, "saved_gib": sum(file.stat().st_size for file in saved.iterdir()) / _GIB}
 

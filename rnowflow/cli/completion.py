@@ -94,7 +94,7 @@ def models() -> list[str]:
 
 
 def templates() -> list[str]:
-    from rnowflow.workflows.templating import templates
+    from rnowflow.workflows.templates import templates
 
     return list(templates())
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from rnowflow.cli import terminal
 from rnowflow.evaluation.history import comparable_scores, load_score
-from rnowflow.evaluation.provenance import unlike
+from rnowflow.evaluation.provenance import incomparable_reasons
 from rnowflow.evaluation.results import Result, caveat, compare, has_score
 from rnowflow.runs.folder import RunFolder
 from rnowflow.sdk import get_response
@@ -78,7 +78,7 @@ def _show_finished(run: RunFolder, result: TrainingResult) -> None:
 def _show_held_out(run: RunFolder, step: int) -> None:
     results = {"before": load_score(run, 0), "after": load_score(run, step)}
     scored = {when: result for when, result in results.items() if result and has_score(result)}
-    mismatches = unlike(scored["before"], scored["after"]) if len(scored) == 2 else []
+    mismatches = incomparable_reasons(scored["before"], scored["after"]) if len(scored) == 2 else []
     if mismatches:
         del scored["before"]
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from rnowflow.cli import terminal
 from rnowflow.evaluation.results import count_episodes, headline
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.utils.textfiles import display_path
 from rnowflow.workflows.sweep import JobResult, incomparable_scores, run_sweep
 from rnowflow.workflows.sweep_jobs import SweepListener

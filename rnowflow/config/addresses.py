@@ -23,7 +23,7 @@ def sandbox_port(address: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def address_fault(address: str, secrets: Mapping[str, str] | None = None) -> tuple[str, str] | None:
+def address_problem(address: str, secrets: Mapping[str, str] | None = None) -> tuple[str, str] | None:
     """Return the cause and the fix for an invalid address, or None. Neither quotes a secret.
 
     The names in `${NAME}` are checked only if `secrets` is given.
@@ -42,7 +42,7 @@ def address_fault(address: str, secrets: Mapping[str, str] | None = None) -> tup
         return None if words else ("an MCP address has no command after stdio:", "write stdio:python server.py")
     if secrets is None and _SECRET.match(address):
         return None
-    return _url_problem(url_of(address, secrets or {}))
+    return _url_problem(resolve_url(address, secrets or {}))
 
 
 def _url_problem(url: str) -> tuple[str, str] | None:
@@ -63,7 +63,7 @@ def _url_problem(url: str) -> tuple[str, str] | None:
     return None
 
 
-def url_of(address: str, secrets: Mapping[str, str]) -> str:
+def resolve_url(address: str, secrets: Mapping[str, str]) -> str:
     """Return the address as a URL, with its scheme and its secrets filled in. Secrets in the query are escaped.
 
     An unknown secret becomes text that is valid anywhere in a URL, so that the rest can be checked without `.env`.
@@ -74,7 +74,7 @@ def url_of(address: str, secrets: Mapping[str, str]) -> str:
     return ("http://" if re.match(r"(?i)localhost\b", base) else "") + base + mark + query
 
 
-def command_of(address: str, secrets: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
+def resolve_command(address: str, secrets: Mapping[str, str]) -> tuple[list[str], dict[str, str]]:
     """Return a stdio server's command, and the variables that its address names as `${NAME}` or `NAME=value`."""
     known = {**os.environ, **secrets}
     named = {name: known[name] for name in _SECRET.findall(address)}
@@ -93,7 +93,7 @@ def _split(address: str) -> tuple[list[str], list[str]]:
     return assignments, words[len(assignments) :]
 
 
-def label_of(address: str) -> str:
+def address_label(address: str) -> str:
     """Return the address for messages, without the parts that may hold a key: options, password and query."""
     address = address.strip()
     if address.startswith(STDIO):

@@ -20,7 +20,7 @@ _assuming_gpus: ContextVar[bool] = ContextVar("assuming_gpus", default=False)
 
 
 @contextmanager
-def on_rented_gpus(enabled: bool) -> Iterator[None]:
+def assuming_gpus(enabled: bool) -> Iterator[None]:
     """Compose configs as if this machine had GPUs, and every package that an engine or QLoRA needs."""
     token = _assuming_gpus.set(enabled)
     try:

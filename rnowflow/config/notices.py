@@ -18,7 +18,7 @@ class Notices(NamedTuple):
     dropped: list[str]
     """One for each key of the file that a choice on the command line has dropped."""
     cautions: list[str]
-    idle_in_training: list[str]
+    ignored_in_training: list[str]
     """One for each key that is set, but that training ignores."""
 
 

@@ -26,7 +26,7 @@ from rnowflow.errors import Problems, Refused
 from rnowflow.project.entries import EntryRules, is_taught
 from rnowflow.project.rows import MAX_ROW_CHARACTERS
 from rnowflow.project.splits import choose_held_out, prompt_key
-from rnowflow.runs.atomic import naming
+from rnowflow.runs.atomic import path_in_errors
 from rnowflow.sdk import text_of
 
 _DEFAULT_HELD_OUT_SHARE = 0.1
@@ -143,7 +143,7 @@ class Converter:
 
     def rows(self, is_wanted: Callable[[int, int], bool]) -> Iterator[dict[str, Any]]:
         """Yield the rows for which `is_wanted(position, key)` is true."""
-        with naming(tempfile.gettempdir()):
+        with path_in_errors(tempfile.gettempdir()):
             self.spool.seek(0)
         rewards = {"rewards": self.rewards} if self.rewards else {}
         for position, (line, key) in enumerate(zip(self.spool, self.keys, strict=True)):
@@ -169,7 +169,7 @@ class Converter:
         line = json.dumps(row, ensure_ascii=False, default=str)
         if len(line) > MAX_ROW_CHARACTERS - 1000:
             raise BadRecord(f"the row is over the limit of {MAX_ROW_CHARACTERS:,} characters", "shorten it")
-        with naming(tempfile.gettempdir()):
+        with path_in_errors(tempfile.gettempdir()):
             self.spool.write(line + "\n")
         messages = row.get("messages", ())
         self.keys.append(prompt_key(messages, row.get("text")))

@@ -20,7 +20,7 @@ from rnowflow.data.spreadsheets import read_csv
 from rnowflow.data.workbooks import read_workbook
 from rnowflow.errors import Problems, Refused, closest
 from rnowflow.project.rows import read_rows
-from rnowflow.runs.atomic import naming
+from rnowflow.runs.atomic import path_in_errors
 from rnowflow.utils.textfiles import display_path, read_first_bytes
 
 Records = Iterator[tuple[int, Any]]
@@ -144,7 +144,7 @@ def _decompressed(path: Path) -> Iterator[Path]:
                 raise Refused(cause, "copy or download it again", display_path(path)) from error
             if not chunk:
                 break
-            with naming(tempfile.gettempdir()):
+            with path_in_errors(tempfile.gettempdir()):
                 copy.write(chunk)
                 copy.flush()
         yield Path(copy.name)

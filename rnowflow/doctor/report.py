@@ -11,7 +11,7 @@ from statistics import fmean
 from typing import Any
 
 from rnowflow.doctor.diagnosis import diagnose, rules
-from rnowflow.evaluation.provenance import unlike
+from rnowflow.evaluation.provenance import incomparable_reasons
 from rnowflow.evaluation.results import HEADLINES, caveat
 from rnowflow.interfaces.chart import Chart, Row
 from rnowflow.interfaces.series import Series
@@ -19,7 +19,7 @@ from rnowflow.runs.folder import RunFolder
 from rnowflow.sdk import text_of
 from rnowflow.utils.redaction import redact
 
-MARK = '<meta name="generator" content="rnowflow report">'
+REPORT_MARKER = '<meta name="generator" content="rnowflow report">'
 """Identifies a file as a report, which a new one may overwrite."""
 
 _CURVES = (
@@ -54,7 +54,7 @@ def report_page(runs: Sequence[tuple[str, Chart, RunFolder | None]]) -> str:
     described = [_describe(*run, title) for run, title in zip(runs, _held_out_titles(runs), strict=True)]
     data = json.dumps(redact(described)).replace("<", "\\u003c")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    return page.format(mark=MARK, digest=digest, style=style, data=data, script=script)
+    return page.format(mark=REPORT_MARKER, digest=digest, style=style, data=data, script=script)
 
 
 def _held_out_titles(runs: Sequence[tuple[str, Chart, RunFolder | None]]) -> list[str]:
@@ -64,7 +64,9 @@ def _held_out_titles(runs: Sequence[tuple[str, Chart, RunFolder | None]]) -> lis
     def comparable(a: str, b: str) -> bool:
         # Another trainer's results have no provenance, so they are comparable with nothing else.
         return a == b or (
-            "provenance" in latest[a] and "provenance" in latest[b] and not unlike(latest[a], latest[b])
+            "provenance" in latest[a]
+            and "provenance" in latest[b]
+            and not incomparable_reasons(latest[a], latest[b])
         )
 
     first_comparable = {label: next(peer for peer in latest if comparable(label, peer)) for label in latest}

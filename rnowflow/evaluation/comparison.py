@@ -9,12 +9,12 @@ from rnowflow.errors import Failed, Refused
 from rnowflow.evaluation.episodes import Record, episode_grade, read_episodes
 from rnowflow.evaluation.lookup import StoredScore
 from rnowflow.evaluation.plan import EvalPlan
-from rnowflow.evaluation.provenance import GRADING_ASPECTS, differences, provenance_of
-from rnowflow.evaluation.results import Result, has_score, keyed
+from rnowflow.evaluation.provenance import GRADING_ASPECTS, describe_provenance, differences
+from rnowflow.evaluation.results import Result, has_score, keyed_entries
 from rnowflow.evaluation.saved import SavedEval
 from rnowflow.evaluation.scoring import decide_passes, score_records
 from rnowflow.project.dataset import Dataset
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.rollouts.failures import FailureTally
 from rnowflow.runtime.rollouts import can_rescore, make_rubric, start_rescoring
 from rnowflow.utils.redaction import is_redacted
@@ -33,7 +33,7 @@ class _CannotRescore(Exception):
     """The stored episodes don't hold all that the rewards need."""
 
 
-def on_equal_terms(a: StoredScore, b: StoredScore) -> tuple[Result, Result]:
+def comparable_results(a: StoredScore, b: StoredScore) -> tuple[Result, Result]:
     """Return results of A and B whose shared entries can be compared, or refuse.
 
     If they were graded differently, their stored replies are graded again with the current rewards of B's project.
@@ -73,10 +73,10 @@ def _rescored(a: StoredScore, b: StoredScore, reason: str) -> tuple[Result, Resu
     except Refused as refusal:
         raise _CannotRescore(f"B's project can't be loaded: {refusal.problems.found[0].cause}") from refusal
     shared = a.result["per_entry"].keys() & b.result["per_entry"].keys()
-    if data is None or not shared <= {key for key, _ in keyed(data)}:
+    if data is None or not shared <= {key for key, _ in keyed_entries(data)}:
         raise _CannotRescore("B's rows have changed since it was scored")
     plan_b = _plan_of(b)
-    current = {"provenance": provenance_of(project, data, plan_b)}
+    current = {"provenance": describe_provenance(project, data, plan_b)}
 
     graded = []
     for name, score in zip("AB", (a, b), strict=True):
@@ -94,7 +94,7 @@ def _rescored(a: StoredScore, b: StoredScore, reason: str) -> tuple[Result, Resu
     # A reward counts as a penalty only if it looks like one in both evals.
     rubric = make_rubric(project)
     penalties = rubric.penalties(record["rewards"] for _, records, _ in graded for record in records)
-    rubric.warn_of_guesses(penalties)
+    rubric.warn_about_inferred_penalties(penalties)
     results = []
     for score, records, regraded in graded:
         decided = decide_passes(records, rubric, penalties, plan_b.threshold)
@@ -111,7 +111,7 @@ def _rescored(a: StoredScore, b: StoredScore, reason: str) -> tuple[Result, Resu
 
 
 def _check_rescorable(project: Project, data: Dataset, records: list[Record]) -> None:
-    entries = dict(keyed(data))
+    entries = dict(keyed_entries(data))
     for record in records:
         if record["ended"] in _UNFINISHED:
             continue
@@ -125,7 +125,7 @@ def _check_rescorable(project: Project, data: Dataset, records: list[Record]) ->
 
 
 async def _regrade(project: Project, data: Dataset, records: list[Record], threshold: float) -> list[Record]:
-    entries, regraded, tally = dict(keyed(data)), list(records), FailureTally()
+    entries, regraded, tally = dict(keyed_entries(data)), list(records), FailureTally()
     global_rewards = [name] if (name := project.settings.config.reward.name) else []
 
     async with start_rescoring(project) as rescore:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.errors import Refused
-from rnowflow.rollouts.records import outcome_of, storable
+from rnowflow.rollouts.records import outcome_fields, with_image_digests
 from rnowflow.runs import atomic
 from rnowflow.types import Entry, Episode
 from rnowflow.utils.redaction import redact
@@ -39,7 +39,7 @@ def episode_record(
         "tokens": episode.length,
         "calls": redact([vars(call) for call in episode.calls]),
         "prompt_messages": len(entry.messages),
-        "messages": redact(storable(episode.messages)),
+        "messages": redact(with_image_digests(episode.messages)),
     }
 
 
@@ -51,7 +51,7 @@ def episode_grade(episode: Episode, reward_names: Sequence[str], threshold: floa
         outcome = "failed"
     else:
         outcome = "passed" if episode.passes(threshold) else "wrong" if episode.scores else "unscored"
-    return outcome_of(episode) | {
+    return outcome_fields(episode) | {
         "outcome": outcome,
         "passed": outcome == "passed",
         "total": episode.reward if episode.error is None else None,

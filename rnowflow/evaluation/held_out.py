@@ -11,13 +11,20 @@ from statistics import fmean
 from rnowflow.errors import Failed
 from rnowflow.evaluation.episodes import Record, episode_record
 from rnowflow.evaluation.plan import EvalPlan
-from rnowflow.evaluation.results import MAX_LOST_SHARE, Evaluation, has_score, keyed, summarise, without_score
+from rnowflow.evaluation.results import (
+    MAX_LOST_SHARE,
+    Evaluation,
+    has_score,
+    keyed_entries,
+    summarise,
+    without_score,
+)
 from rnowflow.evaluation.scoring import eval_metadata, evaluate, has_rewards
 from rnowflow.project.dataset import Dataset
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.rollouts.failures import FailureTally
-from rnowflow.rollouts.summaries import reverse_kl
-from rnowflow.runs.journal import key_of
+from rnowflow.rollouts.metrics import reverse_kl
+from rnowflow.runs.journal import content_hash
 from rnowflow.runtime import Workers
 from rnowflow.types import Entry, Episode
 from rnowflow.utils.tasks import gather
@@ -81,7 +88,7 @@ async def _mean_per_token(
     target_hashes: dict[str, str] = {}
     records: list[Record] = []
     errors: list[Episode] = []
-    remaining, tally, count, total, tokens = keyed(entries), FailureTally(), 0, 0.0, 0
+    remaining, tally, count, total, tokens = keyed_entries(entries), FailureTally(), 0, 0.0, 0
     while batch := dict(islice(remaining, _BATCH_ROWS)):
         groups = await gather(
             workers.episodes.group(entry, 1, "held out", temperature) for entry in batch.values()
@@ -126,4 +133,4 @@ async def _mean_per_token(
 def _hash_target_tokens(episodes: list[Episode]) -> str:
     """Hash the tokens that a loss is over. Two losses can be compared only if these are the same."""
     segments = (segment for episode in episodes for segment in episode.segments)
-    return key_of([segment.tokens[position] for segment in segments for position in segment.sampled])[:8]
+    return content_hash([segment.tokens[position] for segment in segments for position in segment.sampled])[:8]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from rnowflow.evaluation.episodes import write_episodes
-from rnowflow.evaluation.provenance import unlike, with_provenance
+from rnowflow.evaluation.provenance import incomparable_reasons, with_provenance
 from rnowflow.evaluation.results import Evaluation, Result, has_score, measures
 from rnowflow.runs.folder import RunFolder
 
@@ -42,7 +42,9 @@ def comparable_scores(run: RunFolder, steps: Iterable[int]) -> list[tuple[int, R
     if not scores:
         return []
     *earlier, (last_step, latest) = scores
-    return [(step, result) for step, result in earlier if not unlike(result, latest)] + [(last_step, latest)]
+    return [(step, result) for step, result in earlier if not incomparable_reasons(result, latest)] + [
+        (last_step, latest)
+    ]
 
 
 def tracked_scores(run: RunFolder) -> Iterator[tuple[int, dict[str, float]]]:

@@ -9,7 +9,8 @@ from rnowflow.evaluation import history
 from rnowflow.evaluation.results import Result
 from rnowflow.evaluation.saved import SavedEval
 from rnowflow.project.dataset import Dataset
-from rnowflow.project.load import Project, load_project
+from rnowflow.project.load import load_project
+from rnowflow.project.project import Project
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.sources import project_of
 from rnowflow.utils.home import eval_folder

@@ -10,8 +10,9 @@ from rnowflow.errors import Problems, Refused
 from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.saved import SavedEval
 from rnowflow.evaluation.scoring import has_rewards
-from rnowflow.project.load import Project, model_overrides
-from rnowflow.runs.journal import key_of
+from rnowflow.project.load import model_overrides
+from rnowflow.project.project import Project
+from rnowflow.runs.journal import content_hash
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def _load(project: Project, eval_config: Eval) -> PeriodicEval:
     # The run's own sampler serves the eval. A local engine is named only to replace any saved endpoint.
     overrides = [*model_overrides(project.models[0]), assignment("rollout", fallback_engine()), "evals=[]"]
     # An eval that was saved from this project keeps using it after the project's folder is renamed.
-    renamed = not saved.project_folder.is_dir() and saved.record["code"] == key_of(project.code)
+    renamed = not saved.project_folder.is_dir() and saved.record["code"] == content_hash(project.code)
     eval_project = saved.load_project(project.folder if renamed else None, overrides)
     eval_project = replace(eval_project, models=project.models[:1])
     if not (eval_project.supervised or has_rewards(eval_project, eval_project.train)):

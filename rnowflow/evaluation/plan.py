@@ -37,11 +37,11 @@ class EvalPlan:
         None leaves a k as it is. Giving a temperature also switches that k on, unless `wanted` switches it off.
         """
         overrides = {k: temperature for k, temperature in given.items() if temperature is not None}
-        temperatures = {k: usual_temperature(k) for k in wanted if wanted[k]} | self.temperatures | overrides
+        temperatures = {k: default_temperature(k) for k in wanted if wanted[k]} | self.temperatures | overrides
         return {k: temperatures[k] for k in sorted(temperatures) if wanted.get(k) is not False}
 
 
-def usual_temperature(k: int) -> float:
+def default_temperature(k: int) -> float:
     """Return ReinforceNow's temperature for pass@1, 4 or 8. Any other k takes that of the next larger one."""
     larger = (temperature for known_k, temperature in _DEFAULT_TEMPERATURES.items() if k <= known_k)
     return next(larger, _DEFAULT_TEMPERATURES[8])

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.evaluation.plan import EvalPlan
-from rnowflow.evaluation.results import Result, keyed
+from rnowflow.evaluation.results import Result, keyed_entries
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.functions import Functions
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.registry import registry
-from rnowflow.runs.journal import key_of
+from rnowflow.runs.journal import content_hash
 from rnowflow.utils.credentials import is_secret
 from rnowflow.utils.redaction import redact
 
@@ -69,7 +69,9 @@ GRADING_ASPECTS = frozenset({"rewards", "passing"})
 """A difference in these aspects can be removed by scoring the stored replies again."""
 
 
-def provenance_of(project: Project, data: Dataset, plan: EvalPlan, started: float = math.inf) -> dict[str, Any]:
+def describe_provenance(
+    project: Project, data: Dataset, plan: EvalPlan, started: float = math.inf
+) -> dict[str, Any]:
     """Describe everything that determines a score of `project`'s model on `data`. Code and rows are hashed.
 
     A data file that was written after the eval `started` is the code's output, such as a cache, and is omitted.
@@ -78,10 +80,10 @@ def provenance_of(project: Project, data: Dataset, plan: EvalPlan, started: floa
     rollout, teacher = resolved["rollout"], project.teacher
     provenance: dict[str, Any] = {
         "base_model": project.models[0].identity,
-        "rows": key_of(sorted(key for key, _ in keyed(data))),
+        "rows": content_hash(sorted(key for key, _ in keyed_entries(data))),
         **{aspect: {} for aspect in _ASPECTS},
         "data_files": {},
-        "code": key_of(project.code),
+        "code": content_hash(project.code),
     }
     if project.supervised:
         return provenance
@@ -100,7 +102,7 @@ def provenance_of(project: Project, data: Dataset, plan: EvalPlan, started: floa
             **_hash_files(_existing_files(project.folder, ["requirements.txt"]), project.folder),
             **built_in,
             **_hash_variables(project.rewards, project.secrets),
-            **{key: key_of(redact(value)) for key, value in settings.items()},
+            **{key: content_hash(redact(value)) for key, value in settings.items()},
             **{f"rollout.{key}": rollout[key] for key in ("include_thinking", "reward_timeout")},
         },
         "passing": {"--pass-threshold": plan.threshold, "--answer-pattern": plan.answer_pattern},
@@ -124,11 +126,11 @@ def with_provenance(result: Result, code: str) -> Result:
     """Upgrade a result that was stored without provenance. Results with the same `code` had the same rewards."""
     if "provenance" in result:
         return result
-    rows = key_of(sorted(result["per_entry"]))
+    rows = content_hash(sorted(result["per_entry"]))
     return result | {"provenance": {"recorded": False, "rows": rows, "code": code}}
 
 
-def unlike(a: Result, b: Result) -> list[str]:
+def incomparable_reasons(a: Result, b: Result) -> list[str]:
     """Return the reasons why two results can't be compared as they are. The list is empty if they can."""
     return list(differences(a, b).values())
 
@@ -186,7 +188,10 @@ def _has_penalty(result: Result) -> bool:
 def _hash_code(functions: Functions) -> dict[str, str]:
     """Hash each module's syntax tree, so that comments and formatting don't count."""
     sources = functions.sources.values()
-    return {str(source.path.relative_to(functions.folder)): key_of(ast.unparse(source.tree)) for source in sources}
+    return {
+        str(source.path.relative_to(functions.folder)): content_hash(ast.unparse(source.tree))
+        for source in sources
+    }
 
 
 def _hash_files(paths: Iterable[Path], folder: Path) -> dict[str, str]:
@@ -218,7 +223,7 @@ def _hash_variables(functions: Functions, secrets: Mapping[str, str]) -> dict[st
     shell = {name: value for name, value in os.environ.items() if name.isupper() and not value.startswith("/")}
     variables = {**shell, **secrets}
     named = {name: variables[name] for name in sorted(_string_literals(functions) & variables.keys())}
-    return {f"${name}": key_of(redact(value)) for name, value in named.items() if not is_secret(name, value)}
+    return {f"${name}": content_hash(redact(value)) for name, value in named.items() if not is_secret(name, value)}
 
 
 def _hash_data_files(functions: Functions, started: float) -> dict[str, str]:
@@ -266,7 +271,7 @@ def _hash_plugin_rewards(names: Collection[str | None]) -> Mapping[str, str]:
             files = (
                 sorted(file.parent.rglob("*.py")) if file.name == "__init__.py" else _with_imported_siblings(file)
             )
-            hashes[f"the built-in reward {name}"] = key_of(list(map(_digest, files)))
+            hashes[f"the built-in reward {name}"] = content_hash(list(map(_digest, files)))
     return hashes
 
 

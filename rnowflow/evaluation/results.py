@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from rnowflow.evaluation.intervals import Interval, interval, is_rate, paired_interval
-from rnowflow.runs.journal import key_of
+from rnowflow.runs.journal import content_hash
 from rnowflow.types import Entry
 from rnowflow.utils.redaction import conceal, redact
 
@@ -29,11 +29,11 @@ class Evaluation:
     episodes: list[dict[str, Any]]
 
 
-def keyed(entries: Iterable[Entry]) -> Iterator[tuple[str, Entry]]:
+def keyed_entries(entries: Iterable[Entry]) -> Iterator[tuple[str, Entry]]:
     """Yield each entry with a unique key. It hashes the content, not the position, to pair rows across files."""
     seen: Counter[str] = Counter()
     for entry in entries:
-        content = key_of(conceal(asdict(replace(entry, index=0, line=0))))[:16]
+        content = content_hash(conceal(asdict(replace(entry, index=0, line=0))))[:16]
         seen[content] += 1
         yield (content if seen[content] == 1 else f"{content}-{seen[content]}"), entry
 

@@ -17,11 +17,12 @@ from rnowflow.evaluation.plan import EvalPlan
 from rnowflow.evaluation.provenance import with_provenance
 from rnowflow.evaluation.results import Evaluation, Result
 from rnowflow.project.dataset import Dataset
-from rnowflow.project.load import Project, load_project
+from rnowflow.project.load import load_project
+from rnowflow.project.project import Project
 from rnowflow.project.secrets import known_secrets
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import new_run_id
-from rnowflow.runs.journal import key_of
+from rnowflow.runs.journal import content_hash
 from rnowflow.runs.versioned import read_record
 from rnowflow.utils.home import eval_folder, home, known_evals
 from rnowflow.utils.redaction import conceal, is_redacted, redact, restore
@@ -69,7 +70,7 @@ class SavedEval:
             "created": datetime.now().astimezone().isoformat(timespec="seconds"),
             "project": str(path / _PROJECT if inline else project.folder),
             "inline": inline,
-            "code": key_of(project.code),
+            "code": content_hash(project.code),
             "plan": asdict(plan),
             "result": redact(evaluation.result),
         }
@@ -77,9 +78,7 @@ class SavedEval:
             if inline:
                 shutil.copytree(project.folder, folder / _PROJECT)
             atomic.write_text(folder / "config.yaml", to_yaml(redact(project.config_to_store(None))))
-            atomic.write_lines(
-                folder / "rows.jsonl", (json.dumps(conceal(row)) + "\n" for row in data.as_written())
-            )
+            atomic.write_lines(folder / "rows.jsonl", (json.dumps(conceal(row)) + "\n" for row in data.raw_rows()))
             if evaluation.episodes:
                 write_episodes(folder / _EPISODES, evaluation.episodes)
             atomic.write_text(folder / "eval.json", json.dumps(record, indent=1) + "\n")
@@ -95,7 +94,7 @@ class SavedEval:
         if "provenance" in result:
             return result
         reward, code = read_yaml(self.config_file).values.get("reward", {}), self.record["code"]
-        return with_provenance(result, key_of(code, reward) if reward.get("name") else code)
+        return with_provenance(result, content_hash(code, reward) if reward.get("name") else code)
 
     @property
     def project_folder(self) -> Path:
@@ -124,6 +123,6 @@ class SavedEval:
                 if is_redacted(text):
                     log.warning("Rows of %s held a secret that is no longer set, so they show its name.", self.id)
             project = load_project(folder, overrides, stored=self.config_file, data_file=rows)
-        if warn and key_of(project.code) != self.record["code"]:
+        if warn and content_hash(project.code) != self.record["code"]:
             log.warning("The rewards or the tools have changed since %s was saved.", self.id)
         return project

@@ -14,10 +14,10 @@ from rnowflow.errors import Failed
 from rnowflow.evaluation.episodes import Record, episode_record
 from rnowflow.evaluation.estimators import extract_answer, majority_at, pass_at
 from rnowflow.evaluation.plan import EvalPlan
-from rnowflow.evaluation.provenance import provenance_of
-from rnowflow.evaluation.results import MAX_LOST_SHARE, Evaluation, Result, keyed, summarise, without_score
+from rnowflow.evaluation.provenance import describe_provenance
+from rnowflow.evaluation.results import MAX_LOST_SHARE, Evaluation, Result, keyed_entries, summarise, without_score
 from rnowflow.project.dataset import Dataset
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.rollouts.failures import FailureTally
 from rnowflow.rollouts.rubric import Rubric
 from rnowflow.runtime.rollouts import make_rubric
@@ -51,7 +51,7 @@ async def evaluate(
 ) -> Evaluation:
     """Sample and score the rows that have rewards, for at most `seconds`. Call `advance` after each row."""
     global_rewards = [name] if (name := project.settings.config.reward.name) else []
-    entries = [(key, entry) for key, entry in keyed(data) if entry.rewards or global_rewards]
+    entries = [(key, entry) for key, entry in keyed_entries(data) if entry.rewards or global_rewards]
     if skipped := len(data) - len(entries):
         log.warning(
             "%d of the %d rows of %s name no rewards, so they are not scored.", skipped, len(data), data.file
@@ -87,7 +87,7 @@ async def evaluate(
     records = [record for position in sorted(records_by_entry) for record in records_by_entry[position]]
     rubric = make_rubric(project)
     penalties = rubric.penalties(record["rewards"] for record in records)
-    rubric.warn_of_guesses(penalties)
+    rubric.warn_about_inferred_penalties(penalties)
     records = decide_passes(records, rubric, penalties, plan.threshold)
     _warn_if_a_reward_blocks_every_pass(records, rubric, penalties, plan.threshold)
     result = score_records(records, plan) | eval_metadata(project, data, plan, len(entries), started)
@@ -136,7 +136,7 @@ def eval_metadata(project: Project, data: Dataset, plan: EvalPlan, planned: int,
     return {
         "planned_entries": planned,
         "also_trained_on": leaked,
-        "provenance": provenance_of(project, data, plan, started),
+        "provenance": describe_provenance(project, data, plan, started),
     }
 
 

@@ -87,13 +87,13 @@ def minibatches(batch: Batch, count: int) -> list[Batch]:
 
     They are consecutive slices, which keeps groups and their shared prefixes together.
     """
-    slices = shares(batch, count)
+    slices = split_evenly(batch, count)
     return [
         [replace(example, weight=example.weight * len(slices)) for example in minibatch] for minibatch in slices
     ]
 
 
-def shares(items: Sequence[Item], max_parts: int) -> list[Sequence[Item]]:
+def split_evenly(items: Sequence[Item], max_parts: int) -> list[Sequence[Item]]:
     """Split `items` into at most `max_parts` consecutive slices of about equal length, none of them empty."""
     count = min(max_parts, len(items))
     return [items[len(items) * index // count : len(items) * (index + 1) // count] for index in range(count)]

@@ -9,7 +9,7 @@ from torch.nn.functional import layer_norm
 
 from rnowflow.interfaces import Algorithm
 from rnowflow.learner.optimizer import Optimizer
-from rnowflow.learner.passes import Passes, lengths_of, segments_of
+from rnowflow.learner.passes import MicroBatchRunner, lengths_of, segments_of
 from rnowflow.modeling import Policy
 from rnowflow.types import Batch, Segment
 
@@ -34,7 +34,7 @@ class Critic:
         self.optimizer = Optimizer(
             [*adapter, self._weight, self._bias], learning_rate, max_grad_norm, policy.ranks
         )
-        self.runner = Passes(self._backbone, micro_batch_tokens, recompute=recompute)
+        self.runner = MicroBatchRunner(self._backbone, micro_batch_tokens, recompute=recompute)
 
     def values(self, segments: Sequence[Segment]) -> Tensor:
         """Predict the value before each sampled token, as (sampled tokens,).

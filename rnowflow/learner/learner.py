@@ -16,11 +16,11 @@ from rnowflow.learner.batch import minibatches
 from rnowflow.learner.critic import Critic, critic_metrics
 from rnowflow.learner.microbatches import MicroBatch
 from rnowflow.learner.optimizer import Optimizer
-from rnowflow.learner.passes import Passes, lengths_of, segments_of
+from rnowflow.learner.passes import MicroBatchRunner, lengths_of, segments_of
 from rnowflow.losses.objectives import kl_estimate
 from rnowflow.modeling import Policy, compute
 from rnowflow.types import Batch, Episode, LossInputs
-from rnowflow.utils.tasks import finishing
+from rnowflow.utils.tasks import run_to_completion
 
 if TYPE_CHECKING:
     from rnowflow.config.schema import Config
@@ -77,7 +77,7 @@ class Learner:
         self.between_steps = True
         """False from a step's first optimizer update to its last. The weights must not be saved in that time."""
         self._algorithm, self._temperature = algorithm, temperature
-        self._passes = Passes(policy, micro_batch_tokens, recompute=recompute)
+        self._runner = MicroBatchRunner(policy, micro_batch_tokens, recompute=recompute)
         self._optimizer = Optimizer(policy.adapter_weights().values(), learning_rate, max_grad_norm, policy.ranks)
         self._reference = policy.frozen_copy() if "reference" in algorithm.needs else None
         self._critic = None
@@ -102,10 +102,10 @@ class Learner:
         """Add the reference's log-probabilities and the critic's values, if the algorithm needs them."""
         segments, annotated = [episode.segments for episode in episodes], list(episodes)
         if self._reference:
-            rows = await self._passes.measure(
+            rows = await self._runner.measure(
                 segments, partial(self._reference.logprobs, temperature=self._temperature)
             )
-            await compute(self._reference.settle)
+            await compute(self._reference.reshard)
             annotated = [
                 replace(episode, reference_logprobs=row) for episode, row in zip(annotated, rows, strict=True)
             ]
@@ -119,7 +119,7 @@ class Learner:
 
         A cancellation either leaves the weights as they were, or takes effect after the whole step.
         """
-        metrics = await finishing(self._update(batch, lr_scale), unless=lambda: self.between_steps)
+        metrics = await run_to_completion(self._update(batch, lr_scale), unless=lambda: self.between_steps)
         self.between_steps = True
         return metrics
 
@@ -134,8 +134,8 @@ class Learner:
 
         trained_tokens = sum(lengths_of(self._contributing(batch)))
         if not trained_tokens:  # still run one episode, to report the gap between learner and sampler
-            all_stats.append(await self._run(self._passes, batch[:1], torch.no_grad()(self._accumulate)))
-        stats = _Stats.merge(await compute(self.policy.ranks.collect, _Stats.merge(all_stats)))
+            all_stats.append(await self._run(self._runner, batch[:1], torch.no_grad()(self._accumulate)))
+        stats = _Stats.merge(await compute(self.policy.ranks.all_gather, _Stats.merge(all_stats)))
         metrics = {
             "loss": math.fsum(stats.losses) / len(updates) if trained_tokens else 0.0,
             "grad_norm": fmean(grad_norms or [0.0]),
@@ -174,7 +174,7 @@ class Learner:
         """Record the log-probabilities before the first update, which later updates take their ratios against."""
         contributing = self._contributing(batch)
         logprobs_of = partial(self.policy.logprobs, temperature=self._temperature)
-        rows = await self._passes.measure((example.segments for example in contributing), logprobs_of)
+        rows = await self._runner.measure((example.segments for example in contributing), logprobs_of)
         old = {id(example): row for example, row in zip(contributing, rows, strict=True)}
         return [replace(example, old_logprobs=old.get(id(example))) for example in batch]
 
@@ -182,7 +182,7 @@ class Learner:
         self, minibatch: Batch, lr_scale: float, all_stats: list[_Stats], grad_norms: list[float]
     ) -> None:
         contributing = self._contributing(minibatch)
-        all_stats.append(await self._run(self._passes, contributing, self._accumulate, self._optimizer))
+        all_stats.append(await self._run(self._runner, contributing, self._accumulate, self._optimizer))
         if critic := self._critic:
             weight = 1 / sum(lengths_of(minibatch))
             token_weighted = [replace(example, weight=weight) for example in minibatch]
@@ -197,7 +197,7 @@ class Learner:
 
     async def _run(
         self,
-        runner: Passes,
+        runner: MicroBatchRunner,
         examples: Batch,
         accumulate: Callable[[_Stats, Batch], None],
         optimizer: Optimizer | None = None,

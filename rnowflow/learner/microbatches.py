@@ -66,7 +66,7 @@ def halve(micro_batch: MicroBatch, *, shared: bool) -> list[MicroBatch]:
     return [_as_micro_batch(half, shared=shared) for half in halves]
 
 
-def deal(batch: Batch, world_size: int, *, shared: bool) -> list[Batch]:
+def partition_by_rank(batch: Batch, world_size: int, *, shared: bool) -> list[Batch]:
     """Give each rank a contiguous part of the prefix tree, minimising the tokens of the largest part."""
     if world_size == 1:
         return [batch]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
-from rnowflow.modeling.ranks import ALONE, Ranks, is_sharded, local
+from rnowflow.modeling.ranks import SINGLE_RANK, Ranks, is_sharded, local
 
 log = logging.getLogger(__name__)
 
@@ -24,16 +24,20 @@ class Optimizer:
     """
 
     def __init__(
-        self, weights: Iterable[Tensor], learning_rate: float, max_grad_norm: float, ranks: Ranks = ALONE
+        self, weights: Iterable[Tensor], learning_rate: float, max_grad_norm: float, ranks: Ranks = SINGLE_RANK
     ) -> None:
         self.weights = list(weights)
         self.learning_rate, self._max_grad_norm, self._ranks = learning_rate, max_grad_norm, ranks
         self._shards = list(map(local, self.weights))
-        self._exact = [shard if shard.dtype == torch.float32 else shard.detach().float() for shard in self._shards]
-        self._copies = [
-            (shard, master) for shard, master in zip(self._shards, self._exact, strict=True) if shard is not master
+        self._masters = [
+            shard if shard.dtype == torch.float32 else shard.detach().float() for shard in self._shards
         ]
-        self._adam = torch.optim.AdamW(self._exact, lr=learning_rate, weight_decay=0.0, fused=True)
+        self._copies = [
+            (shard, master)
+            for shard, master in zip(self._shards, self._masters, strict=True)
+            if shard is not master
+        ]
+        self._adam = torch.optim.AdamW(self._masters, lr=learning_rate, weight_decay=0.0, fused=True)
 
     def zero_grad(self) -> None:
         self._adam.zero_grad()
@@ -42,7 +46,7 @@ class Optimizer:
         """Accumulate the loss's gradient. All memory is allocated first, so running out of it leaves no trace."""
         gradients = [
             (master, gradient.float().contiguous() if master.grad is None else gradient)
-            for master, gradient in zip(self._exact, self._gradients(loss), strict=True)
+            for master, gradient in zip(self._masters, self._gradients(loss), strict=True)
             if gradient is not None
         ]
         for master, gradient in gradients:
@@ -55,7 +59,7 @@ class Optimizer:
         if not math.isfinite(norm):
             log.warning("The gradient is not finite, so the update was skipped. Try a lower learning rate.")
             return norm
-        clip_grads_with_norm_(self._exact, self._max_grad_norm, torch.tensor(norm))
+        clip_grads_with_norm_(self._masters, self._max_grad_norm, torch.tensor(norm))
         self._adam.param_groups[0]["lr"] = lr_scale * self.learning_rate
         self._adam.step()
         for weight, master in self._copies:
@@ -65,11 +69,11 @@ class Optimizer:
     def save(self, file: Path, *, with_weights: bool = False) -> None:
         """Save Adam's state, and the master weights if `with_weights` is set or the model's files round them."""
         ranks, saved = self._ranks, self._adam.state_dict()
-        saved["weights"] = [master.detach() for master in self._exact] if with_weights or self._copies else []
+        saved["weights"] = [master.detach() for master in self._masters] if with_weights or self._copies else []
         if any(map(is_sharded, self.weights)):
             saved["sharded"] = list(map(is_sharded, self.weights))
             torch.save(saved, file.with_stem(f"{file.stem}-{ranks.rank + 1:05d}-of-{ranks.size:05d}"))
-        elif ranks.leads:
+        elif ranks.is_main:
             torch.save(saved, file)
 
     @torch.no_grad()
@@ -81,11 +85,11 @@ class Optimizer:
 
         def local_tensor(index: int, shards: list[Tensor]) -> Tensor:
             shards = shards if "sharded" in first and first["sharded"][index] else shards[:1]
-            return _rows_of(shards, self._ranks.local_rows(self.weights[index]), self._exact[index].device)
+            return _rows_of(shards, self._ranks.local_rows(self.weights[index]), self._masters[index].device)
 
         for index in range(len(first["weights"])):
-            self._exact[index].copy_(local_tensor(index, [part["weights"][index] for part in parts]))
-            self._shards[index].copy_(self._exact[index])
+            self._masters[index].copy_(local_tensor(index, [part["weights"][index] for part in parts]))
+            self._shards[index].copy_(self._masters[index])
         state = {
             index: {name: local_tensor(index, [part["state"][index][name] for part in parts]) for name in _MOMENTS}
             | {"step": saved["step"].clone()}
@@ -109,13 +113,13 @@ class Optimizer:
         """All-reduce the gradients that FSDP has not reduced, and return the global gradient norm."""
         sharded: list[Tensor] = []
         replicated: list[Tensor] = []
-        for weight, master in zip(self.weights, self._exact, strict=True):
+        for weight, master in zip(self.weights, self._masters, strict=True):
             if master.grad is None and self._ranks.size > 1:  # another rank may have a gradient for it
                 master.grad = torch.zeros_like(master)
             if master.grad is not None:
                 (sharded if is_sharded(weight) else replicated).append(master.grad)
         self._ranks.all_reduce_sum(replicated)
-        shard_norms = self._ranks.collect(get_total_norm(sharded).item()) if sharded else []
+        shard_norms = self._ranks.all_gather(get_total_norm(sharded).item()) if sharded else []
         return math.hypot(get_total_norm(replicated).item(), *shard_norms)
 
 

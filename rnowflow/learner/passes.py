@@ -39,7 +39,7 @@ class _OutOfMemory(NamedTuple):
     recomputed: float
 
 
-class Passes:
+class MicroBatchRunner:
     """Splits a batch into micro-batches and runs them, making them smaller whenever memory runs out."""
 
     def __init__(self, policy: Policy, micro_batch_tokens: int | None = None, *, recompute: bool = False) -> None:
@@ -52,7 +52,7 @@ class Passes:
     def split(self, batch: Batch) -> list[MicroBatch]:
         """Return this rank's micro-batches. All ranks get the same number, since a sharded pass needs them all."""
         ranks, shared, capacity = self._policy.ranks, self._policy.shares_prefixes, self._capacity
-        examples = microbatches.deal(batch, ranks.size, shared=shared)[ranks.rank]
+        examples = microbatches.partition_by_rank(batch, ranks.size, shared=shared)[ranks.rank]
         if self._micro_batch_tokens:
             limit = int(min(self._micro_batch_tokens, capacity.ceiling))
             micro_batches = microbatches.split(examples, limit, shared=shared)
@@ -61,7 +61,7 @@ class Passes:
             micro_batches = microbatches.join_pairs(halves, min(2 * capacity.target(), capacity.tokens()))
         else:
             micro_batches = microbatches.split(examples, capacity.limit(), shared=shared, target=capacity.target())
-        count = max(ranks.collect(len(micro_batches)))
+        count = max(ranks.all_gather(len(micro_batches)))
         return microbatches.pad_to_count(micro_batches, count, batch, shared=shared)
 
     async def attempt(self, batch: Batch, work: Work) -> bool:
@@ -94,7 +94,7 @@ class Passes:
 
         while not await self.attempt(batch, work):
             rows.clear()
-        rows_by_rank = await compute(self._policy.ranks.collect, rows)
+        rows_by_rank = await compute(self._policy.ranks.all_gather, rows)
         all_rows = {index: row for rank_rows in rows_by_rank for index, row in rank_rows.items()}
         return [all_rows[index] for index in range(len(batch))]
 
@@ -132,7 +132,7 @@ class Passes:
         except oom_sync.PeerOutOfMemory:
             pass
         gc.collect()
-        for failure in filter(None, self._policy.ranks.collect(oom)):
+        for failure in filter(None, self._policy.ranks.all_gather(oom)):
             self._shrink(failure)
         return False
 

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from rnowflow.interfaces import ChatFormat
 from rnowflow.learner.alignment import project_logprobs, token_boundaries
-from rnowflow.learner.readers import Reader
+from rnowflow.learner.scorers import TokenScorer
 from rnowflow.types import Episode, Message, Segment, ToolSchema
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class Teacher:
     """A distillation teacher. It scores the student's ids if both share a vocabulary, and otherwise their text."""
 
     def __init__(
-        self, scorer: Reader, chat: ChatFormat, student_vocabulary: int, student_chat: ChatFormat
+        self, scorer: TokenScorer, chat: ChatFormat, student_vocabulary: int, student_chat: ChatFormat
     ) -> None:
         self._scorer, self._chat, self._student_chat = scorer, chat, student_chat
         self._context, self._common_vocabulary = scorer.context, min(scorer.vocabulary_size, student_vocabulary)

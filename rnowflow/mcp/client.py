@@ -60,17 +60,17 @@ class McpServer:
         timeout: float = 60,
     ) -> Self:
         """Connect to a server and list its tools, within `timeout` seconds. With `connect`, it is in a sandbox."""
-        if problem := addresses.address_fault(address, secrets):
+        if problem := addresses.address_problem(address, secrets):
             raise Refused(*problem)
         register(secrets)
-        label = redact(addresses.label_of(address))
+        label = redact(addresses.address_label(address))
         keys: list[str] = []
         if address.strip().startswith(addresses.STDIO):
-            command, variables = addresses.command_of(address, secrets)
+            command, variables = addresses.resolve_command(address, secrets)
             register(variables)
             connector: Connector = partial(connect_stdio, command, folder, python, variables)
         else:
-            url = addresses.url_of(address, secrets)
+            url = addresses.resolve_url(address, secrets)
             if connect is None and urlsplit(url).hostname == "localhost":
                 cause = f"the MCP server {label} is on localhost, which means a sandbox, but there is none"
                 raise Refused(cause, "give the row a `docker` image, or write 127.0.0.1 for this machine")

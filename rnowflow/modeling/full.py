@@ -15,13 +15,13 @@ from rnowflow.errors import Refused
 from rnowflow.interfaces import ModelFamily
 from rnowflow.modeling.adapter import language_model
 from rnowflow.modeling.policy import layers_of
-from rnowflow.modeling.ranks import ALONE, Ranks, local
+from rnowflow.modeling.ranks import SINGLE_RANK, Ranks, local
 
 
 class FullWeights:
     """The trainable weights of full fine-tuning: the language model and its head. A vision tower stays frozen."""
 
-    def __init__(self, model: PreTrainedModel, family: ModelFamily, ranks: Ranks = ALONE) -> None:
+    def __init__(self, model: PreTrainedModel, family: ModelFamily, ranks: Ranks = SINGLE_RANK) -> None:
         if getattr(model, "hf_quantizer", None):
             cause = "this model's weights stay quantised, so they can't be trained in full"
             raise Refused(cause, "use a copy of the model in bfloat16, or model.tuning=lora")
@@ -39,15 +39,15 @@ class FullWeights:
         files: dict[str, str] = {}
         for start in range(0, len(layers), ranks.size):
             gathered = [
-                {name: ranks.assembled(local(tensor), tensor, writer) for name, tensor in layer.items()}
+                {name: ranks.gather_full(local(tensor), tensor, writer) for name, tensor in layer.items()}
                 for writer, layer in enumerate(layers[start : start + ranks.size])
             ]
             if ranks.rank < len(gathered):
                 file = f"model-{start + ranks.rank + 1:05d}-of-{len(layers):05d}.safetensors"
                 files |= dict.fromkeys(self._write(gathered[ranks.rank], folder / file), file)
             del gathered  # before the next layers are gathered
-        files = {name: file for written in ranks.collect(files) for name, file in written.items()}
-        if ranks.leads:
+        files = {name: file for written in ranks.all_gather(files) for name, file in written.items()}
+        if ranks.is_main:
             size = sum(tensor.numel() * tensor.itemsize for layer in layers for tensor in layer.values())
             index = {"metadata": {"total_size": size}, "weight_map": files}
             (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps(index, indent=2, sort_keys=True))

@@ -42,7 +42,7 @@ def check_gradients(policy: Policy) -> None:
             for module in _modules_to_check(layer):
                 hooks.enter_context(module.register_forward_pre_hook(check_module, with_kwargs=True))
         policy.states([_PROBE])
-    policy.settle()
+    policy.reshard()
 
 
 def _modules_to_check(layer: nn.Module) -> set[nn.Module]:

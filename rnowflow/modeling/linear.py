@@ -121,7 +121,10 @@ class _MixedLinear(torch.autograd.Function):
         grad = grad.contiguous()
         grad_low_rank = (grad @ lora_b).mul_(ctx.scale)
         grad_inputs = (grad_low_rank @ lora_a).addmm_(grad, weight) if ctx.needs_input_grad[0] else None
-        grad_a, grad_b = _wide_product(grad_low_rank.T, inputs), _wide_product(grad.T, low_rank).mul_(ctx.scale)
+        grad_a, grad_b = (
+            _float32_matmul(grad_low_rank.T, inputs),
+            _float32_matmul(grad.T, low_rank).mul_(ctx.scale),
+        )
         return grad_inputs, None, None, grad_a, grad_b, None
 
 
@@ -131,7 +134,7 @@ class _Float32Head(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight, inputs if weight.requires_grad else None)
-        return _wide_product(inputs, weight.T)
+        return _float32_matmul(inputs, weight.T)
 
     @staticmethod
     @once_differentiable
@@ -146,7 +149,7 @@ _mixed_linear: Callable[..., Tensor] = _MixedLinear.apply
 _float32_head: Callable[..., Tensor] = _Float32Head.apply
 
 
-def _wide_product(left: Tensor, right: Tensor) -> Tensor:
+def _float32_matmul(left: Tensor, right: Tensor) -> Tensor:
     """Multiply two bfloat16 matrices, and return the float32 accumulator without rounding it."""
     if not left.numel():
         return (left @ right).float()

@@ -23,7 +23,7 @@ from rnowflow.modeling.cuda.norms import fuse_norms
 from rnowflow.modeling.device import prepare_gpu
 from rnowflow.modeling.head import streamed_logprobs, token_logprobs, token_logprobs_and_entropy
 from rnowflow.modeling.linear import factors_of, fuse_linear_layers, has_tensor_cores
-from rnowflow.modeling.ranks import ALONE, Ranks
+from rnowflow.modeling.ranks import SINGLE_RANK, Ranks
 from rnowflow.modeling.sharing import enable_sharing
 from rnowflow.modeling.tree import PrefixTree
 from rnowflow.types import Segment
@@ -43,7 +43,7 @@ class Policy:
     """Whether the model is sharded over the ranks, so that all of them must take part in every pass."""
 
     def __init__(
-        self, model: PreTrainedModel, image_inputs: ImageInputs | None = None, ranks: Ranks = ALONE
+        self, model: PreTrainedModel, image_inputs: ImageInputs | None = None, ranks: Ranks = SINGLE_RANK
     ) -> None:
         self.model, self.ranks = model.eval(), ranks
         self.device = model.device
@@ -87,7 +87,7 @@ class Policy:
         """Return the trainable weights by name. In full fine-tuning, those are all of the language model's."""
         return dict(self._trained)
 
-    def settle(self) -> None:
+    def reshard(self) -> None:
         """Put the model's weights back in their stored form, before they are saved or loaded.
 
         This does nothing unless the policy is sharded.

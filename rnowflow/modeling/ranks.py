@@ -48,10 +48,10 @@ class Ranks:
         return cls(rank, size)
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def collect(self, value: Value) -> list[Value]:
+    def all_gather(self, value: Value) -> list[Value]:
         """Return every rank's value, in rank order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
@@ -73,7 +73,7 @@ class Ranks:
         rows = math.ceil(len(tensor) / self.size)
         return slice(self.rank * rows, (self.rank + 1) * rows)
 
-    def assembled(self, shard: Tensor, like: Any, receiver: int = 0) -> Tensor:
+    def gather_full(self, shard: Tensor, like: Any, receiver: int = 0) -> Tensor:
         """Gather the shards of a tensor that is sharded as `like` is. Only `receiver` gets it, in host memory."""
         if is_sharded(like):
             layout = {"shape": like.shape, "stride": like.stride()}
@@ -83,7 +83,7 @@ class Ranks:
         return shard.detach().cpu() if self.rank == receiver else torch.empty(0)
 
 
-ALONE = Ranks()
+SINGLE_RANK = Ranks()
 
 
 def is_sharded(tensor: Tensor) -> bool:

@@ -38,7 +38,7 @@ class ShardedPolicy(Policy):
 
         In full fine-tuning, `load_again` loads a second copy of the model. With an adapter it is None.
         """
-        shard(model, ranks, device, keeps_trained=load_again is None)
+        shard(model, ranks, device, replicate_trainable=load_again is None)
         oom_sync.guard(model)
         self._sharded: Any = model
         self._load_again = load_again
@@ -54,7 +54,7 @@ class ShardedPolicy(Policy):
         }
         return frozen
 
-    def settle(self) -> None:
+    def reshard(self) -> None:
         self._sharded.reshard()
         if self._load_again is None:
             self._attach_adapter()
@@ -67,7 +67,7 @@ class ShardedPolicy(Policy):
             return super().states(segments)
         # Each segment takes a forward pass that needs all ranks, so a rank with fewer segments runs dummy passes.
         oom_sync.check_peers()
-        missing = max(self.ranks.collect(len(segments))) - len(segments)
+        missing = max(self.ranks.all_gather(len(segments))) - len(segments)
         dummies = [self._hidden(input_ids=self._as_batch([0]))[:0] for _ in range(missing)]
         return torch.cat([*dummies, super().states(segments)])
 
@@ -78,10 +78,10 @@ class ShardedPolicy(Policy):
 
 
 @torch.no_grad()
-def shard(model: PreTrainedModel, ranks: Ranks, device: torch.device, *, keeps_trained: bool) -> None:
+def shard(model: PreTrainedModel, ranks: Ranks, device: torch.device, *, replicate_trainable: bool) -> None:
     """Shard the model on the meta device, then fill this rank's shards one tensor at a time.
 
-    With `keeps_trained`, the trainable weights are replicated instead of sharded.
+    With `replicate_trainable`, the trainable weights are replicated instead of sharded.
     """
     readers = {name: reader_of(tensor) for name, tensor in _tensors(model).items()}
     replace_parameters(model, lambda weight: torch.empty(weight.shape, dtype=weight.dtype, device="meta"))
@@ -90,7 +90,7 @@ def shard(model: PreTrainedModel, ranks: Ranks, device: torch.device, *, keeps_t
     replicated = {
         weight
         for weight in model.parameters()
-        if weight.dtype != dtype or (keeps_trained and weight.requires_grad)
+        if weight.dtype != dtype or (replicate_trainable and weight.requires_grad)
     }
     mesh = init_device_mesh(device.type, (ranks.size,))
     precision = MixedPrecisionPolicy(reduce_dtype=torch.float32)

@@ -18,7 +18,7 @@ from rnowflow.config.schema import SUPERVISED
 from rnowflow.errors import Problems
 from rnowflow.project.entries import EntryRules, is_taught, to_entry
 from rnowflow.project.rows import Row, read_rows
-from rnowflow.runs.atomic import naming
+from rnowflow.runs.atomic import path_in_errors
 from rnowflow.sdk import text_of
 from rnowflow.types import Entry, Message
 from rnowflow.utils.seeds import derive_seed
@@ -100,7 +100,7 @@ class Dataset:
     def __iter__(self) -> Iterator[Entry]:
         return (self[position] for position in range(len(self)))
 
-    def as_written(self) -> Iterator[Any]:
+    def raw_rows(self) -> Iterator[Any]:
         """Yield each row's JSON value, without normalisation."""
         return (json.loads(self._spool[index]) for index in self._indices)
 
@@ -150,11 +150,11 @@ class _Spool:
         weakref.finalize(self, self._file.raw.close)  # without a flush, which fails again on a full disk
 
     def append(self, record: bytes) -> None:
-        with naming(tempfile.gettempdir()):
+        with path_in_errors(tempfile.gettempdir()):
             self._offsets.append(self._offsets[-1] + self._file.write(record))
 
     def __getitem__(self, index: int) -> bytes:
-        with naming(tempfile.gettempdir()):
+        with path_in_errors(tempfile.gettempdir()):
             self._file.flush()
         start, end = self._offsets[index : index + 2]
         return os.pread(self._file.fileno(), end - start, start)

@@ -131,7 +131,7 @@ def check_reward_names(composed: Composed, rewards: Functions, problems: Problem
                 )
 
 
-def names_as_written(folder: Path, kind: str) -> list[str]:
+def declared_names(folder: Path, kind: str) -> list[str]:
     """Return the names of the project's rewards or tools from their source, without importing it."""
     source = read_with_imports(folder, f"{kind}s").get(f"{kind}s")
     return list(_declared_functions(source, kind)) if source else []

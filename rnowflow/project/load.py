@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from rnowflow.config.addresses import address_fault, sandbox_port
+from rnowflow.config.addresses import address_problem, sandbox_port
 from rnowflow.config.compose import Composed, compose
 from rnowflow.config.limits import mcp_addresses
 from rnowflow.config.overrides import assignment
@@ -17,7 +17,7 @@ from rnowflow.project.dataset import Dataset
 from rnowflow.project.entries import EntryRules
 from rnowflow.project.functions import Functions, check_reward_names, load_functions
 from rnowflow.project.models import resolve_models
-from rnowflow.project.project import Project as Project
+from rnowflow.project.project import Project
 from rnowflow.project.secrets import load_secrets
 from rnowflow.project.splits import find_leaked_lines
 from rnowflow.registry import registry
@@ -92,7 +92,7 @@ def load_project(
         fix = "`rnowflow eval` saves one and prints its id; evals saved at ReinforceNow are not on this machine"
         problems.add(f"evals: there is no saved eval {name!r}", fix, *composed.origin("evals"))
     for address in mcp_addresses(composed):
-        if fault := address_fault(address, secrets):
+        if fault := address_problem(address, secrets):
             problems.add(*fault, *composed.origin("rollout.mcp_url"))
     rules = _entry_rules(folder, composed, dataset_type, rewards, tools)
     train = held_out = None

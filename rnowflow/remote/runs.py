@@ -118,7 +118,7 @@ class RemoteRun:
         """Run `download` with `options` on the cluster. If that succeeds, fetch the model into `output`."""
         if (answer := self.client.call("pack", self.id, *options)).status:
             return answer
-        with atomic.filling(output) as folder, tempfile.TemporaryFile(dir=folder) as archive:
+        with atomic.fill_folder(output) as folder, tempfile.TemporaryFile(dir=folder) as archive:
             try:
                 self.client.fetch(answer.node, answer.file, archive)
             finally:
@@ -185,7 +185,7 @@ def status_from_job(run_id: str, job: JobInfo) -> dict[str, Any]:
 
 
 def _zip_project(project: Path, archive: IO[bytes]) -> None:
-    from rnowflow.project.travel import belongs_to_project
+    from rnowflow.project.transfer import belongs_to_project
     from rnowflow.runtime.ray.files import files_in
 
     files = list(files_in(project, lambda path: path == project / ".env" or belongs_to_project(path)))

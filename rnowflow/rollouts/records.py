@@ -13,7 +13,7 @@ def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[
     advantages_by_episode = {id(example.segments): example.advantages for example in batch}
     records = []
     for sample, episode in enumerate(group.episodes):
-        unredacted = storable(episode.messages)
+        unredacted = with_image_digests(episode.messages)
         messages = redact(unredacted)
         advantages = advantages_by_episode.get(id(episode.segments))
         records.append(
@@ -25,7 +25,7 @@ def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[
                 "prompt_messages": len(group.entry.messages) - (episode.prefill is not None),
                 "rewards": episode.scores,
                 "total": episode.reward if episode.error is None else None,
-                **outcome_of(episode),
+                **outcome_fields(episode),
                 "ended": episode.ended,
                 "calls": redact([vars(call) for call in episode.calls]),
                 **({"teacher_logprobs": episode.teacher_logprobs} if episode.teacher_logprobs else {}),
@@ -38,7 +38,7 @@ def rollout_records(group: Group, batch: Batch, *, held_out: bool) -> list[dict[
     return records
 
 
-def outcome_of(episode: Episode) -> dict[str, Any]:
+def outcome_fields(episode: Episode) -> dict[str, Any]:
     """Return a record's `passed`, the kind of its `failure`, and in `errors` the text of a failure or outage."""
     problem = episode.failure or episode.error
     return {
@@ -48,7 +48,7 @@ def outcome_of(episode: Episode) -> dict[str, Any]:
     }
 
 
-def storable(messages: Sequence[Message]) -> list[Message]:
+def with_image_digests(messages: Sequence[Message]) -> list[Message]:
     """Replace each image by its digest, since screenshots would take more room than the rest of a run."""
     return [
         message | {"content": list(map(_digest_if_image, content))}

@@ -72,7 +72,7 @@ class Rubric:
                 ambiguous.update(unmarked)
         return {name: self._criterion(name).is_penalty(observed[name]) for name in sorted(ambiguous)}
 
-    def warn_of_guesses(self, penalties: Mapping[str, bool]) -> None:
+    def warn_about_inferred_penalties(self, penalties: Mapping[str, bool]) -> None:
         """Warn about each reward that was classed as a penalty on the evidence of its scores alone."""
         for name, penalty in penalties.items():
             if penalty and self._criterion(name).penalty is None:

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 STAGING = ".partial"
-"""The subfolder in which `filling` stages its files. A kill leaves it behind, and the next call clears it."""
+"""The subfolder in which `fill_folder` stages its files. A kill leaves it behind, and the next call clears it."""
 
 
 def write_text(path: Path, text: str, mode: int = 0o666) -> None:
@@ -20,7 +20,7 @@ def write_lines(path: Path, lines: Iterable[str], mode: int = 0o666) -> None:
     try:
         partial.unlink(missing_ok=True)
         partial.touch(mode)
-        with naming(path):
+        with path_in_errors(path):
             with partial.open("w", encoding="utf-8") as file:
                 file.writelines(lines)
             sync(partial)
@@ -30,7 +30,7 @@ def write_lines(path: Path, lines: Iterable[str], mode: int = 0o666) -> None:
 
 
 @contextmanager
-def naming(path: str | Path) -> Iterator[None]:
+def path_in_errors(path: str | Path) -> Iterator[None]:
     """Add `path` to an OSError that names no file, such as that of a write to a full disk."""
     try:
         yield
@@ -52,7 +52,7 @@ def folder(path: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def filling(path: Path) -> Iterator[Path]:
+def fill_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder, whose files move into `path` if the block succeeds.
 
     Unlike `folder`, this keeps an existing `path` in place: it may be a mount point, or a shell's working folder.

@@ -19,7 +19,7 @@ from rnowflow import __version__
 from rnowflow.errors import Refused, closest
 from rnowflow.runs import atomic
 from rnowflow.runs.checkpoints import Checkpoints
-from rnowflow.runs.reading import Row, parse_object, read_object, read_rows
+from rnowflow.runs.jsonfiles import Row, parse_object, read_object, read_rows
 from rnowflow.runs.versioned import read_record
 from rnowflow.utils.home import home
 from rnowflow.utils.redaction import redact
@@ -198,7 +198,7 @@ class RunFolder:
         if lines := "".join(map(_json_line, rollouts)):
             atomic.write_text(self._rollouts_file(int(metrics["step"])), lines)
         row = {key: value if math.isfinite(value) else None for key, value in metrics.items()}
-        with atomic.naming(self._metrics_file):
+        with atomic.path_in_errors(self._metrics_file):
             with self._metrics_file.open("a", encoding="utf-8") as file:
                 file.write(_json_line(row))
             atomic.sync(self._metrics_file)

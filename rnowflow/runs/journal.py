@@ -18,7 +18,7 @@ from rnowflow.utils.textfiles import display_path
 _HEADER = b'{"rnowflow_journal": 1}\n'
 
 
-def key_of(*parts: Any) -> str:
+def content_hash(*parts: Any) -> str:
     """Return a stable hash of JSON values. Stored files contain it, so it must never change."""
     return sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:32]
 
@@ -81,7 +81,7 @@ class CachingEndpoint(Endpoint):
 
     async def respond(self, request: ChatRequest) -> Reply:
         fields = {name: value for name, value in asdict(request).items() if name != "time_limit"}
-        key = key_of(self.identity, fields)
+        key = content_hash(self.identity, fields)
         # A reply that was stored without its secret is requested again. Filling in its placeholders would let a
         # model obtain any secret by writing its placeholder.
         if key in self.journal and not is_redacted(json.dumps(stored := self.journal[key])):

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.errors import Refused
-from rnowflow.runs.reading import Record, parse_object
+from rnowflow.runs.jsonfiles import Record, parse_object
 from rnowflow.utils.textfiles import display_path
 
 

@@ -3,7 +3,7 @@
 from contextlib import AbstractAsyncContextManager
 from datetime import datetime
 
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.runtime.choice import announce_runtime, choose_runtime
 from rnowflow.runtime.fitting import fit_to_this_machine
 from rnowflow.runtime.workers import Workers
@@ -27,6 +27,6 @@ def start_workers(
         from rnowflow.runtime.ray.runtime import start_on_ray
 
         return start_on_ray(project, now)
-    from rnowflow.runtime.local import start_here
+    from rnowflow.runtime.local import start_local
 
-    return start_here(project, now, training=training, with_teacher=with_teacher)
+    return start_local(project, now, training=training, with_teacher=with_teacher)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rnowflow.interfaces import ChatFormat
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.runs.folder import is_run
 from rnowflow.runtime.choice import choose_runtime

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 
 from rnowflow.interfaces import Endpoint, RemoteEngine
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.rollouts.dialogue import EndpointGenerator
 from rnowflow.rollouts.groups import Rollouts
 from rnowflow.runtime.rollouts import start_environment

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from rnowflow.interfaces import ChatFormat
 from rnowflow.learner.learner import Learner
-from rnowflow.learner.passes import Passes
+from rnowflow.learner.passes import MicroBatchRunner
 from rnowflow.modeling import Policy, compute
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.full import FullWeights
@@ -44,9 +44,9 @@ class LocalLearnerWorker(LearnerWorker):
             algorithm = spec.settings.algorithm
             self._learner = Learner.for_config(policy, algorithm, self._config, supervised=spec.supervised)
         allocation = spec.settings.allocation
-        policy.settle()
+        policy.reshard()
         self._offloaded = OffloadedWeights(policy.model) if allocation and allocation.offloads else None
-        self._passes: Passes | None = None
+        self._runner: MicroBatchRunner | None = None
         self._offload()
 
     @property
@@ -66,8 +66,10 @@ class LocalLearnerWorker(LearnerWorker):
 
     async def logprobs(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
         await self._restore()
-        self._passes = self._passes or await compute(Passes, self.policy, self._config.trainer.micro_batch_tokens)
-        return await self._passes.measure(episodes, partial(self.policy.logprobs, temperature=1.0))
+        self._runner = self._runner or await compute(
+            MicroBatchRunner, self.policy, self._config.trainer.micro_batch_tokens
+        )
+        return await self._runner.measure(episodes, partial(self.policy.logprobs, temperature=1.0))
 
     async def snapshot(self) -> Mapping[str, Tensor]:
         """Return the trained weights, and offload the frozen ones if planned, since the samplers wake up next."""
@@ -78,10 +80,10 @@ class LocalLearnerWorker(LearnerWorker):
     async def save(self, folder: Path, *, with_optimizer: bool) -> None:
         """Write the weights without awaiting. A cancellation would leave a thread writing to a deleted folder."""
         assert self._weights is not None
-        self.policy.settle()
-        if self.policy.ranks.leads or isinstance(self._weights, FullWeights):
+        self.policy.reshard()
+        if self.policy.ranks.is_main or isinstance(self._weights, FullWeights):
             self._weights.save(folder)
-        if self.policy.ranks.leads:
+        if self.policy.ranks.is_main:
             self.chat.save(folder)
             self._source.stamp(folder)
         if with_optimizer:
@@ -103,7 +105,7 @@ class LocalLearnerWorker(LearnerWorker):
         return self._learner
 
     def _offload(self) -> None:
-        self.policy.settle()  # after a pass without gradients, FSDP still holds the whole embeddings and head
+        self.policy.reshard()  # after a pass without gradients, FSDP still holds the whole embeddings and head
         if self._offloaded:
             self._offloaded.offload()
 
@@ -114,13 +116,13 @@ class LocalLearnerWorker(LearnerWorker):
     def _snapshot(self) -> dict[str, Tensor]:
         ranks, weights = self.policy.ranks, self.policy.adapter_weights()
         if ranks.size > 1:
-            return {name: ranks.assembled(local(weight), weight) for name, weight in weights.items()}
+            return {name: ranks.gather_full(local(weight), weight) for name, weight in weights.items()}
         if self._config.rollout.max_staleness:  # the next update may begin before the sampler has taken them
             return {name: weight.detach().clone() for name, weight in weights.items()}
         return weights
 
     def _load(self, checkpoint: Path) -> None:
         assert self._weights is not None
-        self.policy.settle()
+        self.policy.reshard()
         self._weights.load(checkpoint)
         self._active_learner.load(checkpoint)

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from rnowflow.config.validate import Settings
 from rnowflow.errors import Refused
 from rnowflow.interfaces import ChatFormat, ChatOptions, Sampler, ServedModel, Sharing, StandaloneEngine
-from rnowflow.learner.readers import EngineReader, PolicyReader, Reader
+from rnowflow.learner.scorers import EngineScorer, PolicyScorer, TokenScorer
 from rnowflow.learner.teacher import Teacher
 from rnowflow.modeling import Policy
 from rnowflow.modeling.adapter import Adapter
@@ -20,7 +20,7 @@ from rnowflow.modeling.device import make_memory_returnable, usable_threads
 from rnowflow.modeling.frozen import load_frozen
 from rnowflow.modeling.placement import check_fit, choose_device, dtype_name
 from rnowflow.modeling.policy import context_limit, vocabulary_size
-from rnowflow.modeling.ranks import ALONE, Ranks
+from rnowflow.modeling.ranks import SINGLE_RANK, Ranks
 from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime.learner_worker import LocalLearnerWorker
 from rnowflow.runtime.spec import ModelSpec
@@ -38,7 +38,7 @@ class ModelLoader:
 
     spec: ModelSpec
     training: bool = True
-    ranks: Ranks = ALONE
+    ranks: Ranks = SINGLE_RANK
 
     @cached_property
     def chat(self) -> ChatFormat:
@@ -84,7 +84,7 @@ class ModelLoader:
                 chat = source.load_format(family, replace(options, reasoning_mode=mode))
         return Teacher(self._teacher_reader(source, sharing), chat, vocabulary_size(self.skeleton), self.chat)
 
-    def _teacher_reader(self, source: ModelSource, sharing: Sharing) -> Reader:
+    def _teacher_reader(self, source: ModelSource, sharing: Sharing) -> TokenScorer:
         config, engine = self._settings.config, self._settings.teacher_engine(alone=sharing == "alone")
         if engine is None:
             self._prepare_to_share_gpu()
@@ -93,13 +93,13 @@ class ModelLoader:
             Adapter.saved(model, source.adapter)
         if engine is None:
             policy = Policy(model.requires_grad_(False), self._settings.model.image_inputs)
-            return PolicyReader(policy, config.rollout.temperature, config.trainer.micro_batch_tokens)
+            return PolicyScorer(policy, config.rollout.temperature, config.trainer.micro_batch_tokens)
         # The teacher's tokenizer may take more tokens for the same text.
         context = min(filter(None, (2 * config.rollout.max_context_window, context_limit(model))))
         if (allocation := self._settings.allocation) and allocation.teacher:
             engine, context = engine.within(allocation.teacher), allocation.teacher_context
         served = replace(self._served_model(source, model, context, sharing), scores=True)
-        return EngineReader(engine.launch(served), context, vocabulary_size(model))
+        return EngineScorer(engine.launch(served), context, vocabulary_size(model))
 
     def _served_model(
         self, source: ModelSource, skeleton: PreTrainedModel, context: int, sharing: Sharing

@@ -11,7 +11,7 @@ from rnowflow.interfaces import ChatFormat, Sampler, Sharing, StandaloneEngine
 from rnowflow.modeling import compute
 from rnowflow.modeling.device import release_memory
 from rnowflow.modeling.policy import context_limit
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.rollouts.dialogue import TokenGenerator
@@ -52,7 +52,7 @@ class LocalWorkers(Workers):
 
 
 @asynccontextmanager
-async def start_here(
+async def start_local(
     project: Project, now: datetime, *, training: bool, with_teacher: bool = True
 ) -> AsyncIterator[LocalWorkers]:
     """Start the workers in this process, and stop them when the block ends."""
@@ -91,5 +91,5 @@ async def start_here(
             teacher=teacher,
             loader=loader,
         )
-        stack.push_async_callback(workers.withdraw)
+        stack.push_async_callback(workers.cancel_publishing)
         yield workers

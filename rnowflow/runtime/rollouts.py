@@ -9,7 +9,7 @@ from rnowflow.config.validate import part_settings
 from rnowflow.interfaces import ChatFormat
 from rnowflow.project.access import granted_secrets
 from rnowflow.project.agents import offers_tools, sandbox_images
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.registry import registry
 from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.rollouts.dialogue import Generator

@@ -8,7 +8,7 @@ from transformers import PreTrainedModel
 from rnowflow.config.validate import Settings
 from rnowflow.modeling.adapter import Adapter
 from rnowflow.modeling.full import FullWeights
-from rnowflow.modeling.ranks import ALONE, Ranks
+from rnowflow.modeling.ranks import SINGLE_RANK, Ranks
 from rnowflow.utils.seeds import derive_seed
 
 log = logging.getLogger(__name__)
@@ -17,7 +17,7 @@ TrainedWeights = Adapter | FullWeights | None
 
 
 def prepare_for_tuning(
-    model: PreTrainedModel, settings: Settings, saved: Path | None, *, training: bool, ranks: Ranks = ALONE
+    model: PreTrainedModel, settings: Settings, saved: Path | None, *, training: bool, ranks: Ranks = SINGLE_RANK
 ) -> TrainedWeights:
     """Change `model` in place, and return the object that saves and loads its trained weights.
 

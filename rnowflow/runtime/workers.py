@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self
 
 from rnowflow.interfaces import ChatFormat, Sampler, StandaloneEngine
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.dialogue import TokenGenerator
 from rnowflow.runtime.rollouts import make_demonstrations, start_environment
@@ -121,28 +121,28 @@ class Workers(ABC):
         done.add_done_callback(lambda _: done.cancelled() or done.exception())  # it may never be awaited
         return done
 
-    async def withdraw(self) -> None:
+    async def cancel_publishing(self) -> None:
         """Cancel the weight updates that have not reached the samplers yet."""
         pending, self._weight_updates = self._weight_updates, []
         await cancel_all(pending)
 
-    async def make_room(self) -> None:
+    async def sleep_samplers(self) -> None:
         """Let the samplers free their memory in synchronous training, where they idle until the next weights."""
         if self.sampler and not self.project.settings.config.rollout.max_staleness:
             await self.sampler.sleep()
 
     @asynccontextmanager
-    async def learners_turn(self, version: int) -> AsyncIterator[None]:
+    async def samplers_asleep(self, version: int) -> AsyncIterator[None]:
         """Put the samplers to sleep for the block, so that the learner has its memory between steps."""
         takes_turns = self.sampler is not None and not self.project.settings.config.rollout.max_staleness
-        await self.make_room()
+        await self.sleep_samplers()
         yield
         if takes_turns:
             await self.publish(version)
             await self.published()
 
     @asynccontextmanager
-    async def lent_to(self, project: Project) -> AsyncIterator[Self]:
+    async def with_project(self, project: Project) -> AsyncIterator[Self]:
         """Yield workers with this model and another project's tools, rewards and limits, run in this process."""
         settings, context = self.project.settings, project.settings.context(self.context_limit)
         chat = await self._chat_for(project)

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from rnowflow.config.addresses import label_of, sandbox_port
+from rnowflow.config.addresses import address_label, sandbox_port
 from rnowflow.config.schema import Rollout
 from rnowflow.errors import Problems, Refused, Unavailable, closest, suggest
 from rnowflow.project.dataset import Dataset
@@ -145,7 +145,9 @@ class Toolbox:
     async def _available(self, entry: Entry) -> dict[str, Tool]:
         tools = dict(self._common)
         for address, schemas in (await self._sandboxes.server_tools(entry) if self._sandboxes else {}).items():
-            _add_server_tools(tools, schemas, label_of(address), partial(self._call_server_in_sandbox, address))
+            _add_server_tools(
+                tools, schemas, address_label(address), partial(self._call_server_in_sandbox, address)
+            )
         return tools
 
     async def _run_function(

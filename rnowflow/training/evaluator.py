@@ -10,10 +10,10 @@ from rnowflow.evaluation.held_out import measure_held_out
 from rnowflow.evaluation.history import archive_scores, load_score, save_score, tracked_metrics
 from rnowflow.evaluation.periodic import PeriodicEval
 from rnowflow.evaluation.plan import EvalPlan
-from rnowflow.evaluation.provenance import provenance_of, unlike
+from rnowflow.evaluation.provenance import describe_provenance, incomparable_reasons
 from rnowflow.evaluation.results import Evaluation, Result, caveat, has_score, measures
 from rnowflow.project.dataset import Dataset
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.tracking import Tracking
 from rnowflow.runtime import Workers
@@ -86,13 +86,15 @@ class Evaluator:
                     published = True
                 await self._measure_and_save(task, 0, f"{task.name or 'Held-out'}, before training")
         if published:
-            await self._workers.make_room()
+            await self._workers.sleep_samplers()
 
     def _archive_outdated(self, task: _EvalTask) -> None:
-        current = {"provenance": provenance_of(task.project, task.data, task.plan)}
+        current = {"provenance": describe_provenance(task.project, task.data, task.plan)}
         outdated = {}
         for step in self._run.evaluated_steps(task.name):
-            if (result := load_score(self._run, step, task.name)) and (reasons := unlike(result, current)):
+            if (result := load_score(self._run, step, task.name)) and (
+                reasons := incomparable_reasons(result, current)
+            ):
                 outdated[step] = "; ".join(reasons)
         if outdated:
             folder = archive_scores(self._run, outdated, task.name)
@@ -110,7 +112,7 @@ class Evaluator:
 
     async def _measure_and_save(self, task: _EvalTask, step: int, progress_label: str | None) -> Result | None:
         await self._workers.published()
-        async with self._workers.learners_turn(step) if task.project.supervised else nullcontext():
+        async with self._workers.samplers_asleep(step) if task.project.supervised else nullcontext():
             evaluation = await self._measure(task, progress_label)
         if evaluation is None:
             return None
@@ -123,7 +125,9 @@ class Evaluator:
 
     async def _measure(self, task: _EvalTask, progress_label: str | None) -> Evaluation | None:
         try:
-            async with self._workers.lent_to(task.project) if task.name else nullcontext(self._workers) as workers:
+            async with (
+                self._workers.with_project(task.project) if task.name else nullcontext(self._workers) as workers
+            ):
                 no_progress = nullcontext(lambda: None)
                 counting = (
                     self._display.counting(progress_label, len(task.data)) if progress_label else no_progress

@@ -62,8 +62,8 @@ class TrainingLoop:
         sampled = time.perf_counter()
 
         # Compute the advantages, and update the policy.
-        await workers.make_room()
-        groups = await annotated(groups, workers)
+        await workers.sleep_samplers()
+        groups = await annotate_groups(groups, workers)
         _seed_global_generators(seed)
         batch = make_batch(self.algorithm, accepted(self.algorithm, groups))
         lr_scale = self.rollback_lr_scale * self.schedule.lr_scale(self.progress)
@@ -83,7 +83,7 @@ class TrainingLoop:
         return metrics
 
 
-async def annotated(groups: list[Group], workers: Workers) -> list[Group]:
+async def annotate_groups(groups: list[Group], workers: Workers) -> list[Group]:
     """Add what the algorithm needs from other models: teacher and reference log-probabilities, critic values."""
     episodes = [episode for group in groups for episode in group.episodes if is_trainable(episode)]
     if workers.teacher:

@@ -6,14 +6,14 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.project.splits import task_key
+from rnowflow.rollouts.metrics import demonstration_metrics, rollout_metrics
 from rnowflow.rollouts.records import rollout_records
-from rnowflow.rollouts.summaries import demonstration_metrics, rollout_metrics
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runs.folder import RunFolder
+from rnowflow.training.run_tracking import RunTracking, tracks_rollouts
 from rnowflow.training.schedule import Schedule
-from rnowflow.training.tracked import RunTracking, tracks_rollouts
 from rnowflow.types import Batch, Group
 
 log = logging.getLogger(__name__)

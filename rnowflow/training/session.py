@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.doctor.diagnosis import Finding
-from rnowflow.doctor.watch import GuardTriggered, LiveMonitor
+from rnowflow.doctor.monitor import GuardTriggered, LiveMonitor
 from rnowflow.errors import Failed, LearnerLost, Refused
 from rnowflow.evaluation.periodic import PeriodicEval
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.runs import atomic
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runs.folder import RunFolder
@@ -28,14 +28,14 @@ from rnowflow.training.failure_guard import FailureGuard
 from rnowflow.training.guard_actions import GuardActions
 from rnowflow.training.loop import TrainingLoop
 from rnowflow.training.recorder import Display, Recorder
+from rnowflow.training.run_tracking import RunTracking
 from rnowflow.training.schedule import Schedule
 from rnowflow.training.spacing import CheckpointSpacing, estimate_save_seconds
 from rnowflow.training.stopping import Reason, Stopper
 from rnowflow.training.tool_guard import ToolGuard, sandbox_hints
-from rnowflow.training.tracked import RunTracking
 from rnowflow.utils.logs import logging_to
 from rnowflow.utils.redaction import redact
-from rnowflow.utils.tasks import finishing
+from rnowflow.utils.tasks import run_to_completion
 from rnowflow.utils.yamlfiles import to_yaml
 
 log = logging.getLogger(__name__)
@@ -167,7 +167,7 @@ class _Session:
             with suppress(LearnerLost):  # The replacement can die too, while it is being restored.
                 if learner_lost:
                     await self._workers.learner.recover()
-                    await finishing(self._return_to_checkpoint())
+                    await run_to_completion(self._return_to_checkpoint())
                 return await self._train()
             learner_lost = True
             self._checkpointer.forget_unsaved()
@@ -207,11 +207,11 @@ class _Session:
         self._checkpointer.forget_unsaved()
         self._actions.roll_back(finding, self._loop.progress.step, target_step)
         self._loop.rollback_lr_scale = self._actions.lr_scale
-        await finishing(self._return_to_checkpoint())
+        await run_to_completion(self._return_to_checkpoint())
         return True
 
     async def _return_to_checkpoint(self) -> None:
-        await self._workers.withdraw()
+        await self._workers.cancel_publishing()
         self._loop.progress = await _restore_latest(self._run, self._workers)
         self._checkpointer.reset(self._loop.progress)
         self._monitor.reload()
@@ -270,7 +270,7 @@ async def _restore_latest(run: RunFolder, workers: Workers) -> Progress:
     progress = checkpoint.progress if checkpoint else Progress()
     if checkpoint:
         log.info("Resuming after step %d.", progress.step)
-        await workers.make_room()  # An offloaded learner returns to its GPU to load the checkpoint.
+        await workers.sleep_samplers()  # An offloaded learner returns to its GPU to load the checkpoint.
         await workers.learner.load(checkpoint.path)
     run.rewind(progress.step)
     run.update_record(state="running", project=str(workers.project.folder))

@@ -32,7 +32,9 @@ async def for_each(items: Iterable[Item], work: Callable[[Item], Awaitable[None]
     await gather(worker() for _ in range(concurrency))
 
 
-async def finishing(coroutine: Coroutine[Any, Any, Result], unless: Callable[[], bool] = lambda: False) -> Result:
+async def run_to_completion(
+    coroutine: Coroutine[Any, Any, Result], unless: Callable[[], bool] = lambda: False
+) -> Result:
     """Run a coroutine that must not be left half done, and defer a cancellation to the caller's next await.
 
     If `unless()` is true when the cancellation arrives, the coroutine is cancelled immediately.

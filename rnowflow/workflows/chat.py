@@ -11,7 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.errors import Problems, Refused
-from rnowflow.project.load import DEMO, Project, load_project, load_settings
+from rnowflow.project.load import DEMO, load_project, load_settings
+from rnowflow.project.project import Project
 from rnowflow.project.rows import read_rows
 from rnowflow.rollouts.conversation import Conversation
 from rnowflow.rollouts.groups import Rollouts

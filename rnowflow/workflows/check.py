@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.training.schedule import Schedule
 

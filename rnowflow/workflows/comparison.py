@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rnowflow.errors import Refused
-from rnowflow.evaluation.comparison import on_equal_terms
+from rnowflow.evaluation.comparison import comparable_results
 from rnowflow.evaluation.lookup import find_score
 from rnowflow.evaluation.provenance import differences
 from rnowflow.evaluation.results import Difference, Result, compare, headline
@@ -59,7 +59,7 @@ def compare_scores(name_a: str, name_b: str) -> Comparison:
     if stored_a.label == stored_b.label:
         cause = f"both name the same result: {stored_a.label}"
         raise Refused(cause, "score the latest weights first: rnowflow eval -m RUN")
-    a, b = on_equal_terms(stored_a, stored_b)
+    a, b = comparable_results(stored_a, stored_b)
     if not (measures := compare(a["per_entry"], b["per_entry"])):
         cause = f"{name_a} and {name_b} have no entry and measure in common"
         raise Refused(cause, "score both on the same rows: rnowflow eval --eval-id ID --model OTHER")

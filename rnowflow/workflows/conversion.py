@@ -12,13 +12,13 @@ from rnowflow.data.columns import Columns, normalize_name
 from rnowflow.data.convert import Converter, Target
 from rnowflow.data.sources import Source
 from rnowflow.errors import Problems, Refused, suggest
-from rnowflow.project.functions import names_as_written
+from rnowflow.project.functions import declared_names
 from rnowflow.project.secrets import load_secrets
 from rnowflow.runs import atomic
 from rnowflow.runs.sources import CONFIG_NAMES
 from rnowflow.utils.textfiles import display_path
 from rnowflow.utils.yamlfiles import read_yaml
-from rnowflow.workflows.templating import is_sample_data
+from rnowflow.workflows.templates import is_sample_data
 
 RowFilter = Callable[[int, int], bool]
 """Tells from a row's position and prompt key whether it belongs in a file."""
@@ -75,7 +75,7 @@ def resolve_target(
     reward = config["reward"] if isinstance(config.get("reward"), dict) else {"name": config.get("reward")}
     if rewards is None:
         needs_rewards = dataset_type == "rl" and not reward.get("name")
-        rewards = (names_as_written(folder, "reward") or None) if needs_rewards else []
+        rewards = (declared_names(folder, "reward") or None) if needs_rewards else []
     data = config["data"] if isinstance(config.get("data"), dict) else {}
     ignores_eval_file = data.get("val_split") or data.get("eval_file") is False
     return Target(

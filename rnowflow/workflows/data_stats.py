@@ -9,7 +9,7 @@ from typing import Self
 from rnowflow.interfaces import ChatFormat
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.images import inline_images
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.project.splits import task_key
 from rnowflow.rollouts.demonstrations import Demonstrations
 from rnowflow.runtime.rollouts import make_demonstrations

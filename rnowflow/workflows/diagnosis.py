@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.doctor import diagnosis
-from rnowflow.doctor.reading import open_chart
-from rnowflow.doctor.report import MARK, report_page
+from rnowflow.doctor.charts import open_chart
+from rnowflow.doctor.report import REPORT_MARKER, report_page
 from rnowflow.errors import Refused
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import LAST
@@ -53,7 +53,7 @@ def diagnose(run: str | os.PathLike[str] = LAST) -> RunDiagnosis:
 
 def write_report(runs: Sequence[str], output: Path) -> None:
     """Write one HTML page about these runs. An earlier report is replaced, and any other file is kept."""
-    if output.exists() and not (output.is_file() and MARK.encode() in output.read_bytes()[:300]):
+    if output.exists() and not (output.is_file() and REPORT_MARKER.encode() in output.read_bytes()[:300]):
         raise Refused("the output exists, and is not a report", "choose another --output", display_path(output))
     page = report_page(list(map(open_chart, runs)))
     output.parent.mkdir(parents=True, exist_ok=True)

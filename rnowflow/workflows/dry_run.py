@@ -13,13 +13,13 @@ from rnowflow.errors import Unavailable
 from rnowflow.interfaces import RemoteEngine
 from rnowflow.learner.batch import accepted, make_batch
 from rnowflow.losses.failures import with_failure_totals
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
+from rnowflow.rollouts.metrics import demonstration_metrics, rollout_metrics
 from rnowflow.rollouts.scorer import RewardResult
-from rnowflow.rollouts.summaries import demonstration_metrics, rollout_metrics
 from rnowflow.runs.checkpoints import Progress
 from rnowflow.runtime import Workers, start_workers
 from rnowflow.sdk import get_response
-from rnowflow.training.loop import annotated
+from rnowflow.training.loop import annotate_groups
 from rnowflow.training.schedule import Schedule
 from rnowflow.types import Entry, Episode, Group
 from rnowflow.utils.tasks import gather
@@ -162,8 +162,8 @@ async def _timed_step(project: Project, schedule: Schedule, workers: Workers) ->
         groups += sampled
 
     started = time.perf_counter()
-    await workers.make_room()
-    batch = make_batch(algorithm, accepted(algorithm, await annotated(timed_groups, workers)))
+    await workers.sleep_samplers()
+    batch = make_batch(algorithm, accepted(algorithm, await annotate_groups(timed_groups, workers)))
     # With advantages of 1 no episode is skipped, which is what a run that learns has to pay for.
     await workers.learner.update([replace(item, advantages=[1.0] * len(item.advantages)) for item in batch], 0, 0)
     return groups, sampling_seconds + time.perf_counter() - started

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from rnowflow.config.groups import fallback_engine
 from rnowflow.errors import Refused
-from rnowflow.evaluation.plan import EvalPlan, usual_temperature
+from rnowflow.evaluation.plan import EvalPlan, default_temperature
 from rnowflow.evaluation.results import Evaluation, Result, has_score
 from rnowflow.evaluation.saved import SavedEval
 from rnowflow.evaluation.scoring import evaluate, has_rewards
 from rnowflow.interfaces import RemoteEngine
 from rnowflow.project.dataset import Dataset
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.runs.meter import UsageMeter
 from rnowflow.runtime.inference import start_rollouts
 from rnowflow.workflows import loading
@@ -26,7 +26,7 @@ from rnowflow.workflows.progress import TextDisplay
 
 log = logging.getLogger(__name__)
 
-_DEFAULT_PLAN = EvalPlan({1: usual_temperature(1)})
+_DEFAULT_PLAN = EvalPlan({1: default_temperature(1)})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -42,7 +42,7 @@ def export_model(
     if dtype and not merge:
         raise Refused("--dtype is for a merged model; an adapter is always float32", "add --merge, or remove it")
     settings = load_settings(project_of(run), [], run.config_file)
-    with atomic.filling(output) as folder:
+    with atomic.fill_folder(output) as folder:
         step = _copy_weights(run, step, folder)
         search_folders = [Path(), run.path, project_of(run)]
         adapter = read_adapter(folder)

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from rnowflow.errors import Failed, Refused
-from rnowflow.evaluation.results import keyed
-from rnowflow.project.load import Project
+from rnowflow.evaluation.results import keyed_entries
+from rnowflow.project.project import Project
 from rnowflow.rollouts.failures import FailureTally
 from rnowflow.runs import atomic
-from rnowflow.runs.journal import CachingEndpoint, Journal, key_of, open_journal
+from rnowflow.runs.journal import CachingEndpoint, Journal, content_hash, open_journal
 from rnowflow.runtime.inference import start_rollouts
 from rnowflow.runtime.rollouts import make_rubric
 from rnowflow.types import Entry, Episode
@@ -100,14 +100,16 @@ class _Generation:
     def __init__(self, project: Project, journal: Journal, rollouts: int) -> None:
         self._project, self._journal, self._attempts_per_entry = project, journal, rollouts
         resolved = project.settings.resolved()
-        self._teacher_key = key_of(project.model.path, [resolved["rollout"].get(key) for key in _ENDPOINT_KEYS])
+        self._teacher_key = content_hash(
+            project.model.path, [resolved["rollout"].get(key) for key in _ENDPOINT_KEYS]
+        )
         settings = [resolved["rollout"][key] for key in _EPISODE_KEYS]
         # Optional settings stay out of the key while unset, so that a journal written without them stays valid.
         settings += filter(None, [resolved["rollout"]["thinking_tokens"]])
         reward = {
             key: value for key, value in resolved["reward"].items() if value or key not in _OPTIONAL_REWARD_KEYS
         }
-        self._settings_key = key_of(self._teacher_key, project.code, settings, reward, resolved["seed"])
+        self._settings_key = content_hash(self._teacher_key, project.code, settings, reward, resolved["seed"])
         self._failures, self._any_scored, self._consecutive_unscored = FailureTally(), False, 0
         self._failed_keys: set[str] = set()
 
@@ -136,7 +138,7 @@ class _Generation:
         rubric, journal = make_rubric(self._project), self._journal
         keys = (self._key(label) for _, labels in self._attempts() for label in labels)
         penalties = rubric.penalties(journal[key]["scores"] for key in keys if key in journal)
-        rubric.warn_of_guesses(penalties)
+        rubric.warn_about_inferred_penalties(penalties)
         for _, labels in self._attempts():
             seen = set()
             for key in map(self._key, labels):
@@ -179,7 +181,7 @@ class _Generation:
 
         A label depends on the entry's content and not on its position, so rows may be added and removed.
         """
-        for key, entry in keyed(self._project.train):
+        for key, entry in keyed_entries(self._project.train):
             yield entry, [f"generate {key} {attempt}" for attempt in range(self._attempts_per_entry)]
 
     def _missing(self) -> Iterator[tuple[Entry, str]]:
@@ -187,7 +189,7 @@ class _Generation:
             yield from ((entry, label) for label in labels if self._key(label) not in self._journal)
 
     def _key(self, label: str) -> str:
-        return key_of(self._settings_key, label)
+        return content_hash(self._settings_key, label)
 
 
 def _sft_row(entry: Entry, episode: Episode) -> dict[str, Any]:
@@ -204,7 +206,7 @@ def _sft_row(entry: Entry, episode: Episode) -> dict[str, Any]:
 
 def _content_key(row: dict[str, Any]) -> str:
     """Hash a row's messages without the ids of their tool calls, which an endpoint makes afresh each time."""
-    return key_of(
+    return content_hash(
         [
             (
                 message.get("content"),

@@ -7,7 +7,7 @@ from pathlib import Path
 from rnowflow.errors import Refused
 from rnowflow.runs.sources import CONFIG_NAMES
 from rnowflow.utils.textfiles import display_path
-from rnowflow.workflows.templating import project_files
+from rnowflow.workflows.templates import project_files
 
 log = logging.getLogger(__name__)
 

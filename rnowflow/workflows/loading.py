@@ -7,7 +7,8 @@ from rnowflow.config.groups import endpoint_engine
 from rnowflow.config.overrides import assignment, model_override
 from rnowflow.config.schema import SUPERVISED
 from rnowflow.errors import Refused
-from rnowflow.project.load import DEMO, Project, load_project, load_settings, project_or_demo
+from rnowflow.project.load import DEMO, load_project, load_settings, project_or_demo
+from rnowflow.project.project import Project
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.sources import project_of
 from rnowflow.utils.yamlfiles import read_yaml
@@ -32,7 +33,7 @@ def load_with_model(
     by_row = stored is not None and "split" not in RunFolder(stored.parent).record()
     project = load_project(folder, arguments, stored=stored, data_file=file, prompts=prompts, split_by_row=by_row)
     notices = project.settings.notices
-    irrelevant = [*notices.idle_in_training, *(notices.dropped if stored else ())]
+    irrelevant = [*notices.ignored_in_training, *(notices.dropped if stored else ())]
     for notice in project.notices:
         if notice not in irrelevant:
             log.warning("%s", notice)

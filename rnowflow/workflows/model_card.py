@@ -7,7 +7,7 @@ from pathlib import Path
 
 from rnowflow.config.schema import Config
 from rnowflow.evaluation.history import load_score
-from rnowflow.evaluation.provenance import unlike
+from rnowflow.evaluation.provenance import incomparable_reasons
 from rnowflow.evaluation.results import caveat, has_score, measures
 from rnowflow.runs.folder import INLINE_NAME, RunFolder
 from rnowflow.utils.yamlfiles import to_yaml
@@ -70,7 +70,7 @@ def _results(run: RunFolder, step: int) -> str:
     columns, notes = {"After": after}, []
     if before and not has_score(before):
         notes.append(f"The eval before training has {caveat(before)}, after an outage.")
-    elif before and (reasons := unlike(before, after)):
+    elif before and (reasons := incomparable_reasons(before, after)):
         summaries = "; ".join(reason.partition(" (")[0] for reason in reasons)  # the details may name a host
         notes.append(f"The score before training is not shown, since {summaries}.")
     elif before:

@@ -8,11 +8,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-from rnowflow.config.engines import on_rented_gpus
+from rnowflow.config.engines import assuming_gpus
 from rnowflow.config.groups import config_groups
 from rnowflow.errors import Problem, Refused
 from rnowflow.interfaces import GIB, RemoteEngine
-from rnowflow.project.load import DEMO, Project, load_project, project_or_demo
+from rnowflow.project.load import DEMO, load_project, project_or_demo
+from rnowflow.project.project import Project
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime.fitting import planner_for
@@ -53,7 +54,7 @@ def plan_project(
 ) -> PlanReport:
     """Plan a run on `gpus`, such as "8x80". The default is this machine's GPUs."""
     hardware = Gpus.parse(gpus, host_gib) if gpus is not None else _local_gpus(host_gib)
-    with on_rented_gpus(gpus is not None):
+    with assuming_gpus(gpus is not None):
         planner = _planner_with_tokenizer(_load(folder, overrides))
         plan = planner.plan(hardware)
         if plan.fits:
@@ -66,7 +67,7 @@ def plan_presets(
 ) -> list[PresetPlans]:
     """Plan every preset on each of `gpus`. The rows' lengths are estimated, so no tokenizer is downloaded."""
     hardware = [Gpus.parse(text, host_gib) for text in gpus] or [_local_gpus(host_gib)]
-    with on_rented_gpus(bool(gpus)):
+    with assuming_gpus(bool(gpus)):
         project = _load(folder, overrides)
         return [_plan_preset(project, preset, hardware) for preset in config_groups()["model"]]
 

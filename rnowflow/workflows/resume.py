@@ -8,7 +8,8 @@ from pathlib import Path
 from rnowflow.config.overrides import COMMAND_LINE, assignment, sets_key
 from rnowflow.errors import Refused
 from rnowflow.evaluation.results import has_score
-from rnowflow.project.load import Project, load_project, load_settings
+from rnowflow.project.load import load_project, load_settings
+from rnowflow.project.project import Project
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.meter import UsageMeter
 from rnowflow.runs.sources import ModelSource, find_base, new_run_command, project_of

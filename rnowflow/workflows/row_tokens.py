@@ -9,7 +9,7 @@ from rnowflow.errors import Refused
 from rnowflow.interfaces import ChatFormat
 from rnowflow.project.dataset import Dataset
 from rnowflow.project.images import inline_images
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.rollouts.dialogue import split_prefill
 from rnowflow.runtime.rollouts import make_demonstrations
 from rnowflow.types import Entry, Segment

@@ -13,7 +13,8 @@ from rnowflow.evaluation.history import load_score
 from rnowflow.evaluation.provenance import differences
 from rnowflow.evaluation.results import Result, has_score, headline
 from rnowflow.interfaces import RunInfo
-from rnowflow.project.load import DEMO, Project, load_settings
+from rnowflow.project.load import DEMO, load_settings
+from rnowflow.project.project import Project
 from rnowflow.runs.folder import LAST, RunFolder, ensure_vacant, is_run, new_run_id, run_folder_for
 from rnowflow.runs.tracking import State, Tracking
 from rnowflow.utils.home import home

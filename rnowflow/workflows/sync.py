@@ -9,7 +9,7 @@ from rnowflow.project.load import load_settings
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.sources import project_of
-from rnowflow.training.tracked import RunTracking
+from rnowflow.training.run_tracking import RunTracking
 from rnowflow.utils.redaction import is_redacted, redact
 from rnowflow.utils.textfiles import display_path
 from rnowflow.utils.yamlfiles import read_yaml, to_yaml

@@ -10,7 +10,8 @@ from typing import Any
 from rnowflow.errors import Failed
 from rnowflow.evaluation.periodic import load_periodic
 from rnowflow.interfaces import RemoteEngine, Tracker
-from rnowflow.project.load import DEMO, Project
+from rnowflow.project.load import DEMO
+from rnowflow.project.project import Project
 from rnowflow.runs.folder import RunFolder, ensure_vacant, is_run, new_run_id, run_folder_for
 from rnowflow.training.stopping import Reason
 from rnowflow.utils.redaction import redact

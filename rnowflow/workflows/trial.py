@@ -13,8 +13,9 @@ from typing import Any
 
 from rnowflow.errors import Refused
 from rnowflow.interfaces import RemoteEngine
-from rnowflow.project.load import DEMO, Project
-from rnowflow.rollouts.records import outcome_of
+from rnowflow.project.load import DEMO
+from rnowflow.project.project import Project
+from rnowflow.rollouts.records import outcome_fields
 from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime.inference import start_rollouts
 from rnowflow.types import Entry, Episode, Group
@@ -45,7 +46,7 @@ class TrialEpisode:
             "messages": episode.messages,
             "rewards": episode.scores,
             "total": episode.reward if episode.error is None else None,
-            **outcome_of(episode),
+            **outcome_fields(episode),
             "ended": episode.ended,
             "calls": [vars(call) for call in episode.calls],
         }

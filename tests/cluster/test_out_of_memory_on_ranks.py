@@ -54,7 +54,7 @@ class Allocator(TorchDispatchMode):
 async def update(learner_worker, batch, allocator=None, max_tokens=math.inf):
     """Update at learning rate 0, and return the metrics, this rank's gradient and its micro-batches' sizes."""
     learner, sizes = learner_worker._learner, []
-    learner._passes._capacity.ceiling = learner._passes._recomputes_all_from = math.inf
+    learner._runner._capacity.ceiling = learner._runner._recomputes_all_from = math.inf
 
     def accumulate(tally, examples):
         sizes.append(sum(len(example.segments[0].tokens) for example in examples))
@@ -65,7 +65,7 @@ async def update(learner_worker, batch, allocator=None, max_tokens=math.inf):
 
     learner._accumulate = accumulate
     metrics = await learner_worker.update(batch, 0.0, 0)
-    return metrics, torch.cat([exact.grad.flatten() for exact in learner._optimizer._exact]), sizes
+    return metrics, torch.cat([exact.grad.flatten() for exact in learner._optimizer._masters]), sizes
 
 
 async def run_case(project, group):
@@ -92,7 +92,7 @@ async def run_case(project, group):
         await learner_worker.snapshot()
         (checkpoint := Path(f"{project.model.base}-checkpoint")).mkdir(exist_ok=True)
         await learner_worker.save(checkpoint, with_optimizer=True)
-        group.collect("saved")
+        group.all_gather("saved")
         await learner_worker.load(checkpoint)
     results["small"] = await update(learner_worker, batch, max_tokens=100 if group.rank else math.inf)
     if learner_worker.policy.is_sharded:

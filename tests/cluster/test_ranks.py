@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM
 from rnowflow.api import Segment
 from rnowflow.learner import microbatches
 from rnowflow.modeling.adapter import Adapter
-from rnowflow.modeling.ranks import ALONE, Ranks
+from rnowflow.modeling.ranks import SINGLE_RANK, Ranks
 from rnowflow.project.load import load_project
 from rnowflow.types import Example
 from rnowflow.utils.privacy import LOOPBACK_INTERFACE
@@ -75,7 +75,7 @@ def compared(tmp_path_factory):
             write_base(model, kind)
         cases[name] = str(model), overrides, sizes
         project = ranks.case_project(base, model, overrides)
-        alone[name] = project, *asyncio.run(ranks.run_case(project, folder / name, ALONE, sizes))
+        alone[name] = project, *asyncio.run(ranks.run_case(project, folder / name, SINGLE_RANK, sizes))
     (folder / "cases.json").write_text(json.dumps(cases))
 
     with Ranks.listen("127.0.0.1") as listener:
@@ -175,7 +175,7 @@ def test_tokens_are_balanced_across_ranks_with_shared_prefixes_counted_once(seed
         for tokens in sequences
     ]
     count = rng.randint(2, 5)
-    shards = microbatches.deal(batch, count, shared=True)
+    shards = microbatches.partition_by_rank(batch, count, shared=True)
 
     def cost(shard):
         rows = [example.segments[0].tokens for example in shard]

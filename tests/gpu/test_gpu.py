@@ -197,7 +197,7 @@ def long_batch(episodes, length):
 def gradient(policy, batch):
     learner = Learner(policy, GRPO(kl_penalty_coef=0), learning_rate=0, max_grad_norm=1e9)
     asyncio.run(learner.update(batch))
-    return torch.cat([weight.grad.flatten() for weight in learner._optimizer._exact])
+    return torch.cat([weight.grad.flatten() for weight in learner._optimizer._masters])
 
 
 def test_running_out_of_memory_splits_the_batch_and_leaves_the_gradient_as_it_was(allow_only):

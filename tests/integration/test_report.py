@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from rnowflow.doctor.reading import open_chart
+from rnowflow.doctor.charts import open_chart
 from rnowflow.doctor.report import report_page
 from rnowflow_plugins.sandboxes.docker import Docker
 from tests.support.projects import jsonl, rollouts, row, write_project

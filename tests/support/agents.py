@@ -49,7 +49,7 @@ def play(rnowflow, tmp_path):
             result = rnowflow(
                 "test", "-d", project, "--all", "--json", "--api-url", api.url, *overrides, status=status
             )
-        play.said = result.err
+        play.stderr = result.err
         return result.json
 
     return play

@@ -13,7 +13,7 @@ import torch
 from rnowflow.api import Episode, Group, Segment
 from rnowflow.learner.batch import make_batch
 from rnowflow.modeling import full
-from rnowflow.modeling.ranks import ALONE, Ranks, local
+from rnowflow.modeling.ranks import SINGLE_RANK, Ranks, local
 from rnowflow.project.load import load_settings
 from rnowflow.runs.sources import resolve_model
 from rnowflow_plugins.models.causal_lm import CausalLM
@@ -21,7 +21,7 @@ from tests.support.loaders import model_loader
 from tests.support.pictures import noise, user
 
 
-def load_learner_worker(project, ranks=ALONE):
+def load_learner_worker(project, ranks=SINGLE_RANK):
     return model_loader(project, ranks=ranks).learner_worker()
 
 
@@ -56,9 +56,9 @@ async def step(project, learner_worker, seed, sizes):
     learner, ranks = learner_worker._learner, learner_worker.policy.ranks
     optimizers = [learner._optimizer, *([learner._critic.optimizer] if learner._critic else [])]
     gradients = [
-        ranks.assembled(torch.zeros_like(exact) if exact.grad is None else exact.grad, weight).flatten()
+        ranks.gather_full(torch.zeros_like(exact) if exact.grad is None else exact.grad, weight).flatten()
         for optimizer in optimizers
-        for weight, exact in zip(optimizer.weights, optimizer._exact, strict=True)
+        for weight, exact in zip(optimizer.weights, optimizer._masters, strict=True)
     ]
     return {"metrics": metrics, "gradient": torch.cat(gradients)}
 
@@ -73,7 +73,7 @@ async def run_case(project, folder, ranks, sizes):
     results["weights"] = {
         name: weight.detach().clone() for name, weight in (await learner_worker.snapshot()).items()
     }
-    learner_worker.policy.settle()
+    learner_worker.policy.reshard()
     weights = list(learner_worker.policy.model.parameters())
     results["held"] = sum(local(weight).numel() for weight in weights) / sum(weight.numel() for weight in weights)
     return learner_worker, results
@@ -112,5 +112,5 @@ if __name__ == "__main__":
 
     folder, (rank, size, port, *descriptor) = Path(sys.argv[1]), map(int, sys.argv[2:])
     listener = socket.socket(fileno=descriptor[0]) if descriptor else None
-    ranks = Ranks.join(rank, size, ("127.0.0.1", port), listener, gpus=False) if size > 1 else ALONE
+    ranks = Ranks.join(rank, size, ("127.0.0.1", port), listener, gpus=False) if size > 1 else SINGLE_RANK
     asyncio.run(main(folder, load_project(folder / "project"), ranks))

@@ -23,7 +23,7 @@ class Generation:
         self.abandoned = False
         """Whether the caller has stopped waiting for the result."""
         self.version = 0
-        self.fault: Exception | None = None
+        self.error: Exception | None = None
         self._decode = decode
         self._first_token_at = self._seconds = 0.0
 
@@ -34,7 +34,7 @@ class Generation:
 
     @property
     def over(self) -> bool:
-        return self.ended is not None or self.abandoned or self.fault is not None
+        return self.ended is not None or self.abandoned or self.error is not None
 
     def append(self, token: int, logprob: float) -> None:
         """Add a sampled token, and check the stop conditions."""

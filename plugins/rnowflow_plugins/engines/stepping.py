@@ -38,12 +38,12 @@ class SteppingSampler(Sampler):
 
     async def generate(self, request: Request) -> Completion:
         generation = Generation(request, self._decode)
-        await self._see_through(generation)
+        await self._submit(generation)
         return generation.completion()
 
     async def update(self, weights: Mapping[str, Tensor], version: int) -> None:
         async with self._admitting, self._weights_in_use:
-            await compute(self._adopt, weights)
+            await compute(self._load_weights, weights)
             self._version = version
 
     async def close(self) -> None:
@@ -51,14 +51,14 @@ class SteppingSampler(Sampler):
             self._stepper.cancel()
 
     @abstractmethod
-    def _adopt(self, weights: Mapping[str, Tensor]) -> None:
+    def _load_weights(self, weights: Mapping[str, Tensor]) -> None:
         """Load new weights and drop every cached prefix. No request is in flight."""
 
     @abstractmethod
     def _recover_from(self, error: Exception) -> Exception:
         """Drop every generation after a failed step, and return the error to raise in their callers."""
 
-    async def _see_through(self, generation: Generation) -> None:
+    async def _submit(self, generation: Generation) -> None:
         """Queue a generation, and wait until it has ended."""
         async with self._admitting:  # or a steady stream of requests would keep new weights waiting for ever
             self._results[generation] = done = asyncio.get_running_loop().create_future()
@@ -70,8 +70,8 @@ class SteppingSampler(Sampler):
         finally:
             generation.abandoned = True
             del self._results[generation]
-        if generation.fault:
-            raise generation.fault
+        if generation.error:
+            raise generation.error
 
     async def _step_until_idle(self) -> None:
         async with self._weights_in_use, turn_to_compute():

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from rnowflow.cli import completion, terminal
-from rnowflow.workflows.templating import first_commands, templates
+from rnowflow.workflows.templates import first_commands, templates
 
 app = typer.Typer()
 

@@ -101,7 +101,7 @@ def _say_memory(plan: "Plan") -> None:
     for group in plan.groups:
         rows = [[f"GiB on each of {group.count} GPUs" if group.count > 1 else "GiB on 1 GPU", "", *columns]]
         for phase in ("sampling", "training") if plan.samplers else ("training",):
-            for role, worker in group.tenants.items():
+            for role, worker in group.workers.items():
                 sizes = [getattr(getattr(worker, phase), column) for column in columns]
                 rows.append([f"while {phase}", role, *(_gib(size) if size else "-" for size in sizes)])
         terminal.say()

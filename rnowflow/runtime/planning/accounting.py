@@ -96,18 +96,18 @@ class MemoryEstimator:
         return self._group(roles, count, cache, max(min(least, usual), min(usual, int(GPU_SHARE * free))))
 
     def _group(self, roles: frozenset[str], count: int, cache: int, activations: int) -> GpuGroup:
-        tenants = {}
+        workers = {}
         if "learner" in roles:
-            tenants["learner"] = self._learner_memory(activations)
+            workers["learner"] = self._learner_memory(activations)
         if "sampler" in roles:
-            tenants["sampler"] = self._sampler_memory(cache, beside_learner="learner" in roles)
+            workers["sampler"] = self._sampler_memory(cache, beside_learner="learner" in roles)
         if "teacher" in roles:
-            tenants["teacher"] = self._teacher_memory()
+            workers["teacher"] = self._teacher_memory()
         if self._arrangement.in_one_process:  # they share one CUDA context
-            for role in list(tenants)[1:]:
-                phases = tenants[role].sampling, tenants[role].training
-                tenants[role] = WorkerMemory(*(replace(usage, overhead=0) for usage in phases))
-        return GpuGroup(count, tenants)
+            for role in list(workers)[1:]:
+                phases = workers[role].sampling, workers[role].training
+                workers[role] = WorkerMemory(*(replace(usage, overhead=0) for usage in phases))
+        return GpuGroup(count, workers)
 
     def _learner_memory(self, activations: int) -> WorkerMemory:
         working, resting = self._learner.working(activations), self._learner.at_rest()

@@ -22,16 +22,16 @@ class GpuGroup:
     """GPUs that hold the same workers."""
 
     count: int
-    tenants: dict[str, WorkerMemory]
+    workers: dict[str, WorkerMemory]
     """Each worker's memory, by its role: learner, sampler or teacher."""
 
     @property
     def sampling(self) -> int:
-        return sum(worker.sampling.total for worker in self.tenants.values())
+        return sum(worker.sampling.total for worker in self.workers.values())
 
     @property
     def training(self) -> int:
-        return sum(worker.training.total for worker in self.tenants.values())
+        return sum(worker.training.total for worker in self.workers.values())
 
     @property
     def peak(self) -> int:
@@ -75,10 +75,10 @@ class Plan:
 
     @property
     def shares_gpus(self) -> bool:
-        return any({"learner", "sampler"} <= group.tenants.keys() for group in self.groups)
+        return any({"learner", "sampler"} <= group.workers.keys() for group in self.groups)
 
     def gpus_of(self, role: str) -> int:
-        return sum(group.count for group in self.groups if role in group.tenants)
+        return sum(group.count for group in self.groups if role in group.workers)
 
     @property
     def problem(self) -> str:
@@ -88,7 +88,7 @@ class Plan:
         group = max(self.groups, key=lambda group: group.peak)
         phase = "sampling" if group.sampling >= group.training and self.samplers else "training"
         parts = [
-            f"{getattr(usage, phase).total / GIB:.1f} for the {role}" for role, usage in group.tenants.items()
+            f"{getattr(usage, phase).total / GIB:.1f} for the {role}" for role, usage in group.workers.items()
         ]
         taken = f" beside the {self.gpus.taken / GIB:.1f} that are taken" * (self.gpus.taken > GIB)
         return (
@@ -115,7 +115,7 @@ class Plan:
                 {"role": role, "gpus": group.count}
                 | {phase: {key: _gib(size) for key, size in usage.items()} for phase, usage in phases.items()}
                 for group in self.groups
-                for role, worker in group.tenants.items()
+                for role, worker in group.workers.items()
                 for phases in [asdict(worker)]
             ],
         }

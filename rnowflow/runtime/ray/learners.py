@@ -15,7 +15,7 @@ from rnowflow.runtime.ray.calls import ActorLost, await_result
 from rnowflow.runtime.ray.transfer import FileTransfer
 from rnowflow.runtime.workers import LearnerWorker
 from rnowflow.types import Batch, Episode, Segment
-from rnowflow.utils.tasks import finishing, gather
+from rnowflow.utils.tasks import gather, run_to_completion
 
 Result = TypeVar("Result")
 
@@ -113,7 +113,7 @@ class LearnerRanks(LearnerWorker):
             self._call_unfinished = False
             return result
 
-        return await finishing(attempt())
+        return await run_to_completion(attempt())
 
     def _on_failure(self, cause: str) -> None:
         if self._actors is not None:

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 
 from rnowflow.interfaces import StandaloneEngine
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.runtime.fitting import fit_to_machines
 from rnowflow.runtime.ray.connection import Cluster, connected
 from rnowflow.runtime.ray.layout import plan

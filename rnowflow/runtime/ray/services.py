@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import ray
 
 from rnowflow.interfaces import ChatFormat, Sampler, Sharing
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.project.thinking import check_room_to_answer
 from rnowflow.rollouts.dialogue import Generator, TokenGenerator
 from rnowflow.rollouts.groups import Rollouts
@@ -88,10 +88,12 @@ class LearnerService:
         size: int,
         rendezvous: Path | tuple[str, int],
     ) -> AsyncIterator["LearnerService"]:
-        from rnowflow.modeling.ranks import ALONE, Ranks
+        from rnowflow.modeling.ranks import SINGLE_RANK, Ranks
 
         gpus, listener = spec.settings.config.runtime.device == "cuda", next(iter(_listeners), None)
-        ranks = await _compute(Ranks.join, rank, size, rendezvous, listener, gpus=gpus) if size > 1 else ALONE
+        ranks = (
+            await _compute(Ranks.join, rank, size, rendezvous, listener, gpus=gpus) if size > 1 else SINGLE_RANK
+        )
         learner_worker = await _compute(_loader(spec, ranks=ranks).learner_worker)
         await _release_shared_memory(sharing)
         yield cls(learner_worker, sharing)
@@ -133,7 +135,7 @@ class LearnerService:
         async with self._in_order:
             result = await work
             await _release_shared_memory(self.sharing)
-        return result if self.learner_worker.policy.ranks.leads else None
+        return result if self.learner_worker.policy.ranks.is_main else None
 
 
 class SamplerService:
@@ -214,9 +216,9 @@ class RolloutService:
     @classmethod
     @asynccontextmanager
     async def open(cls, project: Project, now: datetime) -> AsyncIterator["RolloutService"]:
-        from rnowflow.project.travel import with_own_python
+        from rnowflow.project.transfer import with_local_python
 
-        project = await asyncio.to_thread(with_own_python, project)
+        project = await asyncio.to_thread(with_local_python, project)
         async with start_environment(project) as make_rollouts:
             chat = await asyncio.to_thread(project.load_format, now)
             check_room_to_answer(project.settings.config.rollout, chat)

@@ -10,8 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from rnowflow.config.validate import Settings
-from rnowflow.project.load import Project
-from rnowflow.project.travel import belongs_to_project, moved, packed
+from rnowflow.project.project import Project
+from rnowflow.project.transfer import belongs_to_project, picklable, relocated
 from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime.ray import files
 from rnowflow.runtime.ray.actor_manager import Actor
@@ -25,7 +25,7 @@ class FileTransfer:
     """Gives each actor the models, the project and the checkpoints that it needs, copied once for each node."""
 
     def __init__(self, project: Project, spec: ModelSpec) -> None:
-        self._project, self._spec = packed(project), spec
+        self._project, self._spec = picklable(project), spec
         self._sent: dict[tuple[str, Path], asyncio.Task[Path]] = {}
         self._folder_ids = itertools.count()
 
@@ -41,7 +41,7 @@ class FileTransfer:
         """Return the project as a rollout worker sees it, with the paths of its node."""
         spec = await self.spec_for(actor, on_gpus=False)
         project = replace(self._project, settings=spec.settings, models=[spec.policy])
-        return moved(project, await self._copy_for(actor, project.folder, belongs_to_project))
+        return relocated(project, await self._copy_for(actor, project.folder, belongs_to_project))
 
     def _settings_for(self, actor: Actor, *, on_gpus: bool) -> Settings:
         device = "cuda" if on_gpus else "cpu"

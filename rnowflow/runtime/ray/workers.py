@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 
 from rnowflow.interfaces import Sampler
-from rnowflow.project.load import Project
+from rnowflow.project.project import Project
 from rnowflow.runtime.ray import services
 from rnowflow.runtime.ray.actor_group import ActorGroup
 from rnowflow.runtime.ray.actor_manager import Actor, ActorManager
@@ -120,5 +120,5 @@ async def start_actors(
             replaced=manager.replaced,
             initializer=initializer,
         )
-        stack.push_async_callback(workers.withdraw)
+        stack.push_async_callback(workers.cancel_publishing)
         yield workers

@@ -8,7 +8,8 @@ from typing import Any
 from rnowflow.config.overrides import assignment, model_override, sets_key
 from rnowflow.errors import Failed, Refused
 from rnowflow.evaluation.results import has_score
-from rnowflow.project.load import Project, load_project, load_settings
+from rnowflow.project.load import load_project, load_settings
+from rnowflow.project.project import Project
 from rnowflow.runs import atomic
 from rnowflow.runs.folder import RunFolder
 from rnowflow.utils.redaction import redact

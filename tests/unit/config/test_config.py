@@ -104,7 +104,7 @@ def test_keys_that_the_algorithm_has_no_use_for_are_announced(settings):
     notices = settings("model.tuning=full", "trainer.critic_learning_rate=1", config=config).notices
     assert [notice.split()[0] for notice in notices.dropped] == ["algorithm.loss_fn"]
     assert notices.cautions == []
-    assert sorted(notice.split()[0] for notice in notices.idle_in_training) == [
+    assert sorted(notice.split()[0] for notice in notices.ignored_in_training) == [
         "model.qlora_rank",
         "rollout.max_tokens",
         "teacher.path",

@@ -11,7 +11,7 @@ from rnowflow.cli.sweep import say_jobs
 from rnowflow.evaluation.episodes import episode_record
 from rnowflow.evaluation.history import comparable_scores, tracked_scores
 from rnowflow.evaluation.plan import EvalPlan
-from rnowflow.evaluation.provenance import provenance_of, unlike
+from rnowflow.evaluation.provenance import describe_provenance, incomparable_reasons
 from rnowflow.evaluation.scoring import score_records
 from rnowflow.project.load import load_project
 from rnowflow.runs.folder import RunFolder
@@ -179,10 +179,12 @@ def test_provenance_notices_whatever_changes_a_score(tmp_path, monkeypatch):
     def described(changed=None, overrides=(), plan=None):
         write_project(tmp_path, rows=rows, rewards=rewards, files=files | (changed or {}))
         project = load_project(tmp_path, ["reward=regex", "reward.pattern=a", "sandbox.secrets=[]", *overrides])
-        return {"provenance": provenance_of(project, project.train, plan or EvalPlan())}
+        return {"provenance": describe_provenance(project, project.train, plan or EvalPlan())}
 
     original = described()
-    assert not unlike(original, described({"helper.py": "# A comment.\nLIMIT=1"}, ["model.path=other/model"]))
+    assert not incomparable_reasons(
+        original, described({"helper.py": "# A comment.\nLIMIT=1"}, ["model.path=other/model"])
+    )
     assert original == described({".env": "TOLERANCE=0\nDB_PASS=letmein\nUNREAD=1"})
     for named, changed in {
         "my-data/v1/key.txt": described({"my-data/v1/key.txt": "8"}),
@@ -198,17 +200,17 @@ def test_provenance_notices_whatever_changes_a_score(tmp_path, monkeypatch):
         "rollout.max_tokens is 6 and 7": described(overrides=["rollout.max_tokens=7"]),
         "--pass-threshold": described(plan=EvalPlan(threshold=0.5)),
     }.items():
-        (reason,) = unlike(original, changed)
+        (reason,) = incomparable_reasons(original, changed)
         assert named in reason
     monkeypatch.setenv("TOLERANCE", "2")
-    assert unlike(described({".env": ""}), original) == ["the rewards differ ($TOLERANCE)"]
+    assert incomparable_reasons(described({".env": ""}), original) == ["the rewards differ ($TOLERANCE)"]
 
 
 def test_a_built_in_reward_is_hashed_with_the_modules_that_it_imports(tmp_path, monkeypatch):
     write_project(tmp_path, rows=[row(rewards=["math"], metadata={"answer": "1"})], rewards="")
     project, hashed = load_project(tmp_path, []), set()
     monkeypatch.setattr("rnowflow.evaluation.provenance._digest", lambda path: hashed.add(path.stem))
-    provenance_of(project, project.train, EvalPlan())
+    describe_provenance(project, project.train, EvalPlan())
     assert hashed == {"math", "math_equality", "math_extraction", "math_notation", "metadata"}
 
 

@@ -272,7 +272,7 @@ def test_a_refusal_fails_the_episode_an_outage_is_waited_out_and_a_wrong_key_sto
         settings = ["reward=judge", f"reward.api_url={judge.url}", "reward.rubric=ok", "rollout.reward_timeout=2"]
         played = play("", overrides=settings, status=status)
     assert {request.headers["Authorization"] for request in judge.requests} == {None}
-    assert outcome.items() <= played[0].items() if outcome else "LLM_JUDGE_API_KEY" in play.said
+    assert outcome.items() <= played[0].items() if outcome else "LLM_JUDGE_API_KEY" in play.stderr
 
 
 def test_a_silent_judge_times_out():

@@ -13,7 +13,7 @@ from rnowflow.learner.batch import make_batch
 from rnowflow.learner.capacity import Capacity
 from rnowflow.learner.learner import Learner
 from rnowflow.learner.optimizer import Optimizer
-from rnowflow.learner.passes import Passes
+from rnowflow.learner.passes import MicroBatchRunner
 from rnowflow.modeling import GatedLayer, Policy
 from rnowflow.modeling.full import FullWeights
 from rnowflow.modeling.tree import PrefixTree
@@ -401,4 +401,6 @@ def test_no_micro_batch_of_several_episodes_exceeds_its_limit(seed):
 def test_a_long_prompt_does_not_stretch_a_micro_batch_past_the_memory(monkeypatch):
     monkeypatch.setattr(Capacity, "tokens", lambda self: 30)
     batch = make_batch(GRPO(), [group(*(episode(n, (n + 3,) * 80, (1,) * 200) for n in range(8)))])
-    assert [micro_batch.tokens for micro_batch in Passes(make_policy("qwen3_moe")[0]).split(batch)] == [280] * 8
+    assert [micro_batch.tokens for micro_batch in MicroBatchRunner(make_policy("qwen3_moe")[0]).split(batch)] == [
+        280
+    ] * 8

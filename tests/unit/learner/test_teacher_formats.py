@@ -7,7 +7,7 @@ from datetime import datetime
 import pytest
 
 from rnowflow.api import ChatOptions
-from rnowflow.learner.readers import PolicyReader
+from rnowflow.learner.scorers import PolicyScorer
 from rnowflow.learner.teacher import Teacher
 from rnowflow.types import Episode, Segment
 from rnowflow_plugins.models.chat import TemplateFormat
@@ -21,7 +21,7 @@ def test_a_students_other_ending_counts_as_the_teachers_and_follows_the_prefill(
     options, (policy, plain) = ChatOptions(now=datetime(2020, 1, 1)), make_policy()
     student = TemplateFormat(make_tokenizer(), [EOS], options, weights=Weights(is_untrained=END.__eq__))
     teacher = Teacher(
-        PolicyReader(policy, 1.0, 512), TemplateFormat(make_tokenizer(), [END], options), VOCABULARY, student
+        PolicyScorer(policy, 1.0, 512), TemplateFormat(make_tokenizer(), [END], options), VOCABULARY, student
     )
 
     question, prefill = {"role": "user", "content": "1 + 2?"}, {"role": "assistant", "content": "It is "}

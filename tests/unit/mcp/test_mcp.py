@@ -14,7 +14,7 @@ import pytest
 from mcp import types
 from starlette.responses import RedirectResponse, Response
 
-from rnowflow.config.addresses import address_fault, label_of, sandbox_port
+from rnowflow.config.addresses import address_label, address_problem, sandbox_port
 from rnowflow.errors import Refused, Unavailable
 from rnowflow.mcp import http as mcp_http
 from rnowflow.mcp.client import McpServer, _tool_result
@@ -324,9 +324,9 @@ async def test_what_a_sandbox_sends_is_bounded_and_leads_nowhere_else(serve, tra
     ],
 )
 def test_good_addresses(address, port, label):
-    assert address_fault(address) is None
-    assert address_fault(address, {"URL": "https://example.test"}) is None
-    assert (sandbox_port(address), label_of(address)) == (port, label or address)
+    assert address_problem(address) is None
+    assert address_problem(address, {"URL": "https://example.test"}) is None
+    assert (sandbox_port(address), address_label(address)) == (port, label or address)
 
 
 @pytest.mark.parametrize(
@@ -345,6 +345,6 @@ def test_good_addresses(address, port, label):
     ],
 )
 def test_bad_addresses(address, fix):
-    fault = address_fault(address, {"TOY_KEY": KEY})
+    fault = address_problem(address, {"TOY_KEY": KEY})
     assert fix in fault[1]
     assert "hunter2" not in str(fault)

@@ -37,14 +37,14 @@ def test_a_servers_tools_are_offered_with_the_projects(served, play):
 def test_names_that_clash_or_are_unknown_are_refused(tools, names, copies, message, served, play):
     addresses = ",".join([served.url] * copies)
     play(tools, rows=[row(tools=names)], overrides=[f"rollout.mcp_url=[{addresses}]"], status=2)
-    assert message in play.said
+    assert message in play.stderr
 
 
 def test_a_server_that_is_down_or_a_key_that_is_missing_is_refused_before_any_episode(served, play):
     served.stop()
     for address, message in ((served.url, "can't be reached"), (f"'{served.url}?key=\\${{KEY}}'", "not in .env")):
         play("", overrides=[f"rollout.mcp_url={address}"], status=2)
-        assert message in play.said
+        assert message in play.stderr
 
 
 @pytest.mark.docker

@@ -16,7 +16,7 @@ from rnowflow.errors import Refused
 from rnowflow.project.inline import write_project, write_rewards
 from rnowflow.project.load import load_project
 from rnowflow.project.penalties import is_penalty
-from rnowflow.project.travel import moved
+from rnowflow.project.transfer import relocated
 from rnowflow.usercode.client import UserCodeError
 
 CONFIG = {"model": {"path": "some/model"}, "tracker": {"name": "none"}}
@@ -181,7 +181,7 @@ def test_the_project_outlives_its_notebook_and_its_folder(tmp_path):
     shutil.rmtree(notebook)
 
     project = load_project(tmp_path / "inline")
-    project = moved(project, (tmp_path / "inline").rename(tmp_path / "elsewhere"))
+    project = relocated(project, (tmp_path / "inline").rename(tmp_path / "elsewhere"))
     results = scores(project)
     assert isinstance(results.pop("outage"), Unavailable)
     assert results == {"uses_globals": 65, "imports_late": 7, "from_file": 5}

@@ -7,7 +7,7 @@ import pytest
 from rnowflow.errors import Refused
 from rnowflow.project.load import DEMO, load_settings
 from rnowflow.project.thinking import check_room_to_answer
-from rnowflow.workflows.templating import templates
+from rnowflow.workflows.templates import templates
 from tests.support.families import format_of, tokenizer_of
 from tests.support.projects import rollouts, write_project
 from tests.support.tiny import make_model

@@ -15,7 +15,7 @@ from rnowflow.learner.batch import accepted, make_batch
 from rnowflow.losses.failures import with_failure_totals
 from rnowflow.project.load import load_project
 from rnowflow.rollouts.failures import FailureTally
-from rnowflow.rollouts.summaries import rollout_metrics
+from rnowflow.rollouts.metrics import rollout_metrics
 from rnowflow.runtime.rollouts import can_rescore, start_rescoring
 from rnowflow.training.failure_guard import FailureGuard
 from rnowflow.types import Failure

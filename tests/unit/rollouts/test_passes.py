@@ -64,7 +64,7 @@ def test_totals_and_passes(play):
         case[2:] for case in CASES
     ]
     assert (episodes[12]["rewards"], episodes[13]["rewards"]) == ({"correct": 1, "logged": 0.25}, {"correct": 1})
-    assert "logged, which is only logged, gave no score" in play.said
+    assert "logged, which is only logged, gave no score" in play.stderr
 
 
 def test_the_config_weights_and_marks_any_reward_built_in_ones_too(play):

@@ -10,7 +10,7 @@ import pytest
 from rnowflow.api import Failed, Refused
 from rnowflow.config.notices import Notices
 from rnowflow.project.load import load_settings
-from rnowflow.project.travel import belongs_to_project
+from rnowflow.project.transfer import belongs_to_project
 from rnowflow.runtime.choice import choose_runtime
 from rnowflow.runtime.ray import files
 from rnowflow.runtime.ray.layout import Hardware, plan
@@ -121,7 +121,7 @@ def test_the_command_line_takes_a_clusters_project_back_to_this_process(tmp_path
     project = write_project(tmp_path / "large", config=CONFIG + for_ray)
     chosen = load_settings(project, ["runtime=local", "rollout=torch"])
     assert (chosen.config.runtime.learner.replicas, chosen.config.teacher.engine) == (None, None)
-    assert chosen.notices.cautions == chosen.notices.idle_in_training == []
+    assert chosen.notices.cautions == chosen.notices.ignored_in_training == []
     assert [notice.split()[0] for notice in chosen.notices.dropped] == [
         "runtime.address",
         "runtime.learner",

@@ -70,7 +70,7 @@ def as_on_a_gpu(monkeypatch):
     """The GPU's LoRA layers and head run on the CPU too. Its fused norm doesn't, so the trace leaves that out."""
     monkeypatch.setattr(linear, "has_tensor_cores", lambda weight: True)
     monkeypatch.setattr("rnowflow.modeling.policy.has_tensor_cores", lambda weight: True)
-    monkeypatch.setattr(linear, "_wide_product", lambda left, right: torch.zeros(len(left), right.shape[1]))
+    monkeypatch.setattr(linear, "_float32_matmul", lambda left, right: torch.zeros(len(left), right.shape[1]))
     monkeypatch.setattr("rnowflow.modeling.head.CHUNK_ROWS", {"cpu": 512})
     for module in ("passes", "learner"):  # a dispatch mode sees only its own thread
         monkeypatch.setattr(f"rnowflow.learner.{module}.compute", in_this_thread)
@@ -156,7 +156,7 @@ def test_weights_optimizer_and_activations_are_within_15_percent(name, layers, o
 
 def test_a_trained_head_has_float32_logits_and_its_own_gradient(monkeypatch):
     monkeypatch.setattr(linear, "has_tensor_cores", lambda weight: True)
-    monkeypatch.setattr(linear, "_wide_product", lambda left, right: left.float() @ right.float())
+    monkeypatch.setattr(linear, "_float32_matmul", lambda left, right: left.float() @ right.float())
     model, rows = make_model().bfloat16(), torch.randn(5, 32, dtype=torch.bfloat16, requires_grad=True)
     linear.fuse_linear_layers(model)
     logits, exact = model.lm_head(rows), rows.float() @ model.lm_head.weight.float().T

@@ -10,7 +10,7 @@ from functools import cache
 import pytest
 
 from rnowflow.api import GIB, Refused
-from rnowflow.config.engines import on_rented_gpus
+from rnowflow.config.engines import assuming_gpus
 from rnowflow.project.load import load_project, load_settings
 from rnowflow.runs.sources import ModelSource
 from rnowflow.runtime import fitting
@@ -56,7 +56,7 @@ def job(tmp_path_factory):
 
     @cache
     def make_planner(overrides="", training=True):
-        with on_rented_gpus(True):
+        with assuming_gpus(True):
             settings = load_settings(folder, overrides.split())
         config = settings.config
         models, teacher = (
@@ -72,7 +72,7 @@ def job(tmp_path_factory):
 
 
 def plan(job, gpus, overrides="", **options):
-    with on_rented_gpus(True):
+    with assuming_gpus(True):
         return job(overrides, **options).plan(Gpus.parse(gpus))
 
 
@@ -175,7 +175,7 @@ def test_what_is_stored_holds_the_engine_and_the_window_but_nothing_that_depends
 )
 def test_only_what_would_work_is_advised(gpus, overrides, advised, job):
     assert not plan(job, gpus, overrides).fits
-    with on_rented_gpus(True):
+    with assuming_gpus(True):
         assert advice(job(overrides), Gpus.parse(gpus)) == advised
     for change in advised:
         kept = [
@@ -202,7 +202,7 @@ def test_the_torch_engine_is_not_refused_a_chat_for_the_length_that_it_might_rea
 
 
 def test_a_host_that_cannot_hold_the_sleeping_samplers_gets_fewer_of_them(job):
-    with on_rented_gpus(True):
+    with assuming_gpus(True):
         small, large = (job().plan(Gpus.parse("8x80", host_gib)) for host_gib in (64, 320))
     assert (large.samplers, small.samplers, small.fits) == (8, 2, True)
     assert small.host_bytes < 64 * GIB < large.host_bytes

@@ -7,7 +7,7 @@ import pytest
 
 from rnowflow.learner.learner import Learner
 from rnowflow.rollouts.groups import Rollouts
-from rnowflow.utils.tasks import finishing
+from rnowflow.utils.tasks import run_to_completion
 from rnowflow_plugins.engines.torch.sampler import TorchSampler
 from tests.support.projects import REWARDS, metrics, rollouts, row
 from tests.support.runs import train_shared_run, write_one_worker_project
@@ -137,7 +137,7 @@ def test_a_cancellation_waits_for_work_that_must_not_be_left_half_done():
         return "done"
 
     async def caller():
-        events.append(await finishing(work()))
+        events.append(await run_to_completion(work()))
         await asyncio.sleep(60)
 
     async def scenario():

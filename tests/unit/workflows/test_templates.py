@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from rnowflow.project.load import DEMO, load_settings
-from rnowflow.workflows.templating import templates
+from rnowflow.workflows.templates import templates
 from tests.support.agents import results, scripted
 from tests.support.endpoints import FakeEndpoint
 from tests.support.paths import ROOT

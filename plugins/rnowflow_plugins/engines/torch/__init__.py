@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 from rnowflow.api import GIB, Budget, Engine, Footprint, ModelSize, Sampler, Workload
-from rnowflow_plugins.engines.room import Room
+from rnowflow_plugins.engines.settings import LocalEngineSettings
 
 if TYPE_CHECKING:
     from rnowflow.modeling import Policy
@@ -18,7 +18,7 @@ _LOGIT_COPIES = 5  # the float32 tensors of (sequences, vocabulary) that samplin
 
 
 @dataclass(frozen=True, kw_only=True)
-class TorchEngine(Room, Engine):
+class TorchEngine(LocalEngineSettings, Engine):
     """The built-in engine: continuous batching in plain torch, on the learner's own base weights."""
 
     def start(self, policy: Policy, decode: Callable[[Sequence[int]], str]) -> Sampler:

@@ -39,7 +39,7 @@ class TorchSampler(SteppingSampler):
         async with self._weights_in_use:
             self._decoder = await compute(self._new_decoder)
 
-    def _adopt(self, weights: Mapping[str, Tensor]) -> None:
+    def _load_weights(self, weights: Mapping[str, Tensor]) -> None:
         self._policy.load_adapter_weights(weights)
         self._weights.refresh()
         self._decoder = self._new_decoder()

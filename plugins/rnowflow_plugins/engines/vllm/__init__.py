@@ -18,7 +18,7 @@ from rnowflow.api import (
     StandaloneEngine,
     Workload,
 )
-from rnowflow_plugins.engines.room import Room
+from rnowflow_plugins.engines.settings import LocalEngineSettings
 from rnowflow_plugins.engines.vllm import memory
 
 # vLLM reports its usage, and listens on the machine's outside address, unless it is told otherwise.
@@ -39,7 +39,7 @@ _DEFAULT_ENVIRONMENT = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class VllmEngine(Room, StandaloneEngine):
+class VllmEngine(LocalEngineSettings, StandaloneEngine):
     """vLLM as a library, in the sampler's process."""
 
     gpu_priority: ClassVar[int] = 10

@@ -68,7 +68,7 @@ class VllmDecoder:
         self._running[request_id] = generation
         (prompt,) = self._engine.renderer.render_cmpl([as_prompt(request.prompt)])
         if prompt["type"] == "multimodal" and prompt["prompt_token_ids"] != expanded_ids(request.prompt):
-            generation.fault = Unavailable("vLLM expanded the prompt's images into other tokens than the learner")
+            generation.error = Unavailable("vLLM expanded the prompt's images into other tokens than the learner")
             return
         settings = SamplingParams(
             temperature=request.temperature,
@@ -97,4 +97,4 @@ def _record_output(generation: Generation, output: Any) -> None:
         if not generation.over:
             generation.append(token, logprobs[token].logprob)
     if output.finished and not generation.over:
-        generation.fault = Unavailable(f"vLLM ended a reply early: {completion.finish_reason}")
+        generation.error = Unavailable(f"vLLM ended a reply early: {completion.finish_reason}")

@@ -49,7 +49,7 @@ class VllmSampler(SteppingSampler):
             self._swap_adapter(load_peft_weights(str(model.adapter), device="cpu"), self._new_folder())
 
     async def score(self, segment: Segment) -> list[float]:
-        await self._see_through(scoring := Scoring(segment))
+        await self._submit(scoring := Scoring(segment))
         return scoring.scores
 
     async def sleep(self) -> None:
@@ -76,7 +76,7 @@ class VllmSampler(SteppingSampler):
             self._decoder.preempted.clear()
             self._has_reported_preemption = True
 
-    def _adopt(self, weights: Mapping[str, Tensor]) -> None:
+    def _load_weights(self, weights: Mapping[str, Tensor]) -> None:
         self._report_preemptions()
         if self._asleep:
             self._engine.wake_up(["weights"])  # the cache comes back last, which leaves room for loading

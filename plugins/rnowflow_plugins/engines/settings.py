@@ -6,7 +6,7 @@ from rnowflow.api import SettingError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Room:
+class LocalEngineSettings:
     """The limits on a local engine's batch and KV cache."""
 
     max_sequences: int = 128

@@ -19,13 +19,13 @@ def belongs_to_project(path: Path) -> bool:
     return path.name not in _EXCLUDED_NAMES and not is_run_or_environment
 
 
-def packed(project: Project) -> Project:
+def picklable(project: Project) -> Project:
     """Return a copy that can be pickled. It keeps only the rows that workers try out when they start."""
     held_out = project.held_out.excerpt(_ROWS_SENT) if project.held_out else None
     return replace(project, train=project.train.excerpt(_ROWS_SENT), held_out=held_out)
 
 
-def moved(project: Project, folder: Path) -> Project:
+def relocated(project: Project, folder: Path) -> Project:
     """Return a copy that can be pickled, with all of its paths under `folder`."""
 
     def new_path(path: Path) -> Path:
@@ -39,13 +39,13 @@ def moved(project: Project, folder: Path) -> Project:
         return functions
 
     rewards, tools = with_new_paths(project.rewards), with_new_paths(project.tools)
-    copy = replace(packed(project), folder=folder, rewards=rewards, tools=tools)
+    copy = replace(picklable(project), folder=folder, rewards=rewards, tools=tools)
     for rows in copy.data:
         rows.path = new_path(rows.path)
     return copy
 
 
-def with_own_python(project: Project) -> Project:
+def with_local_python(project: Project) -> Project:
     """Return the project with this node's interpreter for its workers, and install its requirements if needed."""
 
     def with_python(functions: Functions) -> Functions:

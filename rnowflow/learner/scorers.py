@@ -6,13 +6,13 @@ from collections.abc import Sequence
 from functools import partial
 
 from rnowflow.interfaces import Sampler
-from rnowflow.learner.passes import Passes
+from rnowflow.learner.passes import MicroBatchRunner
 from rnowflow.modeling import Policy
 from rnowflow.types import Segment
 from rnowflow.utils.tasks import gather
 
 
-class Reader(ABC):
+class TokenScorer(ABC):
     """A frozen model that gives the log-probabilities of tokens which another model sampled."""
 
     context: float
@@ -27,19 +27,19 @@ class Reader(ABC):
         """Release any processes or connections. The default has none."""
 
 
-class PolicyReader(Reader):
+class PolicyScorer(TokenScorer):
     """A scorer that runs forward passes of a `Policy` in this process."""
 
     def __init__(self, policy: Policy, temperature: float, micro_batch_tokens: int | None) -> None:
         self.context, self.vocabulary_size = policy.context_limit or math.inf, policy.vocabulary_size
-        self._runner = Passes(policy, micro_batch_tokens)
+        self._runner = MicroBatchRunner(policy, micro_batch_tokens)
         self._logprobs = partial(policy.logprobs, temperature=temperature)
 
     async def score(self, episodes: Sequence[Sequence[Segment]]) -> list[list[float]]:
         return await self._runner.measure(episodes, self._logprobs)
 
 
-class EngineReader(Reader):
+class EngineScorer(TokenScorer):
     """A scorer that asks a standalone engine's sampler, such as vLLM's."""
 
     def __init__(self, sampler: Sampler, context: int, vocabulary_size: int) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from rnowflow.config.schema import Doctor
+from rnowflow.doctor.charts import run_chart
 from rnowflow.doctor.diagnosis import Finding, diagnose, rules
-from rnowflow.doctor.reading import run_chart
 from rnowflow.interfaces.chart import Row
 from rnowflow.runs.folder import RunFolder
 from rnowflow.runs.tracking import Tracking
