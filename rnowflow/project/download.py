@@ -2,17 +2,15 @@
 
 import time
 from contextlib import closing
-from functools import cache
 
 import httpx2
 
 from rnowflow import __version__
+from rnowflow.utils.http import client_for
 
 _MAX_REDIRECTS = 10
 # A compressed body could expand far past the size limit in one chunk.
 _HEADERS = {"User-Agent": f"rnowflow/{__version__}", "Accept-Encoding": "identity"}
-
-_tls_context = cache(httpx2.create_ssl_context)
 
 
 def download(url: str, max_bytes: int, seconds: float) -> bytes:
@@ -21,7 +19,7 @@ def download(url: str, max_bytes: int, seconds: float) -> bytes:
     body = bytearray()
     try:
         with (
-            httpx2.Client(headers=_HEADERS, timeout=seconds, verify=_tls_context()) as client,
+            client_for(url, headers=_HEADERS, timeout=seconds) as client,
             closing(_open(client, url)) as response,
         ):
             for chunk in response.iter_raw():

@@ -162,13 +162,16 @@ class JobsClient:
     ) -> Iterator["httpx2.Response"]:
         import httpx2  # a command on a local run imports this module too
 
+        from rnowflow.utils.http import client_for
+
         address, token = self.account.address, self.account.token
         headers = {"Authorization": f"Bearer {token}"} if token else {}
         try:
             # The token and the project are meant only for the address that the user named.
-            with httpx2.stream(
-                method, address + path, headers=headers, timeout=timeout, follow_redirects=False, **options
-            ) as response:
+            with (
+                client_for(address, headers=headers, timeout=timeout, follow_redirects=False) as client,
+                client.stream(method, address + path, **options) as response,
+            ):
                 if response.status_code in (401, 403):
                     raise Refused(
                         f"{address} {'refused the token' if token else 'wants a token'}",

@@ -91,6 +91,8 @@ def host_of(url: str, subject: str = "the Ray Jobs address") -> str:
 def _check_mlflow(uri: str) -> None:
     import httpx2
 
+    from rnowflow.utils.http import client_for
+
     if not uri.startswith(("http:", "https:")):
         if "://" not in uri and not uri.startswith("databricks"):
             raise Refused(f"the MLflow URI {uri!r} has no scheme", "write http://HOST:PORT, or a database's URI")
@@ -101,7 +103,8 @@ def _check_mlflow(uri: str) -> None:
     health = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}/health"
     fix = "correct --mlflow-uri, or leave it out"
     try:
-        response = httpx2.get(health, timeout=_MLFLOW_SECONDS)
+        with client_for(health, timeout=_MLFLOW_SECONDS) as client:
+            response = client.get(health)
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise Refused(f"no MLflow server answers at {uri}: {error}", fix) from error
     # A server that asks for credentials, or redirects to a sign-in page, is there.

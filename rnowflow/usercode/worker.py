@@ -179,7 +179,8 @@ def _has_trl_form(signature: inspect.Signature) -> bool:
     names = list(signature.parameters)
     if not names or names[0].strip("_") in ("args", "") or "RewardArgs" in str(signature.parameters[names[0]]):
         return False
-    return not {"prompts", "completions", "completion_ids"}.isdisjoint(names)
+    trl_names = {"prompts", "completions", "completion_ids"}
+    return names[0] in trl_names or (len(names) != 2 and not trl_names.isdisjoint(names))
 
 
 def _is_image(part: Any) -> bool:

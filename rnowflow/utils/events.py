@@ -9,6 +9,8 @@ import os
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from rnowflow.utils.redaction import redact
+
 CHANNEL_VARIABLE = "RNOWFLOW_EVENTS_FD"
 
 _MARK = "rnowflow event: "
@@ -29,12 +31,12 @@ _channel = int(os.environ.pop(CHANNEL_VARIABLE, None) or 0)
 
 
 def send(kind: Kind, data: Any) -> bool:
-    """Send an event, and return whether a launcher was there to take it."""
+    """Send an event without its secrets, which the launcher doesn't know. Return whether a launcher was there to take it."""
     if not _channel:
         return False
     try:
         with os.fdopen(_channel, "wb", closefd=False) as file:
-            file.write(f"{_MARK}{json.dumps({'kind': kind, 'data': data})}\n".encode())
+            file.write(f"{_MARK}{json.dumps({'kind': kind, 'data': redact(data)})}\n".encode())
     except OSError:  # `--detach` hangs up once the run has started
         return False
     return True

@@ -55,7 +55,7 @@ def test_a_result_that_is_not_one_score_is_explained(result, found):
 
 def test_check_names_the_adapter(tmp_path):
     signatures = ["completions, **kwargs", "prompts, completions, **kwargs", "completions, answer"]
-    source = "from rnowflow import *\n@reward\ndef letters(args, completions): return 1\n"
+    source = "from rnowflow import *\n@reward\ndef letters(context, completions): return 1\n"
     source += "".join(f"@reward\ndef trl_{n}({signature}): return [1]\n" for n, signature in enumerate(signatures))
     with pytest.raises(Refused) as refusal:
         load_project(write_project(tmp_path / "project", rewards=source))

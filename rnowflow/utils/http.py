@@ -1,0 +1,26 @@
+"""Creates HTTP clients that use a proxy only where the user has set one for that kind of URL."""
+
+from functools import cache
+from typing import Any
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import httpx2
+
+from rnowflow.utils.machine import is_loopback
+
+_tls_context = cache(httpx2.create_ssl_context)
+
+
+def client_for(url: str, **options: Any) -> httpx2.Client:
+    """Return a client for requests to this URL's host, which never sends a loopback request through a proxy.
+
+    It honours `http_proxy`, `https_proxy` and `no_proxy`. httpx2 would also read `ALL_PROXY`, and fail at once if
+    that names a SOCKS proxy.
+    """
+    parts = urlsplit(url)
+    host = parts.hostname or ""
+    proxy = None if is_loopback(host) or proxy_bypass(host) else getproxies().get(parts.scheme)
+    if proxy and "://" not in proxy:
+        proxy = f"http://{proxy}"
+    return httpx2.Client(proxy=proxy, trust_env=False, verify=_tls_context(), **options)
