@@ -45,9 +45,13 @@ def write_project(
         reward_names = write_rewards(folder, rewards)
         write_tools(folder, tools)
         first_row, rows = _peek(rows, "rows")
-        is_rewarded = reward_names or config.keys() & {"reward", "teacher"}
-        config.setdefault("dataset_type", "rl" if is_rewarded else _dataset_type_of(first_row))
+        config.setdefault("dataset_type", "rl" if reward_names else _dataset_type_of(first_row))
         supervised = config["dataset_type"] in SUPERVISED
+        if supervised and reward_names:
+            cause = (
+                f"rewards are given, but {config['dataset_type']} trains on the rows' own text and scores nothing"
+            )
+            raise Refused(cause, "leave the rewards out, or choose an RL algorithm such as grpo")
         write_rows(folder, "train.jsonl", rows, reward_names, supervised=supervised)
         config["data"] = {"batch_size": DEFAULT_BATCH_SIZE, **config.get("data", {})}
         config["trainer"] = {"num_epochs": 1, **config.get("trainer", {})}

@@ -11,6 +11,7 @@ from typing import Any
 from rnowflow.errors import MAX_PROBLEMS, Problems, Refused
 from rnowflow.project.entries import FIELDS, misspelt_field
 from rnowflow.project.images import IMAGE_PART_TYPES, IMAGE_SOURCE_KEYS, image_format, local_image
+from rnowflow.utils import redaction
 
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
@@ -24,10 +25,11 @@ class RowWriter:
     def write(self, rows: Iterable[Any], file_name: str, argument: str) -> None:
         """Write one row a line. A refusal names each bad row by its index in `argument`."""
         problems = Problems()
+        redaction.register({})  # the secrets of the environment
         with (self._folder / file_name).open("wb") as file:
             for index, row in enumerate(rows):
                 try:
-                    file.write(_encoded(self._converted(row)) + b"\n")
+                    file.write(_without_secrets(_encoded(self._converted(row))) + b"\n")
                 except Refused as refusal:
                     (problem,) = refusal.problems.found
                     if not any(found.cause.endswith(problem.cause) for found in problems.found):
@@ -166,6 +168,17 @@ def _encoded(row: dict[str, Any]) -> bytes:
         reason = "it has half of a surrogate pair" if isinstance(error, UnicodeError) else error
         fix = "convert it to strings, numbers, lists and dicts, or remove the column"
         raise Refused(f"the column {column!r} can't be written as JSON: {reason}", fix) from None
+
+
+def _without_secrets(line: bytes) -> bytes:
+    """Return the line, or refuse it if it holds a secret, since the rows are saved with the run."""
+    if (concealed := redaction.conceal(text := line.decode())) != text:
+        name = redaction.secret_names(concealed)[0]
+        cause = f"the row holds the value of {name}, which would be saved in the run folder"
+        raise Refused(
+            cause, f'remove it from the rows, and read os.environ["{name}"] in the function that needs it'
+        )
+    return line
 
 
 def _is_json(value: Any) -> bool:

@@ -14,6 +14,7 @@ import os
 import subprocess
 import sys
 import sysconfig
+import threading
 import typing
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, suppress
@@ -32,6 +33,7 @@ _SOURCE_FOLDER = "inline/"
 _NO_FILE = "<dynamic-code>"  # what cloudpickle puts in place of a file name
 _CACHED_FUNCTION = type(functools.cache(print))
 _FIND_MODULE = "import importlib.util as u, sys; s = u.find_spec(sys.argv[1]); print(s and s.origin)"
+_REGISTRY_LOCK = threading.Lock()  # cloudpickle has one process-wide registry of modules to pickle by value
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def pickle_functions(kind: str, functions: Mapping[str, Callable[..., Any]]) -> 
 
 def _pickle(value: object) -> Pickled:
     buffer = io.BytesIO()
-    with ExitStack() as cleanup:
+    with _REGISTRY_LOCK, ExitStack() as cleanup:
         pickler = _Pickler(buffer, cleanup)
         pickler.dump(value)
         pickler.dump(pickler.sources)
@@ -112,6 +114,8 @@ def _variables(value: object) -> dict[str, Any]:
     for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
         with suppress(ValueError):  # the variable is not assigned yet
             variables[name] = cell.cell_contents
+    parameters = value.__code__.co_varnames[: value.__code__.co_argcount]
+    variables.update(zip(reversed(parameters), reversed(value.__defaults__ or ()), strict=False))
     return variables
 
 
@@ -126,6 +130,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def persistent_id(self, value: object) -> list[str] | None:
         if value is os.environ:
             return ["environ"]
+        if type(value) is dict:  # this includes an object's attributes and a partial's keywords
+            _reject_secrets(value)
         if type(value) is bytes and value.isascii():  # as in an HTTP header
             return self._without_secrets("bytes", value.decode())
         return self._without_secrets("text", value) if type(value) is str else None
@@ -156,7 +162,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise _CapturedSecret(f"the value of {redaction.secret_names(concealed)[0]}")
             self.secret_names.update(redaction.secret_names(concealed))
             return [kind, concealed]
-        if is_issued_key(text):
+        if any(map(is_issued_key, text.split())):
             raise _CapturedSecret("a string in the form of an API key")
         return None
 
@@ -168,10 +174,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self._cleanup.callback(cloudpickle.unregister_pickle_by_value, sys.modules[package])
 
     def _inspect_function(self, function: FunctionType) -> None:
-        for name, value in _variables(function).items():
-            is_secret = isinstance(value, str) and is_shell_secret(name, value) and looks_random(value)
-            if is_secret and redaction.conceal(value) == value:
-                raise _CapturedSecret(f"the variable `{name}`")
+        _reject_secrets(_variables(function))
         for module in _imports(function):
             if folder := _local_folder(module.partition(".")[0]):
                 self.local_imports[module] = folder
@@ -189,6 +192,15 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         file = f"{_SOURCE_FOLDER}{code.co_name.strip('<>')}-{hashlib.sha256(text.encode()).hexdigest()[:8]}.py"
         self.sources[file] = text
         return _relocated(code, file, max(first_line - 1, 0))
+
+
+def _reject_secrets(values: Mapping[Any, object]) -> None:
+    """Raise if a name such as `api_key` has a random-looking value that no environment variable holds."""
+    for name, value in values.items():
+        if isinstance(name, str) and isinstance(value, str):
+            is_secret = is_shell_secret(name, value) and looks_random(value)
+            if is_secret and redaction.conceal(value) == value:
+                raise _CapturedSecret(f"the variable `{name}`")
 
 
 def _resolve_field_types(cls: type, attributes: dict[str, Any]) -> None:

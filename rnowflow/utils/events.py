@@ -31,7 +31,7 @@ _channel = int(os.environ.pop(CHANNEL_VARIABLE, None) or 0)
 
 
 def send(kind: Kind, data: Any) -> bool:
-    """Send an event without its secrets, which the launcher doesn't know. Return whether a launcher was there to take it."""
+    """Send an event, and return whether a launcher took it. It is redacted here, where the secrets are known."""
     if not _channel:
         return False
     try:

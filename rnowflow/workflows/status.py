@@ -11,6 +11,7 @@ from typing import Any
 from rnowflow.errors import Refused
 from rnowflow.evaluation.results import headline
 from rnowflow.runs.folder import RunFolder, State, known_runs
+from rnowflow.runs.sources import project_of
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def run_details(run: RunFolder) -> RunDetails:
     status, record = run_status(run), run.record()
     return RunDetails(
         **vars(status),
-        project=record["project"],
+        project=str(project_of(run)),
         started_from=record["started_from"],
         checkpoints=run.checkpoints.steps(),
         metrics={} if status.step is None else run.last_metrics(),

@@ -72,7 +72,7 @@ def train(
         job = partial(jobs.train, path_of("project", project) or Path(), choices)
         return run_in_child(job, progress=progress, on_step=on_step)
     _refuse_beside_rows(project=project)
-    with inline.new_project(rows, eval_rows, rewards, tools) as folder:
+    with inline.new_project(rows, eval_rows, rewards, tools, inline.config_for(choices.as_overrides())) as folder:
         return run_in_child(partial(jobs.train_inline, folder, choices), progress=progress, on_step=on_step)
 
 
@@ -104,6 +104,11 @@ def resume(
     if not inline.has_inline_project(found):
         cause = f"the run {found.id} takes its rewards and tools from the project {found.project}"
         raise Refused(cause, "edit rewards.py or tools.py there, and resume without `rewards` and `tools`")
+    if found.state == "finished" and not overrides:
+        cause = f"the run {found.id} has finished, so no step would use the new functions"
+        raise Refused(
+            cause, 'to train on, raise "trainer.max_steps" in `overrides`; to score it, pass them to `evaluate`'
+        )
     with inline.changed_project(found, rewards=rewards, tools=tools) as corrected:
         return run_in_child(partial(job, corrected), progress=progress, on_step=on_step)
 
@@ -176,7 +181,7 @@ def evaluate(
             request = replace(request, project=run.project if run else Path())
         return run_in_child(partial(jobs.evaluate, request), progress=progress)
     _refuse_beside_rows(project=project, file=file, eval_id=eval_id)
-    with inline.eval_project(rows, rewards, tools, run) as folder:
+    with inline.eval_project(rows, rewards, tools, run, request.overrides) as folder:
         request = replace(request, project=folder, file=folder / inline.ROWS_FILE, inline=True)
         return run_in_child(partial(jobs.evaluate_inline, request), progress=progress)
 

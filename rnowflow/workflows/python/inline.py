@@ -6,22 +6,27 @@ saved eval then keeps a copy, and so outlives the notebook.
 
 import filecmp
 import json
+import logging
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from rnowflow.config.overrides import parse
 from rnowflow.config.schema import SUPERVISED
 from rnowflow.errors import Problem, Refused
 from rnowflow.project.inline import Rows, write_project, write_rewards, write_rows, write_tools
-from rnowflow.project.inline_functions import GivenFunctions
+from rnowflow.project.inline_functions import GivenFunctions, name_functions
+from rnowflow.registry import registry
 from rnowflow.runs.folder import INLINE_NAME, RunFolder, is_run
 from rnowflow.utils.textfiles import display_path
 from rnowflow.utils.yamlfiles import to_yaml
 from rnowflow.workflows.run import Run
+
+log = logging.getLogger(__name__)
 
 ROWS_FILE = "train.jsonl"
 
@@ -47,16 +52,23 @@ def has_inline_project(run: Run) -> bool:
 
 @contextmanager
 def new_project(
-    rows: Rows,
-    eval_rows: Rows | None,
-    rewards: GivenFunctions,
-    tools: GivenFunctions,
-    config: Mapping[str, Any] = _DEFAULTS,
+    rows: Rows, eval_rows: Rows | None, rewards: GivenFunctions, tools: GivenFunctions, config: Mapping[str, Any]
 ) -> Iterator[Path]:
     """Yield a temporary project."""
     with _temporary_folder() as folder:
         write_project(folder, rows=rows, eval_rows=eval_rows, rewards=rewards, tools=tools, config=config)
         yield folder
+
+
+def config_for(overrides: Sequence[str]) -> dict[str, Any]:
+    """Return a new project's config. It has whatever the overrides say about how the rows are to be read."""
+    values = {override.key_or_group: override.value() for override in map(parse, overrides)}
+    algorithm = registry().offers["algorithm"].get(str(values.get("algo") or values.get("algorithm.name")))
+    has_scorer = any(values.get(key) for key in ("reward", "reward.name", "teacher.path"))
+    dataset_type = (
+        values.get("dataset_type") or (algorithm and algorithm.part.dataset_type) or (has_scorer and "rl")
+    )
+    return _DEFAULTS | ({"dataset_type": dataset_type} if dataset_type else {})
 
 
 @contextmanager
@@ -72,22 +84,31 @@ def changed_project(run: Run, *, rewards: GivenFunctions, tools: GivenFunctions)
 
 
 @contextmanager
-def eval_project(rows: Rows, rewards: GivenFunctions, tools: GivenFunctions, run: Run | None) -> Iterator[Path]:
-    """Yield a temporary project in which a model, or else `run`, is scored on `rows`."""
-    if run and has_inline_project(run):
-        with changed_project(run, rewards=(), tools=tools) as folder:
-            (folder / "eval.jsonl").unlink(missing_ok=True)
-            if rewards:  # the run's dataset type and reward settings went with its own rewards
-                config = _eval_config(run) | {"dataset_type": "rl"}
-                (folder / "config.yml").write_text(to_yaml(config), encoding="utf-8")
-                write_rows(folder, ROWS_FILE, rows, write_rewards(folder, rewards))
-            else:
-                supervised = run.config["dataset_type"] in SUPERVISED
-                write_rows(folder, ROWS_FILE, rows, _reward_names(run), supervised=supervised)
+def eval_project(
+    rows: Rows, rewards: GivenFunctions, tools: GivenFunctions, run: Run | None, overrides: Sequence[str]
+) -> Iterator[Path]:
+    """Yield a temporary project in which a model is scored on `rows`. `run` is that model, if it is a run."""
+    config = config_for(overrides) | (
+        _inherited_config(run, list(name_functions("reward", rewards))) if run else {}
+    )
+    if run is None or not has_inline_project(run):
+        if run and not tools and RunFolder(run.dir).tools():
+            log.warning("The run was trained with tools, and is evaluated without them. Pass `tools`, or `file`.")
+        with new_project(rows, None, rewards, tools, config) as folder:
             yield folder
-    else:
-        with new_project(rows, None, rewards, tools, _eval_config(run) if run else _DEFAULTS) as folder:
-            yield folder
+        return
+
+    with changed_project(run, rewards=(), tools=tools) as folder:
+        (folder / "eval.jsonl").unlink(missing_ok=True)
+        if rewards:  # the run's dataset type and algorithm went with its own rewards
+            config["dataset_type"] = "rl"
+            config["rollout"]["mcp_url"] = run.config["rollout"]["mcp_url"]
+            (folder / "config.yml").write_text(to_yaml(config), encoding="utf-8")
+            write_rows(folder, ROWS_FILE, rows, write_rewards(folder, rewards))
+        else:
+            supervised = run.config["dataset_type"] in SUPERVISED
+            write_rows(folder, ROWS_FILE, rows, _reward_names(run), supervised=supervised)
+        yield folder
 
 
 @contextmanager
@@ -146,10 +167,21 @@ def _temporary_folder() -> Iterator[Path]:
         yield folder
 
 
-def _eval_config(run: Run) -> dict[str, Any]:
-    """Return a config that samples as `run` did. An eval ignores the batch size and epochs, which are required."""
-    sampling = {key: value for key, value in run.config["rollout"].items() if key in _SAMPLING_KEYS}
-    return _DEFAULTS | {"data": {"batch_size": 1}, "trainer": {"num_epochs": 1}, "rollout": sampling}
+def _inherited_config(run: Run, reward_names: Sequence[str]) -> dict[str, Any]:
+    """Return the settings with which `run` sampled, and with which it combined the rewards of these names."""
+    rollout, reward = run.config["rollout"], run.config.get("reward", {})
+    return {
+        "rollout": {key: value for key, value in rollout.items() if key in _SAMPLING_KEYS},
+        "reward": {
+            "pass_on": [name for name in reward.get("pass_on", ()) if name in reward_names],
+            "weights": {
+                name: weight for name, weight in reward.get("weights", {}).items() if name in reward_names
+            },
+        },
+        # A project must set these two, although an eval doesn't use them.
+        "data": {"batch_size": 1},
+        "trainer": {"num_epochs": 1},
+    }
 
 
 def _reward_names(run: Run) -> list[str]:

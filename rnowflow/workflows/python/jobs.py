@@ -1,5 +1,6 @@
 """What each function of the Python API does in its child process. The last argument of each is the display."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -23,6 +24,8 @@ from rnowflow.workflows.python import inline
 from rnowflow.workflows.resume import ensure_resumable, load_resumed_project, resume_run
 from rnowflow.workflows.run import Run, Stopped
 from rnowflow.workflows.training import TrainingResult, choose_run_folder, start_run, start_run_in
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ def train_inline(staged: Path, choices: Choices, display: TextDisplay) -> Run:
     run_id, run = choose_run_folder(config.project_name or "run", config.run.dir, None)
     with inline.copied_into(run, staged) as folder, inline.naming_arguments(folder):
         project = _load(folder, overrides)
+        _warn_of_unused_rewards(project)
         # With the whole config in it, the copy is a project that any command can be pointed at.
         atomic.write_text(folder / "config.yml", to_yaml(redact(project.config_to_store(None))))
         return _finished(start_run_in(run, project, display, id=run_id, inline=True, repeats_rows=repeats_rows))
@@ -70,7 +74,7 @@ def resume(
     if corrected:
         ensure_resumable(folder := RunFolder(run.dir), overrides, moved)
         with inline.naming_arguments(corrected):
-            load_resumed_project(folder, overrides, corrected)
+            _warn_of_unused_rewards(load_resumed_project(folder, overrides, corrected))
         with folder.writing():
             inline.adopt_changes(folder, corrected)
     return _finished(resume_run(str(run.dir), overrides, display, moved))
@@ -101,6 +105,12 @@ def _load(folder: Path, overrides: Sequence[str]) -> Project:
     if len(project.models) > 1:
         raise Refused("model.path lists several models", "call `train` once for each, with `model`")
     return project
+
+
+def _warn_of_unused_rewards(project: Project) -> None:
+    named = {name for rows in project.data for name in rows.reward_names}
+    for name in sorted(project.rewards.defined.keys() - named):
+        log.warning("The reward %s never runs, since every row names its rewards and none names this one.", name)
 
 
 def _finished(result: TrainingResult) -> Run:

@@ -1,12 +1,14 @@
 import asyncio
 import datetime
 import functools
+import importlib
 import json
 import shutil
 import sqlite3
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from PIL import Image
@@ -16,6 +18,7 @@ from rnowflow.errors import Refused
 from rnowflow.project.inline import write_project, write_rewards
 from rnowflow.project.load import load_project
 from rnowflow.project.penalties import is_penalty
+from rnowflow.project.pickling import pickle_functions
 from rnowflow.project.transfer import relocated
 from rnowflow.usercode.client import UserCodeError
 
@@ -229,6 +232,43 @@ def test_a_captured_secret_is_saved_by_name_only(tmp_path, monkeypatch):
     monkeypatch.delenv("GRADER_API_KEY")
     with pytest.raises(Refused, match="GRADER_API_KEY is not set"):
         load_project(folder)
+
+
+class Grader:
+    def __init__(self, api_key):
+        self.api_key = api_key
+
+    def __call__(self, args, messages): ...
+
+
+def test_a_key_is_refused_wherever_a_function_holds_it(tmp_path):
+    key, header = "Xk29vLq84" + "ZtR07mBn3Yw", "Bearer sk-proj-" + "Lq84ZtR07mBn3YwXk29v"
+
+    def with_default(args, messages, api_key=key): ...
+
+    partial = functools.partial(lambda args, messages, api_key: 1, api_key=key)
+    for function in (with_default, partial, Grader(key), lambda args, messages: header):
+        with pytest.raises(Refused, match="holds a secret"):
+            write(tmp_path / "inline", rewards=function)
+
+
+def test_a_row_that_holds_a_secret_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("GRADER_API_KEY", KEY)
+    with pytest.raises(Refused, match=r"rows\[1\]: the row holds the value of GRADER_API_KEY"):
+        write(tmp_path / "inline", rows=[*ROWS, {"prompt": "Hi", "token": KEY}], rewards="math")
+
+
+def test_threads_can_pickle_the_same_local_module(tmp_path, monkeypatch):
+    (tmp_path / "shared_helpers.py").write_text(
+        "TABLE = [[n] for n in range(20_000)]\ndef score(a, m): return TABLE"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    functions = {"score": importlib.import_module("shared_helpers").score}
+    with ThreadPoolExecutor(4) as pool:
+        assert (
+            len({len(pickled.data) for pickled in pool.map(pickle_functions, ["reward"] * 8, [functions] * 8)})
+            == 1
+        )
 
 
 @pytest.mark.parametrize(

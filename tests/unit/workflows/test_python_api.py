@@ -110,12 +110,16 @@ def test_a_run_on_rows_keeps_its_project_and_resumes_exactly_after_a_move(rnowfl
 
 
 def test_rows_are_evaluated_with_a_runs_rewards_or_with_new_ones(tiny_model):
-    run = train_on_rows(tiny_model, steps=1)
+    weighted = {"reward.weights": {"length": 2}}
+    run = train_on_rows(tiny_model, steps=1, overrides=weighted)
     new_rows = [{"prompt": "another", "bonus": 1000}]
 
     inherited = api.evaluate(model=run, rows=new_rows)
     assert 1000 <= inherited["rewards/length"] < 1100
     assert max(episode["tokens"] for episode in inherited.episodes()) <= 6
+
+    assert inherited["reward/mean"] == 2 * inherited["rewards/length"]
+    assert api.evaluate(model=run, rows=new_rows, rewards=[scaled_length(0.5)]).scores == inherited.scores
 
     def constant(args, messages):
         return 0.25
@@ -126,7 +130,7 @@ def test_rows_are_evaluated_with_a_runs_rewards_or_with_new_ones(tiny_model):
     assert api.evaluate(eval_id=replaced["id"], model=tiny_model).scores == replaced.scores
 
 
-def test_a_resume_takes_corrected_rewards_and_keeps_the_old_ones_if_it_is_refused(tiny_model):
+def test_a_resume_takes_corrected_rewards_and_keeps_the_old_ones_if_it_is_refused(tiny_model, caplog):
     run = train_on_rows(tiny_model, steps=1)
     further = {"trainer.max_steps": 2}
     before = {file: file.read_bytes() for file in run.project.rglob("*") if file.is_file()}
@@ -138,9 +142,12 @@ def test_a_resume_takes_corrected_rewards_and_keeps_the_old_ones_if_it_is_refuse
         api.resume(run, rewards=[misnamed], overrides=further)
     with pytest.raises(api.Refused, match="keeps its project in its own folder"):
         api.resume(run, project=".", overrides=further)
+    with pytest.raises(api.Refused, match="no step would use the new functions"):
+        api.resume(run, rewards=[scaled_length(0)])
     assert {file: file.read_bytes() for file in before} == before
 
-    assert api.resume(run, rewards=[scaled_length(0)], overrides=further) == run
+    assert api.resume(run, rewards=[scaled_length(0), misnamed], overrides=further) == run
+    assert "The reward misnamed never runs" in caplog.text
     assert {episode["total"] for episode in run.episodes(2)} <= {0, 1, 2, 3}
 
 
@@ -185,6 +192,7 @@ def test_rows_with_completions_are_trained_on_by_sft(tiny_model):
         ({"model": 7}, "`model` must be a name or a path"),
         ({"project": "."}, "`project` and `rows` both"),
         ({"rows": None}, "`rewards` goes with `rows`"),
+        ({"algo": "sft"}, "rewards are given, but sft"),
         ({"on_step": 3}, "`on_step` is not a function"),
     ],
 )
