@@ -40,13 +40,8 @@ def tests(session: nox.Session) -> None:
 
 @nox.session(default=False, tags=["all"])
 def integration(session: nox.Session) -> None:
-    """Run the slow tests, those with real sandboxes (skipped where there are none), and those that install."""
-    _in_parallel(session, "(slow or docker or installs) and not (real_model or cluster or vllm)")
-
-
-@nox.session(default=False, tags=["all"])
-def real_models(session: nox.Session) -> None:
-    session.run("pytest", "-q", "-m", "real_model", *session.posargs)
+    """Run the slow tests, and those that need a real model, a package index or a sandbox (if there is one)."""
+    _in_parallel(session, "(slow or real_model or docker or installs) and not (cluster or vllm)")
 
 
 @nox.session(default=False, tags=["all"])

@@ -70,7 +70,8 @@ def beyond_loopback(trace):
 
 def traced(*arguments):
     """Run a command line under strace, and return its stderr and its calls beyond loopback."""
-    calls = "trace=bind,connect"
+    # strace stops a new thread at every system call until its first traced one, and each starts with this third.
+    calls = "trace=bind,connect,set_robust_list"
     command = ["strace", "-f", "--seccomp-bpf", "-qq", "-s0", "-e", calls, "-e", "signal=none", "-o", "trace"]
     command += [sys.executable, "-m", "rnowflow", *map(str, arguments)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
