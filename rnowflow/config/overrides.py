@@ -29,8 +29,13 @@ def model_override(model: str) -> str:
     return f"model={model}" if model in config_groups()["model"] else assignment("model.path", model)
 
 
+def override_key(argument: str) -> str:
+    """Return the key or group that an override sets, without Hydra's `+` or `~`."""
+    return argument.lstrip("+~").partition("=")[0]
+
+
 def sets_key(arguments: Sequence[str], key: str) -> bool:
-    return any(argument.lstrip("+~").partition("=")[0] == key for argument in arguments)
+    return any(override_key(argument) == key for argument in arguments)
 
 
 def parse(argument: str) -> Override:

@@ -15,6 +15,7 @@ from rnowflow.config.compose import Composed, compose
 from rnowflow.config.groups import fallback_engine
 from rnowflow.config.hints import unknown_key_fix
 from rnowflow.config.notices import Notices, cautions, ignored_keys
+from rnowflow.config.overrides import override_key
 from rnowflow.config.schema import ROLES, SECTIONS, ColocatableRole, Config, Eval
 from rnowflow.errors import Problems, SettingError, closest, suggest
 from rnowflow.registry import KINDS, Kind, registry
@@ -65,8 +66,8 @@ class Settings:
     def overridden(self, *arguments: str) -> "Settings":
         """Return the settings that the same command gives with further arguments, or raise `Refused`."""
         problems, earlier = Problems(), self.composed.arguments
-        names = {argument.lstrip("+~").partition("=")[0] for argument in arguments}
-        kept = [argument for argument in earlier if argument.lstrip("+~").partition("=")[0] not in names]
+        names = {override_key(argument) for argument in arguments}
+        kept = [argument for argument in earlier if override_key(argument) not in names]
         settings = validate(compose(self.composed.layer, [*kept, *arguments], problems), problems)
         problems.refuse_if_any()
         assert settings is not None

@@ -165,6 +165,10 @@ class RunFolder:
     def record(self) -> dict[str, Any]:
         return read_record(self.path / "run.json", "a run's record", FORMAT_VERSION)
 
+    def is_inline(self) -> bool:
+        """Return whether the run was given rows and functions, and so keeps its project in `inline_project`."""
+        return bool(self.record().get("inline"))
+
     def update_record(self, **changes: Any) -> None:
         with self._updating:
             self._write_json("run.json", self.record() | changes)

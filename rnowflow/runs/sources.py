@@ -178,7 +178,7 @@ def find_base(
 
 def project_of(run: RunFolder) -> Path:
     """Return the folder of a run's project. A project that was renamed with the run inside it is found again."""
-    if run.record().get("inline"):
+    if run.is_inline():
         return run.inline_project
     recorded = Path(run.record()["project"])
     if not recorded.is_dir():

@@ -48,7 +48,7 @@ def model_card(run: RunFolder, config: Config, step: int, base: str | None, fold
         "Learning rate": f"{config.trainer.learning_rate:g}",
         "Trained with": f"rnowflow {record['rnowflow']}",
     }
-    project_name = None if record.get("inline") and config.project_name == INLINE_NAME else config.project_name
+    project_name = None if run.is_inline() and config.project_name == INLINE_NAME else config.project_name
     sections = [
         f"---\n{to_yaml(front_matter).strip()}\n---",
         f"# {_escaped(config.model.name or project_name or record['id'])}",

@@ -73,7 +73,7 @@ def resume_run(
 
 
 def ensure_resumable(run: RunFolder, overrides: Sequence[str], project_folder: Path | None) -> None:
-    if project_folder and run.record().get("inline"):
+    if project_folder and run.is_inline():
         cause = "this run keeps its project in its own folder, since it was given rows instead of a project"
         raise Refused(cause, "resume it without naming a project")
     for override in overrides:

@@ -93,7 +93,7 @@ def train_until_done(
         if not is_run(run.path):
             raise
         advice = f"When that is mended, go on with: {resume_command(run.path)}"
-        if run.record().get("inline"):
+        if run.is_inline():
             call = f"rnowflow.resume({display_path(run.path)!r}, rewards=[...], tools=[...])"
             advice += f"\nThe run keeps the functions that it was given. To correct them, call {call}"
         raise Failed(f"{failure}\n{advice}") from failure

@@ -7,7 +7,7 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any
 
-from rnowflow.config.overrides import quoted
+from rnowflow.config.overrides import assignment, model_override, quoted, sets_key
 from rnowflow.config.schema import SECTIONS
 from rnowflow.errors import Refused
 
@@ -28,6 +28,18 @@ def override_strings(overrides: Overrides | None) -> list[str]:
         return list(overrides)
     fix = 'pass a dict such as {"trainer.max_steps": 20}, or a list such as ["trainer.max_steps=20"]'
     raise Refused(f"`overrides` is {overrides!r}, which is neither a dict nor a list of strings", fix)
+
+
+def training_overrides(algo: str | None, model: StrPath | None, overrides: Overrides | None) -> list[str]:
+    """Return the overrides that `train`'s arguments stand for, and refuse a setting that is given twice."""
+    chosen = [] if algo is None else [assignment("algo", name_of("algo", algo))]
+    chosen += [] if model is None else [model_override(name_of("model", model))]
+    given = override_strings(overrides)
+    for parameter, value, config_key in (("algo", algo, "algorithm.name"), ("model", model, "model.path")):
+        for key in (parameter, config_key):
+            if value is not None and sets_key(given, key):
+                raise Refused(f"`{parameter}` and the override {key} set the same thing", "keep one of them")
+    return [*chosen, *given]
 
 
 def name_of(parameter: str, value: object) -> str:

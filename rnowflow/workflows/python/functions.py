@@ -22,6 +22,7 @@ from rnowflow.workflows.python.arguments import (
     number,
     override_strings,
     path_of,
+    training_overrides,
     whole_number,
 )
 from rnowflow.workflows.python.parent import StepCallback, run_in_child
@@ -62,18 +63,14 @@ def train(
     """
     if on_step is not None and not callable(on_step):
         raise Refused("`on_step` is not a function", "pass a function that takes a step's metrics")
-    choices = jobs.Choices(
-        algo=None if algo is None else name_of("algo", algo),
-        model=None if model is None else name_of("model", model),
-        overrides=override_strings(overrides),
-    )
+    arguments = training_overrides(algo, model, overrides)
     if rows is None:
         _refuse_without_rows(eval_rows=eval_rows is not None, rewards=bool(rewards), tools=bool(tools))
-        job = partial(jobs.train, path_of("project", project) or Path(), choices)
+        job = partial(jobs.train, path_of("project", project) or Path(), arguments)
         return run_in_child(job, progress=progress, on_step=on_step)
     _refuse_beside_rows(project=project)
-    with inline.new_project(rows, eval_rows, rewards, tools, inline.config_for(choices.as_overrides())) as folder:
-        return run_in_child(partial(jobs.train_inline, folder, choices), progress=progress, on_step=on_step)
+    with inline.new_project(rows, eval_rows, rewards, tools, inline.config_for(arguments)) as folder:
+        return run_in_child(partial(jobs.train_inline, folder, arguments), progress=progress, on_step=on_step)
 
 
 def resume(
@@ -101,7 +98,7 @@ def resume(
     job = partial(jobs.resume, found, override_strings(overrides), path_of("project", project))
     if not (rewards or tools):
         return run_in_child(partial(job, None), progress=progress, on_step=on_step)
-    if not inline.has_inline_project(found):
+    if not RunFolder(found.dir).is_inline():
         cause = f"the run {found.id} takes its rewards and tools from the project {found.project}"
         raise Refused(cause, "edit rewards.py or tools.py there, and resume without `rewards` and `tools`")
     if found.state == "finished" and not overrides:

@@ -46,10 +46,6 @@ _SAMPLING_KEYS = (
 _ARGUMENT_OF_FILE = {ROWS_FILE: "rows", "eval.jsonl": "eval_rows", "rewards.py": "rewards", "tools.py": "tools"}
 
 
-def has_inline_project(run: Run) -> bool:
-    return bool(RunFolder(run.dir).record().get("inline"))
-
-
 @contextmanager
 def new_project(
     rows: Rows, eval_rows: Rows | None, rewards: GivenFunctions, tools: GivenFunctions, config: Mapping[str, Any]
@@ -91,7 +87,7 @@ def eval_project(
     config = config_for(overrides) | (
         _inherited_config(run, list(name_functions("reward", rewards))) if run else {}
     )
-    if run is None or not has_inline_project(run):
+    if run is None or not RunFolder(run.dir).is_inline():
         if run and not tools and RunFolder(run.dir).tools():
             log.warning("The run was trained with tools, and is evaluated without them. Pass `tools`, or `file`.")
         with new_project(rows, None, rewards, tools, config) as folder:
@@ -141,7 +137,7 @@ def adopt_changes(run: RunFolder, changed: Path) -> None:
 
 
 @contextmanager
-def naming_arguments(folder: Path) -> Iterator[None]:
+def problems_named_by_argument(folder: Path) -> Iterator[None]:
     """Make a refusal name the caller's arguments, instead of the files in `folder` that were written from them."""
 
     def renamed(problem: Problem) -> Problem:

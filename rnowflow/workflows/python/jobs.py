@@ -2,11 +2,10 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from rnowflow.config.overrides import assignment, model_override, sets_key
+from rnowflow.config.overrides import sets_key
 from rnowflow.errors import Failed, Refused
 from rnowflow.evaluation.results import has_score
 from rnowflow.project.load import load_project, load_settings
@@ -28,38 +27,19 @@ from rnowflow.workflows.training import TrainingResult, choose_run_folder, start
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Choices:
-    """The arguments of `train` that change the config."""
-
-    algo: str | None
-    model: str | None
-    overrides: Sequence[str]
-
-    def as_overrides(self) -> list[str]:
-        for parameter, keys in {"algo": ("algo", "algorithm.name"), "model": ("model", "model.path")}.items():
-            for key in keys:
-                if getattr(self, parameter) and sets_key(self.overrides, key):
-                    raise Refused(f"`{parameter}` and the override {key} set the same thing", "keep one of them")
-        algo = [assignment("algo", self.algo)] if self.algo else []
-        model = [model_override(self.model)] if self.model else []
-        return [*algo, *model, *self.overrides]
+def train(folder: Path, overrides: Sequence[str], display: TextDisplay) -> Run:
+    return _finished(start_run(_load(folder.resolve(), overrides), display))
 
 
-def train(folder: Path, choices: Choices, display: TextDisplay) -> Run:
-    return _finished(start_run(_load(folder.resolve(), choices.as_overrides()), display))
-
-
-def train_inline(staged: Path, choices: Choices, display: TextDisplay) -> Run:
+def train_inline(staged: Path, overrides: Sequence[str], display: TextDisplay) -> Run:
     """Train on a temporary project, after copying it into the run's folder, where a resume will find it."""
-    overrides = choices.as_overrides()
-    with inline.naming_arguments(staged):
+    with inline.problems_named_by_argument(staged):
         config = load_settings(staged, overrides).config
     repeats_rows = not sets_key(overrides, "trainer.num_epochs")
     if repeats_rows and config.trainer.max_steps:  # an epoch has at least one step, so this many always suffice
-        overrides.insert(0, f"trainer.num_epochs={config.trainer.max_steps}")
+        overrides = [f"trainer.num_epochs={config.trainer.max_steps}", *overrides]
     run_id, run = choose_run_folder(config.project_name or "run", config.run.dir, None)
-    with inline.copied_into(run, staged) as folder, inline.naming_arguments(folder):
+    with inline.copied_into(run, staged) as folder, inline.problems_named_by_argument(folder):
         project = _load(folder, overrides)
         _warn_of_unused_rewards(project)
         # With the whole config in it, the copy is a project that any command can be pointed at.
@@ -70,10 +50,10 @@ def train_inline(staged: Path, choices: Choices, display: TextDisplay) -> Run:
 def resume(
     run: Run, overrides: Sequence[str], moved: Path | None, corrected: Path | None, display: TextDisplay
 ) -> Run:
-    """`corrected` is a copy of the run's inline project with new functions. It is adopted only if it loads."""
+    """Resume a run. `corrected`, a copy of its project with new functions, replaces that project if it loads."""
     if corrected:
         ensure_resumable(folder := RunFolder(run.dir), overrides, moved)
-        with inline.naming_arguments(corrected):
+        with inline.problems_named_by_argument(corrected):
             _warn_of_unused_rewards(load_resumed_project(folder, overrides, corrected))
         with folder.writing():
             inline.adopt_changes(folder, corrected)
@@ -88,7 +68,7 @@ def evaluate(request: EvalRequest, display: TextDisplay) -> EvalResult:
 
 def evaluate_inline(request: EvalRequest, display: TextDisplay) -> EvalResult:
     assert request.project is not None
-    with inline.naming_arguments(request.project):
+    with inline.problems_named_by_argument(request.project):
         return evaluate(request, display)
 
 
@@ -114,7 +94,7 @@ def _warn_of_unused_rewards(project: Project) -> None:
 
 
 def _finished(result: TrainingResult) -> Run:
-    """A run that has spent its budget has done what was asked. Any other early stop is an error."""
+    """Return the run, or raise `Stopped` if anything but its budget ended it early."""
     if result.stopped_by not in (None, "budget"):
         raise Stopped(result.stop_message(), result.run)
     return result.run
